@@ -1,0 +1,224 @@
+// The forward pass and blocks of probabilities for a few rows, as in decoding. Lanes over rows would be mostly
+// empty, so here a tile is [row][key] and lanes run over keys. All heads that share a KV head sit in one tile, so
+// k and v are read once, and a long context is split among threads.
+#pragma once
+
+#include "logits.h"
+#include "product.h"
+
+constexpr int kFewRows = kLanes == 16 ? 12 : 8;
+
+inline bool has_few_rows(const Logits& logits) { return logits.queries * logits.heads_per_kv_head() <= kFewRows; }
+
+struct SplitPlan {
+  int64_t threads, groups, rows, split_keys, splits;
+
+  SplitPlan(const Job& job, const Logits& logits)
+      : threads(useful_threads(job, logits)), groups(logits.batch * logits.kv_heads),
+        rows(logits.queries * logits.heads_per_kv_head()) {
+    const int64_t wanted = threads > 1 ? ceil_div(4 * threads, groups) : 1;
+    split_keys = round_up(max(ceil_div(logits.keys, wanted), 2 * kTileKeys), kTileKeys);
+    splits = max(ceil_div(logits.keys, split_keys), 1);
+  }
+  int64_t tasks() const { return groups * splits; }
+};
+
+class FewRows {
+ public:
+  FewRows(Scratch& scratch, const Logits& logits, const SplitPlan& plan)
+      : logits_(logits), plan_(plan), width_(round_up(logits.head_size, kLanes)),
+        key_reader_(scratch, logits.k, logits.head_size), queries_(scratch.take(plan.rows * width_)),
+        tile_(scratch.take(plan.rows * kTileKeys)) {}
+
+  RowId row[kFewRows];
+  Interval keys;
+
+  void start(int64_t task) {
+    group_ = HeadGroup::sharing_keys(logits_, task / plan_.splits);
+    keys = {};
+    for (int r = 0; r < plan_.rows; ++r) {
+      row[r] = group_.row(r);
+      keys = keys.hull(seen_[r] = visible_keys(logits_, row[r]));
+      load_row(logits_.q, row[r].in(logits_.q), logits_.head_size, queries_ + r * width_, logits_.scale);
+    }
+    const int64_t first = task % plan_.splits * plan_.split_keys;
+    keys = keys & Interval{first, first + plan_.split_keys};
+  }
+
+  // Calls visit(tile, logits), with logits [row][kTileKeys] filled with -inf up to a whole vector.
+  // `also_ahead` is stepped once for each row and vector of keys.
+  template <class Visit>
+  void run(Visit visit, KeyReader* also_ahead = nullptr) {
+    for (int64_t first = keys.first; first < keys.last; first += kTileKeys) {
+      const KeyTile tile(logits_, group_, keys & Interval{first, first + kTileKeys});
+      if (tile.keys.empty()) continue;
+      const Rows k = key_reader_.read(tile);
+      const int64_t steps = plan_.rows * (kTileKeys / kLanes);
+      key_reader_.prefetch_after(tile, keys.last, steps);
+      if (also_ahead) also_ahead->prefetch_after(tile, keys.last, steps);
+      for (int64_t j = 0; j < tile.keys.size(); j += kLanes)
+        for (int r = 0; r < plan_.rows; ++r) {
+          key_reader_.ahead.step();
+          if (also_ahead) also_ahead->ahead.step();
+          const int64_t count = tile.keys.size() - j;
+          store(tile_ + r * kTileKeys + j, to_logits(dot(r, k.from(j), count), r, tile, tile.keys.first + j, count));
+        }
+      visit(tile, tile_);
+    }
+  }
+
+ private:
+  HFA_INLINE Vec dot(int r, Rows k, int64_t count) const {
+    Vec sums[kLanes] = {};
+    const float* query = queries_ + r * width_;
+    if (count >= kLanes) {
+      for (int64_t d = 0; d < width_; d += kLanes) {
+        HFA_UNROLL
+        for (int j = 0; j < kLanes; ++j) sums[j] += load(query + d) * load(k[j] + d);
+      }
+      return sum_each(sums);
+    }
+    Vec partial[kLanes] = {};
+    for (int j = 0; j < count; ++j)
+      for (int64_t d = 0; d < width_; d += kLanes) partial[j] += load(query + d) * load(k[j] + d);
+    return sum_each(partial);
+  }
+
+  HFA_INLINE Vec to_logits(Vec logit, int r, const KeyTile& tile, int64_t first, int64_t count) const {
+    auto columns = [&](const Operand& from) {
+      return load_columns(from.dtype, row[r].in(from, first), from.stride[3], count);
+    };
+    if (logits_.softcap) logit = vtanh(logit * float(1 / logits_.softcap)) * float(logits_.softcap);
+    if (logits_.bias) logit = add_bias(logit, columns(logits_.bias), logits_.bias.dtype);
+    if (logits_.allowed) logit = hide_unless(columns(logits_.allowed) != 0.f, logit);
+    if (tile.has_padding) logit = hide_unless(columns(logits_.key_valid) != 0.f, logit);
+    const Interval seen = seen_[r] & tile.keys;
+    const IntVec key = lane_index() + int32_t(first);
+    return hide_unless(key < int32_t(seen.last), hide_unless(key >= int32_t(seen.first), logit));
+  }
+
+  const Logits& logits_;
+  const SplitPlan& plan_;
+  const int64_t width_;
+  KeyReader key_reader_;
+  float* const queries_;
+  float* const tile_;
+  HeadGroup group_{};
+  Interval seen_[kFewRows];
+};
+
+// What each task leaves for each of its rows. A row's peak is the same in every lane; its sums are spread over them.
+struct Partials {
+  int64_t width;
+  RunningSoftmax* softmax;
+  float* sums;  // [task][row][width]
+};
+
+class DecodeWorker {
+ public:
+  DecodeWorker(Scratch& scratch, const ForwardArgs& args, const SplitPlan& plan, const Partials& partials)
+      : args_(args), plan_(plan), partials_(partials), few_(scratch, args.logits, plan),
+        value_reader_(scratch, args.v, args.value_size) {}
+
+  void operator()(int64_t task) {
+    const int64_t rows = plan_.rows, width = partials_.width;
+    RunningSoftmax* const softmax = partials_.softmax + task * rows;
+    float* const sums = partials_.sums + task * rows * width;
+    for (int r = 0; r < rows; ++r) softmax[r] = {};
+    memset(sums, 0, rows * width * sizeof(float));
+    few_.start(task);
+    auto absorb = [&](const KeyTile& tile, float* tile_logits) {
+      const int64_t vectors = ceil_div(tile.keys.size(), kLanes);
+      for (int r = 0; r < rows; ++r) {
+        float* const logits = tile_logits + r * kTileKeys;
+        const Vec peaks = largest(logits, vectors, kLanes);
+        if (any_greater(peaks, softmax[r].peak)) {
+          const Vec shrink = softmax[r].raise_peak(fold_lanes(peaks, [](Vec a, Vec b) { return vmax(a, b); }));
+          for (float* sum = sums + r * width; sum < sums + (r + 1) * width; sum += kLanes) store(sum, load(sum) * shrink);
+        }
+        softmax[r].absorb<true>(logits, vectors, kLanes);
+        if (args_.dropout.seeds) drop(few_.row[r], tile.keys, logits);
+      }
+      if (args_.v)
+        multiply(by_rows({tile_logits, kTileKeys}), value_reader_.read(tile), rows, tile.keys.size(), width / kLanes,
+                 Accumulate{sums, width});
+    };
+    few_.run(absorb, args_.v ? &value_reader_ : nullptr);
+  }
+
+ private:
+  void drop(RowId row, Interval keys, float* weights) const {
+    RowDropout dropout(args_.dropout);
+    for (int lane = 0; lane < kLanes; ++lane) dropout.set_lane(lane, args_.dropout, row);
+    for (int64_t j = 0; j < keys.size(); j += kLanes)
+      store(weights + j, load(weights + j) * dropout.factor(lane_index() + int32_t(keys.first + j)));
+  }
+
+  const ForwardArgs& args_;
+  const SplitPlan& plan_;
+  const Partials& partials_;
+  FewRows few_;
+  KeyReader value_reader_;
+};
+
+// Merges one row's splits, in order, and writes the row.
+inline void merge_splits(const ForwardArgs& args, const SplitPlan& plan, const Partials& partials, int64_t group, int r) {
+  const int64_t first = group * plan.splits * plan.rows + r;
+  RunningSoftmax& whole = partials.softmax[first];
+  float* const total = partials.sums + first * partials.width;
+  for (int64_t slot = first + plan.rows; slot < first + plan.splits * plan.rows; slot += plan.rows) {
+    RunningSoftmax& part = partials.softmax[slot];
+    const Vec keep = whole.raise_peak(part.peak), add = part.raise_peak(whole.peak);
+    whole.sum += part.sum, whole.first_moment += part.first_moment, whole.second_moment += part.second_moment;
+    for (int64_t d = 0; d < partials.width; d += kLanes)
+      store(total + d, load(total + d) * keep + load(partials.sums + slot * partials.width + d) * add);
+  }
+  const RowId row = HeadGroup::sharing_keys(args.logits, group).row(r);
+  const float factor = finish_row(args, row, whole.peak[0], sum_lanes(whole.sum), sum_lanes(whole.first_moment),
+                                  sum_lanes(whole.second_moment));
+  for (int64_t d = 0; d < args.value_size; d += kLanes)
+    store_columns(&row.at(args.out, d), load(total + d) * factor, args.value_size - d);
+}
+
+inline Status decode(Job& job, const ForwardArgs& args) {
+  const SplitPlan plan(job, args.logits);
+  const int64_t slots = plan.tasks() * plan.rows, width = round_up(args.value_size, kLanes);
+  Scratch shared;
+  const Partials partials{width, shared.take<RunningSoftmax>(slots), shared.take(slots * width)};
+  if (shared.failed()) return kOutOfMemory;
+  Status status;
+  // The partial sums live only in this call, so it cannot pause. It lasts as long as one read of the cache.
+  while ((status = run_tasks<DecodeWorker>(job, plan.threads, plan.tasks(), args, plan, partials)) == kPaused) {
+  }
+  if (status != kDone) return status;
+  for (int64_t group = 0; group < plan.groups; ++group)
+    for (int r = 0; r < plan.rows; ++r) merge_splits(args, plan, partials, group, r);
+  return kDone;
+}
+
+class FewRowsBlockWorker {
+ public:
+  FewRowsBlockWorker(Scratch& scratch, const BlockArgs& args, const SplitPlan& plan)
+      : args_(args), plan_(plan), few_(scratch, args.logits, plan) {}
+
+  void operator()(int64_t task) {
+    few_.start(task);
+    RowNormalizer normalizers[kFewRows] = {};
+    if (args_.normalizer.lse)
+      for (int r = 0; r < plan_.rows; ++r)
+        for (int lane = 0; lane < kLanes; ++lane) normalizers[r].set_lane(lane, args_.normalizer, few_.row[r]);
+    few_.run([&](const KeyTile& tile, float* logits) {
+      for (int r = 0; r < plan_.rows; ++r)
+        for (int64_t j = 0; j < tile.keys.size(); j += kLanes) {
+          const Vec logit = load(logits + r * kTileKeys + j);
+          store_columns(&few_.row[r].at(args_.out, tile.keys.first + j),
+                        args_.normalizer.lse ? normalizers[r].probability(logit) : logit, tile.keys.size() - j);
+        }
+    });
+  }
+
+ private:
+  const BlockArgs& args_;
+  const SplitPlan& plan_;
+  FewRows few_;
+};

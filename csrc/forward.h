@@ -1,0 +1,69 @@
+// out = softmax(logits, sink) v for many rows, with each row's normalizer and, on request, its moments.
+#pragma once
+
+#include "sweep.h"
+
+class ForwardWorker {
+ public:
+  ForwardWorker(Scratch& scratch, const ForwardArgs& args, const SweepPlan& plan)
+      : args_(args), sweep_(scratch, args.logits, plan, args.v, args.value_size),
+        softmax_(scratch.take<RunningSoftmax>(plan.tiles() * kTileVectors)),
+        dropout_(scratch.take<RowDropout>(plan.tiles() * kTileVectors)),
+        sums_(scratch.take(plan.sweep_rows * args.value_size)) {}
+
+  void operator()(int64_t task) {
+    sweep_.start(task);
+    for (const RowTile& rows : sweep_) {
+      for (int v = 0; v < rows.vectors; ++v) softmax_[rows.index * kTileVectors + v] = {};
+      memset(sums(rows), 0, kTileRows * args_.value_size * sizeof(float));
+      if (args_.dropout.seeds) rows.read_dropout(args_.dropout, dropout_ + rows.index * kTileVectors);
+    }
+    sweep_.run([this](const LogitTile& tile) { absorb(tile); });
+    for (const RowTile& rows : sweep_) finish(rows);
+  }
+
+ private:
+  float* sums(const RowTile& rows) const { return sums_ + rows.index * kTileRows * args_.value_size; }
+
+  void absorb(const LogitTile& tile) {
+    const int64_t count = tile.keys.size();
+    Vec shrink[kTileVectors];
+    for (int v = 0; v < tile.rows.vectors; ++v) {
+      const int slot = tile.rows.index * kTileVectors + v;
+      float* const logits = cell(tile.logits, 0, v);
+      shrink[v] = softmax_[slot].raise_peak(largest(logits, count, kTileRows));
+      if (args_.moments)
+        softmax_[slot].absorb<true>(logits, count, kTileRows);
+      else
+        softmax_[slot].absorb<false>(logits, count, kTileRows);
+      if (args_.dropout.seeds)
+        for (int64_t j = 0; j < count; ++j) {
+          const Vec factor = dropout_[slot].factor(IntVec{} + int32_t(tile.keys.first + j));
+          store(cell(logits, j, 0), load(cell(logits, j, 0)) * factor);
+        }
+    }
+    if (args_.v)
+      multiply(by_columns(tile.v), {tile.logits, kTileRows}, args_.value_size, count, tile.rows.vectors,
+               RescaleAndAccumulate{sums(tile.rows), kTileRows, shrink}, tile.values_ahead);
+  }
+
+  void finish(const RowTile& rows) {
+    Vec factors[kTileVectors] = {};
+    for (int r = 0; r < rows.rows; ++r) {
+      const RunningSoftmax& softmax = softmax_[rows.index * kTileVectors + r / kLanes];
+      const int lane = r % kLanes;
+      factors[r / kLanes][lane] = finish_row(args_, rows.row[r], softmax.peak[lane], softmax.sum[lane],
+                                             softmax.first_moment[lane], softmax.second_moment[lane]);
+    }
+    float* const totals = sums(rows);
+    if (args_.v)
+      rows.write_transposed(args_.out, 0, args_.value_size,
+                            [&](int64_t d, int v) { return load(cell(totals, d, v)) * factors[v]; });
+  }
+
+  const ForwardArgs& args_;
+  Sweep sweep_;
+  RunningSoftmax* const softmax_;
+  RowDropout* const dropout_;
+  float* const sums_;  // for each tile [value_size][kTileRows]
+};

@@ -1,0 +1,66 @@
+// The library's entry points. setup.py compiles this file once for each instruction set.
+#include "backward.h"
+#include "decode.h"
+#include "forward.h"
+#include "readouts.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+#define HFA_EXPORT extern "C" __attribute__((visibility("default")))
+
+HFA_EXPORT int hfa_abi_version() { return kAbiVersion; }
+
+// 0: baseline, 1: AVX2, 2: AVX-512. Only the baseline build is safe to ask.
+HFA_EXPORT int hfa_instruction_level() {
+#if defined(__x86_64__)
+  unsigned eax, ebx, ecx, edx;
+  const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  __builtin_cpu_init();
+  if (!has_f16c || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+                 __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")
+             ? 2
+             : 1;
+#else
+  return 0;
+#endif
+}
+
+HFA_EXPORT int hfa_forward(Job* job, const ForwardArgs* args) {
+  return has_few_rows(args->logits) ? decode(*job, *args) : run_sweeps<ForwardWorker>(*job, *args);
+}
+
+HFA_EXPORT int hfa_backward(Job* job, const BackwardArgs* args) { return backward(*job, *args); }
+
+HFA_EXPORT int hfa_block(Job* job, const BlockArgs* args) {
+  if (!has_few_rows(args->logits)) return run_sweeps<BlockWorker>(*job, *args);
+  const SplitPlan plan(*job, args->logits);
+  return run_tasks<FewRowsBlockWorker>(*job, plan.threads, plan.tasks(), *args, plan);
+}
+
+HFA_EXPORT int hfa_top_k(Job* job, const TopKArgs* args) { return run_sweeps<TopKWorker>(*job, *args); }
+
+HFA_EXPORT int hfa_spans(Job* job, const SpanArgs* args) { return run_sweeps<SpanWorker>(*job, *args); }
+
+HFA_EXPORT int hfa_columns(Job* job, const ColumnArgs* args) {
+  const int64_t threads = useful_threads(*job, args->logits);
+  const ColumnPlan plan(args->logits, threads);
+  return run_tasks<ColumnWorker>(*job, threads, plan.rows.groups * plan.stripes, *args, plan);
+}
+
+// Multiply-adds that never leave the registers, for benchmarks to measure the chip's limit. Returns the FLOPs done.
+HFA_EXPORT double hfa_peak_flops(int64_t rounds) {
+  constexpr int kSums = kRegisterRows * kTileVectors;
+  volatile float opaque = 0.5f;
+  const Vec factor = splat(opaque);
+  Vec sums[kSums];
+  for (int i = 0; i < kSums; ++i) sums[i] = splat(opaque + i);
+  for (int64_t round = 0; round < rounds; ++round) {
+    _Pragma("GCC unroll 24")
+    for (int i = 0; i < kSums; ++i) sums[i] = sums[i] * factor + factor;
+  }
+  for (int i = 0; i < kSums; ++i) opaque = sum_lanes(sums[i]);
+  return 2.0 * kLanes * kSums * rounds;
+}

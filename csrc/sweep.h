@@ -1,0 +1,219 @@
+// Tiles of logits for many rows. A tile is stored transposed, [key][row], so that vector lanes run over rows and
+// nothing that is done along a row needs a step across lanes.
+//
+// A sweep holds a few hundred rows, and takes them through the keys one tile at a time. Each tile of k and v
+// therefore comes from memory, and is converted to fp32, once for all those rows.
+#pragma once
+
+#include "logits.h"
+#include "product.h"
+
+constexpr int kTileRows = kTileVectors * kLanes;
+constexpr int kMaxSweepRows = 384;
+
+struct RowTile {
+  int index;  // within the sweep
+  int rows, vectors;
+  RowId row[kTileRows];
+  IntVec start[kTileVectors], end[kTileVectors];
+  Interval seen_by_any, seen_by_all;
+  float* queries;  // [head_size][kTileRows], scaled
+
+  int rows_in(int vector) const { return min(kLanes, rows - vector * kLanes); }
+
+  // Calls visit(column, vector, values) for `count` columns of these rows of `from`.
+  template <class Visit>
+  HFA_INLINE void read_transposed(const Operand& from, int64_t first, int64_t count, Visit visit) const {
+    for (int v = 0; v < vectors; ++v) {
+      const char* sources[kLanes];
+      for (int r = 0; r < rows_in(v); ++r) sources[r] = row[v * kLanes + r].in(from, first);
+      for (int64_t c = 0; c < count; c += kLanes) {
+        Vec block[kLanes];
+        for (int r = 0; r < kLanes; ++r)
+          block[r] = r < rows_in(v)
+                         ? load_columns(from.dtype, sources[r] + c * from.stride[3], from.stride[3], count - c)
+                         : Vec{};
+        transpose(block);
+        for (int i = 0; i < min(kLanes, count - c); ++i) visit(c + i, v, block[i]);
+      }
+    }
+  }
+
+  // The reverse: value(column, vector) goes to these rows of `to`.
+  template <class Value>
+  HFA_INLINE void write_transposed(const Operand& to, int64_t first, int64_t count, Value value) const {
+    for (int v = 0; v < vectors; ++v) {
+      float* targets[kLanes];
+      for (int r = 0; r < rows_in(v); ++r) targets[r] = &row[v * kLanes + r].at(to, first);
+      for (int64_t c = 0; c < count; c += kLanes) {
+        Vec block[kLanes];
+        for (int i = 0; i < kLanes; ++i) block[i] = c + i < count ? value(c + i, v) : Vec{};
+        transpose(block);
+        for (int r = 0; r < rows_in(v); ++r) store_columns(targets[r] + c, block[r], count - c);
+      }
+    }
+  }
+
+  // Lanes past the last row get probability 0.
+  void read_normalizers(const Normalizer& from, RowNormalizer* to) const {
+    for (int v = 0; v < vectors; ++v) to[v] = {splat(kInfinity), Vec{}};
+    for (int r = 0; r < rows; ++r) to[r / kLanes].set_lane(r % kLanes, from, row[r]);
+  }
+
+  void read_dropout(const Dropout& from, RowDropout* to) const {
+    for (int v = 0; v < vectors; ++v) to[v] = RowDropout(from);
+    for (int r = 0; r < rows; ++r) to[r / kLanes].set_lane(r % kLanes, from, row[r]);
+  }
+};
+
+// One vector of a transposed tile.
+HFA_INLINE float* cell(float* tile, int64_t column, int vector) { return tile + column * kTileRows + vector * kLanes; }
+
+// How the rows of each head group are cut into sweeps.
+struct SweepPlan {
+  int64_t groups, rows, sweep_rows, sweeps;
+
+  // Sweeps shrink until there are `wanted` of them, for threads to share.
+  SweepPlan(int64_t head_groups, int64_t rows_per_group, int64_t wanted, int64_t most_rows = kMaxSweepRows)
+      : groups(head_groups), rows(rows_per_group) {
+    const int64_t per_group = max(ceil_div(rows, most_rows), ceil_div(wanted, groups));
+    sweep_rows = round_up(ceil_div(rows, per_group), kTileRows);
+    sweeps = ceil_div(rows, sweep_rows);
+  }
+  static SweepPlan for_rows(const Logits& logits, int64_t threads) {
+    return {logits.batch * logits.kv_heads, logits.queries * logits.heads_per_kv_head(), threads > 1 ? 4 * threads : 1};
+  }
+
+  int64_t tasks() const { return groups * sweeps; }
+  int64_t tiles() const { return sweep_rows / kTileRows; }
+  // Last rows first: under a causal mask they cost most, and the cheap ones then fill the gaps.
+  Interval rows_of(int64_t sweep) const {
+    const int64_t first = (sweeps - 1 - sweep) * sweep_rows;
+    return {first, min(rows, first + sweep_rows)};
+  }
+};
+
+// What a visitor gets.
+struct LogitTile {
+  const RowTile& rows;
+  Interval keys;
+  float* logits;  // the visitor may overwrite them
+  Rows k, v;
+  Prefetcher* values_ahead;
+};
+
+class Sweep {
+ public:
+  Sweep(Scratch& scratch, const Logits& logits, const SweepPlan& plan, const Operand& v = {}, int64_t value_size = 0)
+      : logits_(logits), plan_(plan), value_size_(value_size), has_values_(v),
+        key_reader_(scratch, logits.k, logits.head_size), value_reader_(scratch, v, value_size),
+        tiles_(scratch.take<RowTile>(plan.tiles())), queries_(scratch.take(plan.sweep_rows * logits.head_size)),
+        tile_(scratch.take(kTileKeys * kTileRows)) {}
+
+  RowTile* begin() const { return tiles_; }
+  RowTile* end() const { return tiles_ + tile_count_; }
+
+  void start(int64_t task) {
+    start(HeadGroup::sharing_keys(logits_, task / plan_.sweeps), plan_.rows_of(task % plan_.sweeps), {0, logits_.keys});
+  }
+
+  void start(HeadGroup group, Interval rows, Interval keys) {
+    group_ = group, keys_ = {}, tile_count_ = ceil_div(rows.size(), kTileRows);
+    for (int i = 0; i < tile_count_; ++i) {
+      load_rows(tiles_[i], i, rows & Interval{rows.first + i * kTileRows, rows.first + (i + 1) * kTileRows}, keys);
+      keys_ = keys_.hull(tiles_[i].seen_by_any);
+    }
+  }
+
+  // Visits each tile in which some row may see some key. `softcap_slope`, if given, receives tanh' for that tile.
+  template <class Visit>
+  void run(Visit visit, float* softcap_slope = nullptr) {
+    for (int64_t first = keys_.first / kTileKeys * kTileKeys; first < keys_.last; first += kTileKeys) {
+      const KeyTile tile(logits_, group_, keys_ & Interval{first, first + kTileKeys});
+      if (tile.keys.empty()) continue;
+      const Rows k = key_reader_.read(tile), v = has_values_ ? value_reader_.read(tile) : Rows{};
+      key_reader_.prefetch_after(tile, keys_.last, tile_count_ * (kTileKeys / kRegisterRows));
+      if (has_values_) value_reader_.prefetch_after(tile, keys_.last, tile_count_ * (value_size_ / kRegisterRows - 1));
+      for (const RowTile& rows : *this) {
+        const Interval keys = tile.keys & rows.seen_by_any;
+        if (keys.empty()) continue;
+        const int64_t skipped = keys.first - tile.keys.first;
+        build(rows, tile, keys, k.from(skipped), softcap_slope);
+        visit(LogitTile{rows, keys, tile_, k.from(skipped), v.from(skipped), &value_reader_.ahead});
+      }
+    }
+  }
+
+ private:
+  void load_rows(RowTile& tile, int index, Interval rows, Interval keys) {
+    tile.index = index, tile.rows = rows.size(), tile.vectors = ceil_div(rows.size(), kLanes);
+    tile.seen_by_any = {}, tile.seen_by_all = keys;
+    for (int v = 0; v < tile.vectors; ++v) tile.start[v] = tile.end[v] = IntVec{};
+    RowId row = group_.row(rows.first);
+    for (int r = 0; r < tile.rows; ++r) {
+      const Interval seen = visible_keys(logits_, row) & keys;
+      tile.row[r] = row;
+      tile.start[r / kLanes][r % kLanes] = seen.first, tile.end[r / kLanes][r % kLanes] = seen.last;
+      tile.seen_by_any = tile.seen_by_any.hull(seen), tile.seen_by_all = tile.seen_by_all & seen;
+      if (++row.head == group_.first_head + group_.heads) row.head = group_.first_head, ++row.query;
+    }
+    float* const queries = tile.queries = queries_ + index * kTileRows * logits_.head_size;
+    if (tile.seen_by_any.empty()) return;
+    const float scale = logits_.scale;
+    tile.read_transposed(logits_.q, 0, logits_.head_size,
+                         [=](int64_t d, int v, Vec values) { store(cell(queries, d, v), values * scale); });
+  }
+
+  // The one place where a tile of logits is made, for the forward pass, the backward pass and every readout.
+  void build(const RowTile& rows, const KeyTile& tile, Interval keys, Rows k, float* softcap_slope) {
+    float* const out = tile_;
+    const int64_t count = keys.size();
+    multiply(by_rows(k), {rows.queries, kTileRows}, count, logits_.head_size, rows.vectors, Assign{out, kTileRows},
+             &key_reader_.ahead);
+    if (const float cap = logits_.softcap) {
+      const float inverse = 1 / logits_.softcap;
+      for (int64_t j = 0; j < count; ++j)
+        for (int v = 0; v < rows.vectors; ++v) {
+          const Vec squashed = vtanh(load(cell(out, j, v)) * inverse);
+          store(cell(out, j, v), squashed * cap);
+          if (softcap_slope) store(cell(softcap_slope, j, v), 1.f - squashed * squashed);
+        }
+    }
+    if (logits_.bias)
+      rows.read_transposed(logits_.bias, keys.first, count, [out, dtype = logits_.bias.dtype](int64_t j, int v, Vec bias) {
+        store(cell(out, j, v), add_bias(load(cell(out, j, v)), bias, dtype));
+      });
+    if (logits_.allowed)
+      rows.read_transposed(logits_.allowed, keys.first, count, [out](int64_t j, int v, Vec allowed) {
+        store(cell(out, j, v), hide_unless(allowed != 0.f, load(cell(out, j, v))));
+      });
+    if (!tile.has_padding && (keys & rows.seen_by_all).size() == count) return;
+    for (int64_t j = 0; j < count; ++j) {
+      const int32_t key = tile.is_padding(keys.first + j) ? -1 : keys.first + j;
+      for (int v = 0; v < rows.vectors; ++v) {
+        const Vec logit = hide_unless(rows.start[v] <= key, load(cell(out, j, v)));
+        store(cell(out, j, v), hide_unless(rows.end[v] > key, logit));
+      }
+    }
+  }
+
+  const Logits& logits_;
+  const SweepPlan& plan_;
+  const int64_t value_size_;
+  const bool has_values_;
+  KeyReader key_reader_, value_reader_;
+  RowTile* const tiles_;
+  float* const queries_;
+  float* const tile_;
+  HeadGroup group_{};
+  Interval keys_{};
+  int tile_count_ = 0;
+};
+
+// Runs a Worker, whose task is one sweep, over all rows.
+template <class Worker, class Args>
+Status run_sweeps(Job& job, const Args& args) {
+  const int64_t threads = useful_threads(job, args.logits);
+  const SweepPlan plan = SweepPlan::for_rows(args.logits, threads);
+  return run_tasks<Worker>(job, threads, plan.tasks(), args, plan);
+}

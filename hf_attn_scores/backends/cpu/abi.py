@@ -1,0 +1,109 @@
+"""The only place where a pointer crosses to C++. Mirrors csrc/abi.h, and checks all that the kernels take on trust."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from array import array
+
+import torch
+from torch import Tensor
+
+from ...spec import MAX_LENGTH, Dropout, Logits, Normalizer, describe
+from .library import Library
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+FLOAT32, BOOL, INT32, INT64 = (torch.float32,), (torch.bool,), (torch.int32,), (torch.int64,)
+PAUSE_AFTER_NS = 1_000_000_000
+
+_DTYPE_CODES = {dtype: code for code, dtype in enumerate((*FLOATS, *BOOL, *INT32, *INT64))}
+_ABSENT = (0,) * 6
+_DONE, _PAUSED, _OUT_OF_MEMORY = range(3)
+_DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
+
+Shape = tuple[int, int, int, int]
+
+
+class Call:
+    """An argument struct, filled in the order of its fields. Each begins with the logits."""
+
+    def __init__(self, logits: Logits) -> None:
+        self._words = array("q")
+        self._alive: list[Tensor] = []
+        batch, heads, queries, size = logits.q.shape
+        _, kv_heads, keys, _ = logits.k.shape
+        if min(batch, heads, kv_heads, queries, keys) < 1 or heads % kv_heads or queries + keys > MAX_LENGTH:
+            raise ValueError(f"The CPU kernel cannot take q {describe(logits.q)} with k {describe(logits.k)}.")
+        start, end, key_valid, allowed, rule = logits.mask
+        if rule is not None or (start is None) != (end is None):
+            raise ValueError("The CPU kernel needs a mask with no rule, and with both or neither of start and end.")
+        self._rows, self._keys = (batch, heads, queries), (batch, kv_heads, keys)
+        self._words.extend((batch, heads, kv_heads, queries, keys, size))
+        self.real(logits.scale).real(logits.softcap or 0.0)
+        self.per_row("q", logits.q, size, FLOATS).per_key("k", logits.k, size)
+        self.per_row("start", start, 1, INT32).per_row("end", end, 1, INT32)
+        self.input("key_valid", key_valid, (batch, 1, 1, keys), BOOL)
+        self.per_row("mask", allowed, keys, BOOL).per_row("bias", logits.bias, keys, FLOATS)
+
+    def integer(self, value: int) -> Call:
+        self._words.append(value)
+        return self
+
+    def real(self, value: float) -> Call:
+        self._words.extend(_WORD.unpack(_DOUBLE.pack(value)))
+        return self
+
+    def input(self, name: str, tensor: Tensor | None, shape: Shape, dtypes: tuple[torch.dtype, ...]) -> Call:
+        if tensor is None:
+            self._words.extend(_ABSENT)
+            return self
+        sizes, dtype = tensor.shape, tensor.dtype
+        if dtype not in dtypes or not tensor.is_cpu or len(sizes) != 4:
+            raise TypeError(f"The CPU kernel cannot take `{name}` as {describe(tensor)} on {tensor.device}.")
+        if tensor.is_neg():
+            tensor = tensor.resolve_neg()
+        strides, item = tensor.stride(), dtype.itemsize
+        if sizes != shape:
+            if any(size != 1 and size != wanted for size, wanted in zip(sizes, shape)):
+                raise ValueError(f"`{name}` is {describe(tensor)}, which does not broadcast to {list(shape)}.")
+            strides = tuple(stride if size == wanted else 0 for stride, size, wanted in zip(strides, sizes, shape))
+        address = tensor.data_ptr()
+        if not address and 0 not in shape:
+            raise ValueError(f"`{name}` has no memory behind it ({type(tensor).__name__}). Pass a plain tensor.")
+        self._alive.append(tensor)
+        a, b, c, d = strides
+        self._words.extend((address, _DTYPE_CODES[dtype], a * item, b * item, c * item, d * item))
+        return self
+
+    def per_row(self, name: str, tensor: Tensor | None, width: int, dtypes: tuple[torch.dtype, ...] = FLOAT32) -> Call:
+        return self.input(name, tensor, (*self._rows, width), dtypes)
+
+    def per_key(self, name: str, tensor: Tensor | None, width: int) -> Call:
+        return self.input(name, tensor, (*self._keys, width), FLOATS)
+
+    def output(self, tensor: Tensor | None, shape: Shape, dtypes: tuple[torch.dtype, ...] = FLOAT32) -> Call:
+        if tensor is not None and (tensor.shape != shape or (shape[3] > 1 and tensor.stride(3) != 1)):
+            raise ValueError(f"An output must be {list(shape)} with adjacent columns, not {describe(tensor)}.")
+        return self.input("output", tensor, shape, dtypes)
+
+    def row_output(self, tensor: Tensor | None, width: int, dtypes: tuple[torch.dtype, ...] = FLOAT32) -> Call:
+        return self.output(tensor, (*self._rows, width), dtypes)
+
+    def normalizer(self, normalizer: Normalizer | None) -> Call:
+        lse, residual = normalizer or (None, None)
+        return self.per_row("lse", lse, 1).per_row("residual", residual, 1)
+
+    def dropout(self, dropout: Dropout | None) -> Call:
+        probability, seeds = dropout or (0.0, None)
+        return self.per_row("seeds", seeds, 2, INT32).real(probability)
+
+    def run(self, library: Library, entry_point: str) -> None:
+        job = array("q", (library.parallel_for, torch.get_num_threads(), PAUSE_AFTER_NS, 0))
+        pointers = ctypes.c_void_p(job.buffer_info()[0]), ctypes.c_void_p(self._words.buffer_info()[0])
+        function = getattr(library.functions, entry_point)
+        while (status := function(*pointers)) == _PAUSED:
+            pass  # back in the interpreter for a moment, where Ctrl-C is delivered
+        if status == _OUT_OF_MEMORY:
+            raise MemoryError("The CPU attention kernel could not allocate its scratch memory (a few MiB a thread).")
+        if status != _DONE:
+            raise RuntimeError("torch could not start its threads. Try torch.set_num_threads(1).")

@@ -1,0 +1,145 @@
+"""Attention in plain torch, a block of rows at a time. It runs anywhere, and `block` is differentiable."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..spec import ALL, Dropout, Logits, Normalizer, compute_dtype, select
+from .interface import Forward, Gradients, empty_output
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager:
+    enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
+
+
+def _widen(logits: Logits, keys_or_values: Tensor) -> Tensor:
+    wide = keys_or_values.to(compute_dtype(keys_or_values.dtype))
+    valid = logits.mask.key_valid
+    return wide if valid is None else wide.masked_fill(~valid.mT, 0)  # padding may hold NaN
+
+
+def _by_kv_head(rows: Tensor, kv_heads: int) -> Tensor:
+    batch, heads, queries, size = rows.shape
+    return rows.reshape(batch, kv_heads, heads // kv_heads * queries, size)
+
+
+def _grouped_matmul(rows: Tensor, shared: Tensor) -> Tensor:
+    """[B,H,Q,n] times [B,Hkv,n,m], without repeating the KV heads."""
+    return (_by_kv_head(rows, shared.shape[1]) @ shared).reshape(*rows.shape[:3], shared.shape[3])
+
+
+def _capped_products(logits: Logits) -> Tensor:
+    q, k = (factor.to(compute_dtype(factor.dtype)) for factor in (logits.q, logits.k))
+    products = _grouped_matmul(q * logits.scale, k.mT)
+    return products if logits.softcap is None else torch.tanh(products / logits.softcap) * logits.softcap
+
+
+def _apply_masks(logits: Logits, scores: Tensor) -> Tensor:
+    if (bias := logits.bias) is not None:
+        scores = (scores + bias.to(scores.dtype)).masked_fill(bias <= torch.finfo(bias.dtype).min / 2, -torch.inf)
+    visible = logits.mask.visible(scores.shape[3], scores.device)
+    return scores if visible is None else scores.masked_fill(~visible, -torch.inf)
+
+
+def _dropout_factor(dropout: Dropout, keys: int, dtype: torch.dtype) -> Tensor:
+    """The generator of csrc/logits.h, in 32-bit arithmetic carried out in int64."""
+    low = 0xFFFFFFFF
+    offset, step = (dropout.seeds.long() & low).split(1, dim=-1)
+    x = (offset + (step | 1) * torch.arange(keys, device=step.device)) & low
+    x = ((x ^ (x >> 16)) * 0x7FEB352D) & low
+    x = ((x ^ (x >> 15)) * (0x846CA68B - 2**32)) & low
+    kept = (x >> 8) >= int(dropout.probability * 2**24)
+    return kept.to(dtype) * (1 / (1 - dropout.probability) if dropout.probability < 1 else 0)
+
+
+def _peak(scores: Tensor) -> Tensor:
+    return F.pad(scores, (0, 1), value=-torch.inf).amax(-1, keepdim=True)  # there may be no keys
+
+
+def _finite(peak: Tensor) -> Tensor:
+    return peak.masked_fill(peak == -torch.inf, 0)
+
+
+def _normalizer(scores: Tensor, sinks: Tensor | None) -> Normalizer:
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.expand(*scores.shape[:3], 1)], dim=-1)
+    peak = _finite(_peak(scores))
+    log_total = (scores - peak).exp().sum(-1, keepdim=True).log()
+    lse = peak + log_total
+    return Normalizer(lse, (peak - lse + log_total).masked_fill(lse == -torch.inf, 0))
+
+
+def _moments(scores: Tensor) -> Tensor:
+    peak = _peak(scores)
+    shifted = (scores - _finite(peak)).clamp(min=-1e4)  # keeps 0 * -inf out of the sums
+    total = shifted.exp().sum(-1, keepdim=True)
+    weights = shifted.exp() / total.clamp(min=1)
+    mean = (weights * shifted).sum(-1, keepdim=True)
+    return torch.cat([peak, total, mean, (weights * (shifted - mean) ** 2).sum(-1, keepdim=True)], dim=-1)
+
+
+class ReferenceBackend:
+    name = "reference"
+
+    def declines(self, logits: Logits, value_size: int) -> str | None:
+        return None
+
+    def block(self, logits: Logits, normalizer: Normalizer | None) -> Tensor:
+        with without_autocast(logits.q.device):
+            scores = _apply_masks(logits, _capped_products(logits))
+            return scores if normalizer is None else normalizer.log_probability(scores).exp()
+
+    def forward(
+        self, logits: Logits, v: Tensor | None, sinks: Tensor | None, dropout: Dropout | None, with_moments: bool
+    ) -> Forward:
+        out = None if v is None else empty_output(logits.q, v.shape[3])
+        v = None if v is None else _widen(logits, v)
+        logits = logits._replace(k=_widen(logits, logits.k))
+        lse, residual, moments = (logits.k.new_empty(*logits.shape[:3], width) for width in (1, 1, 4))
+        with without_autocast(logits.q.device):
+            for rows, block in logits.row_blocks():
+                scores = self.block(block, None)
+                normalizer = _normalizer(scores, None if sinks is None else select(sinks, ALL, ALL, rows))
+                lse[:, :, rows], residual[:, :, rows] = normalizer
+                if with_moments:
+                    moments[:, :, rows] = _moments(scores)
+                if v is not None and out is not None:
+                    weights = normalizer.log_probability(scores).exp()
+                    if dropout:
+                        weights *= _dropout_factor(dropout.select(rows), weights.shape[3], weights.dtype)
+                    out[:, :, rows] = _grouped_matmul(weights, v)
+        return Forward(out, Normalizer(lse, residual), moments if with_moments else None)
+
+    def backward(
+        self,
+        logits: Logits,
+        normalizer: Normalizer,
+        v: Tensor,
+        dropout: Dropout | None,
+        grad_out: Tensor,
+        delta: Tensor,
+        with_logits: bool,
+    ) -> Gradients:
+        k, v, kv_heads = _widen(logits, logits.k), _widen(logits, v), v.shape[1]
+        grad_q, grad_k, grad_v = empty_output(logits.q, k.shape[3]), torch.zeros_like(k), torch.zeros_like(v)
+        grad_logits = k.new_empty(logits.shape) if with_logits else None
+        with without_autocast(k.device):
+            for rows, block in logits._replace(k=k).row_blocks():
+                products = _capped_products(block)
+                p = normalizer.select(rows=rows).log_probability(_apply_masks(block, products)).exp()
+                kept = _dropout_factor(dropout.select(rows), p.shape[3], p.dtype) if dropout else 1
+                grad_rows = grad_out[:, :, rows].to(k.dtype)
+                grad_v += _by_kv_head(p * kept, kv_heads).mT @ _by_kv_head(grad_rows, kv_heads)
+                grad = p * (_grouped_matmul(grad_rows, v.mT) * kept - delta[:, :, rows])
+                if grad_logits is not None:
+                    grad_logits[:, :, rows] = grad
+                if logits.softcap is not None:
+                    grad *= 1 - (products / logits.softcap) ** 2
+                grad_q[:, :, rows] = _grouped_matmul(grad, k) * logits.scale
+                grad_k += _by_kv_head(grad, kv_heads).mT @ _by_kv_head(block.q.to(k.dtype), kv_heads) * logits.scale
+        return Gradients(grad_q, grad_k, grad_v, grad_logits)

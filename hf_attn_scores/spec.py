@@ -1,0 +1,221 @@
+"""What defines the logits, and the checks on it.
+
+Every tensor here is 4-D, [batch, head, row, column], and an axis of size 1 broadcasts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+MAX_LENGTH = 2**31 - 1024  # positions are int32 in the kernels, with room to round up to a tile
+BLOCK_CELLS = 1 << 22  # most cells of a map that exist at once in a blockwise loop
+
+ALL = slice(None)
+Selector = slice | Tensor
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.is_floating_point and dtype != torch.float64 else dtype
+
+
+def select(tensor: Tensor, *selectors: Selector) -> Tensor:
+    """Select along the leading axes, one selector each, leaving alone those that broadcast."""
+    for axis, selector in enumerate(selectors):
+        if selector is ALL or tensor.shape[axis] == 1:
+            continue
+        if isinstance(selector, slice):
+            tensor = tensor[(ALL,) * axis + (selector,)]
+        else:
+            tensor = tensor.index_select(axis, selector.to(tensor.device))
+    return tensor
+
+
+def select_optional(tensor: Tensor | None, *selectors: Selector) -> Tensor | None:
+    return None if tensor is None else select(tensor, *selectors)
+
+
+def unexpand(tensor: Tensor) -> Tensor:
+    """Shrink axes that were only expanded back to size 1, so that a copy does not fill them in."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(0, 1) if stride == 0 else ALL for stride in tensor.stride())]
+
+
+class Rule(NamedTuple):
+    """A mask known only as a function of positions. It is evaluated a block of rows at a time."""
+
+    function: Callable[[Tensor, Tensor, Tensor], Tensor]
+    batches: Tensor
+    rows: Tensor
+    columns: Tensor
+
+    def evaluate(self) -> Tensor:
+        allowed = self.function(self.batches, self.rows, self.columns)
+        return allowed[(None,) * (4 - allowed.dim())]
+
+
+class Mask(NamedTuple):
+    """A key is visible to a query if every part that is present says so."""
+
+    start: Tensor | None = None  # int32 [B,1,Q,1], present together with `end`
+    end: Tensor | None = None  # exclusive; either may lie outside the keys
+    key_valid: Tensor | None = None  # bool [B,1,1,K]
+    allowed: Tensor | None = None  # bool [B,H,Q,K]
+    rule: Rule | None = None
+
+    @staticmethod
+    def band(queries: int, keys: int, causal: bool, window: int | None, device: torch.device) -> Mask:
+        """The last query sits on the last key. Without `causal`, a window reaches as far ahead as behind."""
+        if window is None and (not causal or queries == 1):
+            return Mask()
+        position = torch.arange(keys - queries, keys, dtype=torch.int32, device=device).view(1, 1, queries, 1)
+        reach = keys + queries if window is None else min(window, keys + queries)
+        return Mask(position + (1 - reach), position + (1 if causal else reach))
+
+    def select(self, batches: slice, heads: slice, rows: Selector, columns: Selector) -> Mask:
+        """`columns` must not decrease, so that an interval of keys stays an interval."""
+
+        def bound(tensor: Tensor | None) -> Tensor | None:
+            if tensor is None:
+                return None
+            tensor = select(tensor, batches, ALL, rows)
+            if isinstance(columns, slice):
+                return tensor - columns.start if columns.start else tensor
+            return torch.searchsorted(columns.to(tensor.device), tensor.long().contiguous(), out_int32=True)
+
+        def cells(tensor: Tensor) -> Tensor:
+            return select(tensor, batches, heads, rows, columns)
+
+        key_valid, allowed = (None if part is None else cells(part) for part in (self.key_valid, self.allowed))
+        rule = self.rule and Rule(self.rule.function, *map(cells, self.rule[1:]))
+        return Mask(bound(self.start), bound(self.end), key_valid, allowed, rule)
+
+    def without_rule(self, device: torch.device) -> Mask:
+        """Evaluates the rule for every cell: select a block first."""
+        if self.rule is None:
+            return self
+        allowed = self.rule.evaluate().to(device)
+        return self._replace(allowed=allowed if self.allowed is None else allowed & self.allowed, rule=None)
+
+    def visible(self, keys: int, device: torch.device) -> Tensor | None:
+        """The mask as one boolean tensor, or None if it hides nothing."""
+        mask = self.without_rule(device)
+        visible = None
+        if mask.start is not None and mask.end is not None:
+            key = torch.arange(keys, device=device)
+            visible = (key >= mask.start) & (key < mask.end)
+        for part in (mask.key_valid, mask.allowed):
+            if part is not None:
+                visible = part if visible is None else visible & part
+        return visible
+
+    def map_tensors(self, function: Callable[[Tensor], Tensor]) -> Mask:
+        start, end, key_valid, allowed = (None if part is None else function(part) for part in self[:4])
+        return Mask(start, end, key_valid, allowed, self.rule)
+
+
+class Logits(NamedTuple):
+    """``softcap * tanh(scale * q.k / softcap) + bias`` where the mask lets a key be seen, and -inf elsewhere."""
+
+    q: Tensor  # [B,H,Q,D]
+    k: Tensor  # [B,Hkv,K,D]
+    scale: float
+    softcap: float | None = None
+    mask: Mask = Mask()
+    bias: Tensor | None = None  # [B,H,Q,K]; the lower half of its dtype's range hides a key, as -inf does
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        batch, heads, queries, _ = self.q.shape
+        return batch, heads, queries, self.k.shape[2]
+
+    def select(self, batches: slice = ALL, heads: slice = ALL, rows: Selector = ALL, columns: Selector = ALL) -> Logits:
+        """`heads` covers whole groups that share a KV head, or lies within one group."""
+        kv_heads = ALL
+        if heads is not ALL:
+            group = self.q.shape[1] // self.k.shape[1]
+            kv_heads = slice(heads.start // group, -(-heads.stop // group))
+        return Logits(
+            self.q[batches, heads, rows],
+            self.k[batches, kv_heads, columns],
+            self.scale,
+            self.softcap,
+            self.mask.select(batches, heads, rows, columns),
+            select_optional(self.bias, batches, heads, rows, columns),
+        )
+
+    def without_rule(self) -> Logits:
+        return self if self.mask.rule is None else self._replace(mask=self.mask.without_rule(self.q.device))
+
+    def row_blocks(self, cells_per_row: int | None = None) -> Iterator[tuple[slice, Logits]]:
+        """Blocks of rows, at least one, small enough to be made dense. Any rule is evaluated."""
+        batch, heads, queries, keys = self.shape
+        step = max(1, BLOCK_CELLS // max(1, cells_per_row or batch * heads * keys))
+        for first in range(0, max(queries, 1), step):
+            rows = slice(first, first + step)
+            yield rows, self.select(rows=rows).without_rule()
+
+
+class Normalizer(NamedTuple):
+    """``p = exp(logit - lse - residual)``. Both are fp32 [B,H,Q,1].
+
+    `lse` is each row's logsumexp, sink included, and -inf for a row with nothing to attend to. `residual` is what
+    rounding it lost. Without that, a row of logits near -1e9 would read as 1 in every cell.
+    """
+
+    lse: Tensor
+    residual: Tensor
+
+    def select(self, batches: slice = ALL, heads: slice = ALL, rows: Selector = ALL) -> Normalizer:
+        return Normalizer(self.lse[batches, heads, rows], self.residual[batches, heads, rows])
+
+    def log_probability(self, logits: Tensor) -> Tensor:
+        return logits - self.lse.masked_fill(self.lse == -torch.inf, torch.inf) - self.residual
+
+
+class Dropout(NamedTuple):
+    probability: float
+    seeds: Tensor  # int32 [B,H,Q,2]: a cell's fate depends on its row's seeds and its key alone
+
+    def select(self, rows: slice) -> Dropout:
+        return Dropout(self.probability, self.seeds[:, :, rows])
+
+
+def describe(tensor: Tensor) -> str:
+    return f"{list(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}"
+
+
+def check_broadcasts(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    if tensor.dim() > len(shape) or any(n != 1 and n != m for n, m in zip(tensor.shape[::-1], shape[::-1])):
+        raise ValueError(f"`{name}` is {describe(tensor)}, which does not broadcast to {list(shape)}.")
+    if tensor.device != device:
+        raise ValueError(f"`{name}` is on {tensor.device} but `q` is on {device}. Move it with .to(q.device).")
+
+
+def check_factors(q: Tensor, k: Tensor, v: Tensor) -> None:
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        if tensor.dim() != 4:
+            raise ValueError(f"`{name}` must be [batch, heads, length, size], but it is {describe(tensor)}.")
+        if tensor.dtype not in FLOAT_DTYPES:
+            raise TypeError(f"`{name}` must be float32, bfloat16, float16 or float64, but it is {describe(tensor)}.")
+        if tensor.dtype != q.dtype:
+            raise TypeError(f"`{name}` is {tensor.dtype} but `q` is {q.dtype}. Cast them to one dtype.")
+        if tensor.device != q.device:
+            raise ValueError(f"`{name}` is on {tensor.device} but `q` is on {q.device}. Move them to one device.")
+    (batch, heads, queries, size), (key_batch, kv_heads, keys, key_size) = q.shape, k.shape
+    if key_batch != batch or key_size != size:
+        raise ValueError(f"`k` is {describe(k)} but `q` is {describe(q)}: their batch and head sizes must agree.")
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(
+            f"`q` has {heads} heads, which is not a multiple of the {kv_heads} heads of `k`. "
+            "The layout is [batch, heads, length, size]."
+        )
+    if v.shape[:3] != k.shape[:3]:
+        raise ValueError(f"`v` is {describe(v)} but `k` is {describe(k)}: all but their last sizes must agree.")
+    if queries + keys > MAX_LENGTH:
+        raise ValueError(f"`q` and `k` have {queries} and {keys} positions; the most is {MAX_LENGTH} together.")
