@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -52,6 +52,7 @@ class Backend(Protocol):
         """All probabilities [B,H,Q,K], or the logits if there is no normalizer."""
 
 
+@runtime_checkable
 class FusedReadouts(Protocol):
     """Optional. Without these, readouts stream over blocks."""
 

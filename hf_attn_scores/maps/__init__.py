@@ -1,0 +1,1 @@
+"""AttentionMap: the lazy tensor, its operations, its readouts and its file format."""

@@ -1,0 +1,109 @@
+"""Which cells of a stack of matrices are wanted."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..spec import BLOCK_CELLS, Selector
+
+# Positions along one axis. Not tensors, which would follow torch's default device and inference mode.
+Index = range | np.ndarray
+
+PLANES, ROWS, COLUMNS = range(3)
+_ROWS_FOR_A_FULL_TILE = 64
+
+
+def as_array(index: Index) -> np.ndarray:
+    return np.arange(index.start, index.stop, dtype=np.int64) if isinstance(index, range) else index
+
+
+def simplify(index: Index) -> Index:
+    """Consecutive positions become a range, and only they do."""
+    if len(index) == 0:
+        return range(0)
+    first = int(index[0])
+    if isinstance(index, range):
+        consecutive = index.step == 1 or len(index) == 1
+        return range(first, first + len(index)) if consecutive else np.arange(first, index.stop, index.step)
+    if index[-1] - first == len(index) - 1 and (len(index) < 3 or (np.diff(index) == 1).all()):
+        return range(first, first + len(index))
+    return index
+
+
+def compose(outer: Index, inner: Index) -> Index:
+    """``outer[inner]``"""
+    return simplify(outer[inner.start : inner.stop] if isinstance(inner, range) else as_array(outer)[inner])
+
+
+def is_sorted(index: Index) -> bool:
+    return isinstance(index, range) or bool((np.diff(index) >= 0).all())
+
+
+def distinct(index: Index) -> tuple[Index, Index]:
+    """Sorted distinct positions, and where each given one is among them."""
+    if isinstance(index, range):
+        return index, range(len(index))
+    positions, inverse = np.unique(index, return_inverse=True)
+    return simplify(positions), simplify(inverse)
+
+
+def selector(index: Index) -> Selector:
+    return slice(index.start, index.stop) if isinstance(index, range) else torch.from_numpy(np.ascontiguousarray(index))
+
+
+def take(tensor: Tensor, axis: int, index: Index) -> Tensor:
+    if isinstance(index, range):
+        return tensor if len(index) == tensor.shape[axis] else tensor.narrow(axis, index.start, len(index))
+    return tensor.index_select(axis, torch.from_numpy(np.ascontiguousarray(index)).to(tensor.device))
+
+
+def even_parts(length: int, largest: int) -> Iterator[range]:
+    """Cuts `length` into the fewest parts of at most `largest`, all but equal. There is always one."""
+    parts = max(1, -(-length // max(1, largest)))
+    return (range(length * i // parts, length * (i + 1) // parts) for i in range(parts))
+
+
+class Cells(NamedTuple):
+    """Every combination of the three indices."""
+
+    planes: Index
+    rows: Index
+    columns: Index
+
+    @staticmethod
+    def all(shape: tuple[int, int, int]) -> Cells:
+        return Cells(range(shape[0]), range(shape[1]), range(shape[2]))
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.planes), len(self.rows), len(self.columns)
+
+    @property
+    def key(self) -> Hashable:
+        return tuple(index if isinstance(index, range) else index.tobytes() for index in self)
+
+    def along(self, axis: int, index: Index) -> Cells:
+        return Cells._make((*self[:axis], index, *self[axis + 1 :]))
+
+    def within(self, outer: Cells) -> Cells:
+        return Cells._make(map(compose, outer, self))
+
+    def transposed(self) -> Cells:
+        return Cells(self.planes, self.columns, self.rows)
+
+    def row_blocks(self) -> Iterator[tuple[tuple[slice, slice], Cells]]:
+        """Blocks of whole rows, each with its place among these cells.
+
+        A block takes enough rows for the kernels and then as many planes as fit, since planes often share work.
+        """
+        planes, rows, columns = self.shape
+        rows_that_fit = BLOCK_CELLS // max(1, columns)
+        for some_planes in even_parts(planes, rows_that_fit // max(1, min(rows, _ROWS_FOR_A_FULL_TILE))):
+            for some_rows in even_parts(rows, rows_that_fit // max(1, len(some_planes))):
+                place = slice(some_planes.start, some_planes.stop), slice(some_rows.start, some_rows.stop)
+                yield place, Cells(compose(self.planes, some_planes), compose(self.rows, some_rows), self.columns)

@@ -1,0 +1,183 @@
+"""Maps as a JSON description of typed nodes, plus named tensors. docs/saving.md describes the format."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..spec import Logits, Mask, Normalizer, check_broadcasts, check_factors
+from . import nodes
+from .cells import Cells, simplify
+from .factors import Factors, KeyBuffer
+from .lazy import Lazy
+from .limits import check_fits
+from .nodes import Child, Node
+
+VERSION = 1
+
+_BRANCHES: dict[str, type[nodes.Branch]] = {
+    "view": nodes.View,
+    "transposed": nodes.Transposed,
+    "cast": nodes.Cast,
+    "concat": nodes.Concat,
+    "elementwise": nodes.Elementwise,
+    "reduced": nodes.Reduced,
+}
+_KINDS = {kind: name for name, kind in _BRANCHES.items()} | {nodes.Dense: "dense", nodes.Constant: "constant"}
+
+
+class NewerFormatError(ValueError):
+    pass
+
+
+def encode(value: Any) -> tuple[str, dict[str, Tensor]]:
+    """`value` is a Lazy, a tensor, None, or lists, tuples and dicts of them."""
+    encoder = _Encoder()
+    root = encoder.value(value)
+    return json.dumps({"version": VERSION, "nodes": encoder.nodes, "root": root}), encoder.tensors
+
+
+def decode(description: str, tensors: Mapping[str, Tensor]) -> Any:
+    document = json.loads(description)
+    if document["version"] > VERSION:
+        raise NewerFormatError(f"it is in format version {document['version']}, and this release reads up to {VERSION}")
+    decoder = _Decoder(tensors)
+    for fields in document["nodes"]:
+        decoder.nodes.append(decoder.node(fields))
+    return decoder.value(document["root"])
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.nodes: list[dict[str, Any]] = []
+        self.tensors: dict[str, Tensor] = {}
+        self._numbers: dict[int, int] = {}
+        self._alive: list[Any] = []  # so that no id is used twice
+
+    def value(self, value: Any) -> Any:
+        if isinstance(value, Child):
+            return {"child": int(value)}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, Lazy):
+            return {"map": [self._node(value.node), list(map(int, value.shape)), list(map(int, value.axes))]}
+        if isinstance(value, Tensor):
+            return {"tensor": self._tensor(value)}
+        if isinstance(value, torch.dtype):
+            return {"dtype": str(value).removeprefix("torch.")}
+        if isinstance(value, range):
+            return {"range": [value.start, value.stop]}
+        if isinstance(value, Cells):
+            return {"cells": [self.value(i if isinstance(i, range) else torch.from_numpy(i.copy())) for i in value]}
+        if isinstance(value, Mapping):
+            return {"dict": [[self.value(key), self.value(item)] for key, item in value.items()]}
+        if isinstance(value, list | tuple):
+            return {"list" if isinstance(value, list) else "tuple": [self.value(item) for item in value]}
+        raise TypeError(f"Cannot save a {type(value).__name__}. Pass maps or tensors, in any lists, tuples and dicts.")
+
+    def _tensor(self, tensor: Tensor) -> str:
+        if id(tensor) not in self._numbers:
+            self._alive.append(tensor)
+            self._numbers[id(tensor)] = len(self.tensors)
+            self.tensors[str(len(self.tensors))] = tensor.detach() if tensor.requires_grad else tensor
+        return str(self._numbers[id(tensor)])
+
+    def _node(self, root: Node) -> int:
+        for node in nodes.walk(root):
+            if id(node) not in self._numbers:
+                self._alive.append(node)
+                self._numbers[id(node)] = len(self.nodes)
+                kind, fields = self._fields(node)
+                self.nodes.append({"kind": kind, **{name: self.value(field) for name, field in fields.items()}})
+        return self._numbers[id(root)]
+
+    def _fields(self, node: Node) -> tuple[str, dict[str, Any]]:
+        if isinstance(node, nodes.Branch):
+            return _KINDS[type(node)], {"children": [self._numbers[id(c)] for c in node.children], **node.options}
+        if isinstance(node, nodes.Dense):
+            return _KINDS[type(node)], {"values": node.values, "shape": tuple(map(int, node.shape))}
+        assert isinstance(node, Factors)
+        q, k, scale, softcap, mask, bias = node.logits
+        if mask.rule is not None:
+            check_fits((len(q), 1, *node.shape[1:]), torch.bool, q.device, "saving a mask that is only a function")
+            mask = mask.without_rule(q.device)
+        return "factors", {
+            **{"q": q, "k": node.keys.tensor, "key_count": k.shape[2], "scale": scale, "softcap": softcap},
+            **dict(zip(Mask._fields[:4], mask)),
+            **{"bias": bias, **node.normalizer._asdict(), "dtype": node.dtype, "backend": node.backend},
+        }
+
+
+def _require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise ValueError(problem)
+
+
+class _Decoder:
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self.nodes: list[Node] = []
+        self._tensors = tensors
+
+    def value(self, encoded: Any) -> Any:
+        if not isinstance(encoded, dict):
+            return encoded
+        ((tag, content),) = encoded.items()
+        match tag:
+            case "child":
+                return Child(content)
+            case "map":
+                lazy = Lazy(self.nodes[content[0]], tuple(content[1]), (content[2][0], content[2][1]))
+                stated = (math.prod(lazy.leading), *(lazy.shape[axis] for axis in lazy.axes))
+                _require(stated == lazy.node.shape, "a map's shape is not that of its node")
+                return lazy
+            case "tensor":
+                return self._tensors[content]
+            case "dtype":
+                _require(isinstance(vars(torch).get(content), torch.dtype), f"{content!r} is not a dtype")
+                return getattr(torch, content)
+            case "range":
+                return range(*content[:2])
+            case "cells":
+                indices = map(self.value, content)
+                return Cells._make(i if isinstance(i, range) else simplify(i.long().numpy(force=True)) for i in indices)
+            case "dict":
+                return {self.value(key): self.value(item) for key, item in content}
+            case "list" | "tuple":
+                return (list if tag == "list" else tuple)(map(self.value, content))
+        raise NewerFormatError(f"it holds a value of a kind that this release does not know, {tag!r}")
+
+    def node(self, encoded: dict[str, Any]) -> Node:
+        fields = {name: self.value(field) for name, field in encoded.items()}
+        kind = fields.pop("kind")
+        if kind == "factors":
+            return self._factors(fields)
+        if kind in ("dense", "constant"):
+            check_broadcasts("values", fields["values"], fields["shape"], fields["values"].device)
+            return (nodes.Dense if kind == "dense" else nodes.Constant)(fields["values"], fields["shape"])
+        if kind not in _BRANCHES:
+            raise NewerFormatError(f"it holds a node of a kind that this release does not know, {kind!r}")
+        node = _BRANCHES[kind]([self.nodes[number] for number in fields.pop("children")], **fields)
+        if isinstance(node, nodes.View):
+            for index, size in zip(node.cells, node.children[0].shape):
+                ends = (index.start, index.stop - 1) if isinstance(index, range) else (np.min(index), np.max(index))
+                _require(len(index) == 0 or 0 <= ends[0] <= ends[1] < size, "a view reaches outside its map")
+        return node
+
+    def _factors(self, fields: dict[str, Any]) -> Factors:
+        q, buffer = fields["q"], fields["k"]
+        _require(0 <= fields["key_count"] <= buffer.shape[2], "a map has fewer keys than it states")
+        k = buffer[:, :, : fields["key_count"]]
+        check_factors(q, k, k)
+        mask = Mask(*(fields[name] for name in Mask._fields[:4]))
+        logits = Logits(q, k, fields["scale"], fields["softcap"], mask, fields["bias"])
+        for name in (*Mask._fields[:4], "bias", *Normalizer._fields):
+            if fields[name] is not None:
+                check_broadcasts(name, fields[name], (*q.shape[:3], max(k.shape[2], 1)), q.device)
+        normalizer = Normalizer(fields["lse"], fields["residual"])
+        return Factors(logits, normalizer, fields["dtype"], fields["backend"], keys=KeyBuffer(buffer))

@@ -1,0 +1,152 @@
+"""A node with a tensor's shape: the form in which operations see a map."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..spec import unexpand
+from . import formulas, nodes, streaming
+from .cells import COLUMNS, ROWS, Cells, Index, simplify
+from .limits import check_fits
+from .nodes import Node
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+HANDLERS: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+class NeedsDenseError(Exception):
+    """Raised by a handler for a form of its operation that has no lazy version."""
+
+
+def handles(*functions: str | Callable[..., Any]) -> Callable[[Handler], Handler]:
+    """Registers ``handler(function, *args, **kwargs)``, with maps as `Lazy`. A name means the method and the function."""
+
+    def register(handler: Handler) -> Handler:
+        for function in functions:
+            if isinstance(function, str):
+                spellings = [getattr(Tensor, function, None), vars(torch).get(function)]
+                HANDLERS.update({spelling: handler for spelling in spellings if callable(spelling)})
+            else:
+                HANDLERS[function] = handler
+        return handler
+
+    return register
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Lazy:
+    """The node's rows and columns lie along `axes`. Its planes run through the other dimensions in order."""
+
+    node: Node
+    shape: tuple[int, ...]
+    axes: tuple[int, int]
+
+    @staticmethod
+    def of_planes(node: Node, leading: Sequence[int]) -> Lazy:
+        return Lazy(node, (*leading, *node.shape[1:]), (len(leading), len(leading) + 1))
+
+    @staticmethod
+    def of_tensor(tensor: Tensor, axes: tuple[int, int], copy: bool) -> Lazy:
+        compact = unexpand(tensor).movedim(axes, (-2, -1))
+        if copy:
+            compact = compact.clone(memory_format=torch.contiguous_format)
+        values = compact.reshape(math.prod(compact.shape[:-2]), *compact.shape[-2:])
+        node = nodes.Dense(values, (len(values), tensor.shape[axes[0]], tensor.shape[axes[1]]))
+        ids = np.arange(len(values)).reshape(compact.shape[:-2] + (1, 1))
+        ids = np.broadcast_to(np.moveaxis(ids, (-2, -1), axes), _flattened(tensor.shape, axes))
+        return Lazy(node, (), axes).rearranged(ids, axes)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def leading(self) -> tuple[int, ...]:
+        return tuple(size for dim, size in enumerate(self.shape) if dim not in self.axes)
+
+    def dim(self, dim: Any) -> int:
+        if not isinstance(dim, int | np.integer) or isinstance(dim, bool):
+            raise NeedsDenseError
+        if not -self.ndim <= dim < self.ndim:
+            raise IndexError(f"Dimension {dim} is out of range for an attention map of shape {list(self.shape)}.")
+        return int(dim) % self.ndim
+
+    def twin(self) -> Tensor:
+        """A tensor of this shape and dtype that takes no memory. torch works out shapes and errors on it."""
+        return torch.zeros((), dtype=self.node.dtype, device="cpu").expand(self.shape)
+
+    def sample(self) -> Tensor:
+        """One cell with as many dimensions. torch works out dtypes on it."""
+        return torch.ones((1,) * self.ndim, dtype=self.node.dtype, device=self.node.device)
+
+    def plane_ids(self) -> np.ndarray:
+        """Each plane's number, in this shape but with one row and column. Moving these about moves the planes."""
+        return np.arange(self.node.shape[0]).reshape(_flattened(self.shape, self.axes))
+
+    def rearranged(
+        self, ids: np.ndarray, axes: tuple[int, int], rows: Index | None = None, columns: Index | None = None
+    ) -> Lazy:
+        _, all_rows, all_columns = Cells.all(self.node.shape)
+        rows, columns = all_rows if rows is None else rows, all_columns if columns is None else columns
+        shape = list(ids.shape)
+        shape[axes[0]], shape[axes[1]] = len(rows), len(columns)
+        return Lazy(nodes.view(self.node, Cells(simplify(ids.flatten()), rows, columns)), tuple(shape), axes)
+
+    def take(self, dim: int, index: Index) -> Lazy:
+        index = simplify(index)
+        if dim not in self.axes:
+            return self.rearranged(self.plane_ids().take(np.asarray(index, dtype=np.int64), dim), self.axes)
+        cells = Cells.all(self.node.shape).along(ROWS if dim == self.axes[0] else COLUMNS, index)
+        return Lazy(nodes.view(self.node, cells), (*self.shape[:dim], len(index), *self.shape[dim + 1 :]), self.axes)
+
+    def broadcast_to(self, shape: Sequence[int]) -> Lazy:
+        if tuple(shape) == self.shape:
+            return self
+        added = len(shape) - self.ndim
+        axes = self.axes[0] + added, self.axes[1] + added
+        rows, columns = (
+            None if shape[axis] == size else simplify(np.zeros(shape[axis], dtype=np.int64))
+            for axis, size in zip(axes, self.node.shape[1:])
+        )
+        return self.rearranged(np.broadcast_to(self.plane_ids(), _flattened(shape, axes)), axes, rows, columns)
+
+    def with_node(self, node: Node) -> Lazy:
+        return Lazy(node, self.shape, self.axes)
+
+    def with_columns_along(self, dim: int) -> Lazy:
+        """The same tensor, held so that `dim`, which is one of the two axes, is the node's columns."""
+        if dim not in self.axes:
+            raise NeedsDenseError
+        return self if dim == self.axes[1] else Lazy(nodes.transposed(self.node), self.shape, self.axes[::-1])
+
+    def with_axes(self, axes: tuple[int, int]) -> Lazy:
+        if set(axes) != set(self.axes):
+            raise NeedsDenseError
+        return self.with_columns_along(axes[1])
+
+    def read(self, dim: int, readout: streaming.Readout, operand: Tensor | None = None) -> tuple[Tensor, ...]:
+        """Plain tensors in this shape, apart from the size of `dim`."""
+        lazy = self.with_columns_along(dim)
+        results = streaming.read(lazy.node, readout, operand)
+        return tuple(
+            result.reshape(*lazy.leading, *result.shape[1:]).movedim((-2, -1), lazy.axes).contiguous()
+            for result in results
+        )
+
+    def dense(self, cause: str | None = None) -> Tensor:
+        dtype = self.node.dtype
+        check_fits(self.shape, dtype, self.node.device, cause)
+        # A block of plain values is a view of them, which the caller must not be able to write through.
+        copy = any(isinstance(node, nodes.Dense) for node in nodes.walk(self.node))
+        return self.read(self.axes[1], formulas.of_rows(lambda block: block.to(dtype, copy=copy)))[0]
+
+
+def _flattened(shape: Sequence[int], axes: tuple[int, int]) -> tuple[int, ...]:
+    return tuple(1 if dim in axes else size for dim, size in enumerate(shape))

@@ -1,0 +1,76 @@
+"""The guard against dense results that cannot fit."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+import torch
+
+from ..errors import warn
+
+QUIET_BYTES = 64 << 20
+SETTING = "HF_ATTN_SCORES_DENSE_LIMIT"
+_ADVICE = "Slice it first (a[0, head, -64:]) or shrink it (hf_attn_scores.pool(a, (512, 512)))."
+_CGROUP_FILES = (("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"))
+
+
+def format_bytes(count: float) -> str:
+    power = min(4, int(math.log(max(count, 1), 1024)))
+    value = count / 1024**power
+    return f"{value:.{1 if power and value < 100 else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def _configured_limit() -> float | None:
+    text = os.environ.get(SETTING)
+    if not text:
+        return None
+    match = re.fullmatch(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
+    if match is None:
+        raise ValueError(f"{SETTING} is {text!r}. Write a size such as 8GiB or 500MB, or a number of bytes.")
+    number, prefix, binary = match.groups()
+    return float(number) * (1024 if binary else 1000) ** (" kmgt".index(prefix) if prefix else 0)
+
+
+def _free_in_container() -> float:
+    root = Path("/sys/fs/cgroup")
+    for limit_file, usage_file in _CGROUP_FILES:
+        try:
+            limit, used = int((root / limit_file).read_text()), int((root / usage_file).read_text())
+            # Usage counts the page cache, which the kernel gives back on demand.
+            cache = re.findall(r"^(?:in)?active_file (\d+)", (root / limit_file).with_name("memory.stat").read_text(), re.M)
+        except (OSError, ValueError):  # no such hierarchy, or a limit of "max"
+            continue
+        return limit - used + sum(map(int, cache))
+    return math.inf
+
+
+def _free_memory(device: torch.device) -> float:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return min(psutil.virtual_memory().available, _free_in_container())
+
+
+def check_fits(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, cause: str | None = None, extra_bytes: int = 0
+) -> None:
+    """Raises if a dense tensor is over the limit. If the user did not ask for it, `cause` did, and a large one warns."""
+    size = math.prod(shape) * dtype.itemsize + extra_bytes
+    limit = _configured_limit()
+    if size <= min(QUIET_BYTES, math.inf if limit is None else limit):
+        return
+    limit = _free_memory(device) / 2 if limit is None else limit
+    what = f"{format_bytes(size)} ({list(shape)} {str(dtype).removeprefix('torch.')})"
+    if size > limit:
+        because = f"`{cause}` needs dense values. " if cause else ""
+        raise MemoryError(
+            f"{because}Making this attention map dense needs {what}; the limit is {format_bytes(limit)}.\n"
+            f"{_ADVICE} {SETTING} sets the limit."
+        )
+    if cause:
+        warn(f"`{cause}` makes this attention map dense, which takes {what}. {_ADVICE} If you mean it, call a.dense().")

@@ -1,0 +1,50 @@
+"""Changes of dtype, device and history."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import nodes
+from ..lazy import Lazy, NeedsDenseError, handles
+
+Function = Callable[..., Any]
+
+
+def _stand_in(argument: Any) -> Any:
+    return argument.sample() if isinstance(argument, Lazy) else argument
+
+
+@handles(Tensor.to, Tensor.type, Tensor.type_as, Tensor.cpu, Tensor.cuda, Tensor.xpu)
+@handles(Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16, Tensor.bool, Tensor.long, Tensor.int)
+@handles(Tensor.short, Tensor.char, Tensor.byte)
+def _convert(function: Function, a: Lazy | Tensor, *args: Any, **kwargs: Any) -> Any:
+    target = function(_stand_in(a), *map(_stand_in, args), **kwargs)
+    if not isinstance(a, Lazy) or not isinstance(target, Tensor):
+        return target
+    if target.is_complex() or target.is_meta:
+        raise NeedsDenseError
+    node = a.node
+    if target.device != node.device:
+        node = nodes.map_tensors(node, lambda tensor: tensor.to(target.device))
+    return a.with_node(nodes.cast(node, target.dtype))
+
+
+@handles("detach", Tensor.data.__get__)  # type: ignore[attr-defined]
+def _detach(function: Function, a: Lazy) -> Lazy:
+    return a.with_node(nodes.detached(a.node))
+
+
+@handles("contiguous", "conj", "resolve_conj", "resolve_neg", Tensor.real.__get__)  # type: ignore[attr-defined]
+def _same(function: Function, a: Lazy, *args: Any, **kwargs: Any) -> Lazy:
+    return a
+
+
+@handles("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", torch.result_type)
+def _only_needs_dtype(function: Function, *args: Any, **kwargs: Any) -> Any:
+    if function is not torch.result_type and any(isinstance(argument, Lazy) for argument in args[1:]):
+        raise NeedsDenseError
+    return function(*map(_stand_in, args), **kwargs)

@@ -1,0 +1,81 @@
+"""Elementwise maths, between maps, plain tensors and numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..lazy import Lazy, NeedsDenseError, handles
+from ..nodes import Child, Elementwise, Node
+from ..operators import ELEMENTWISE
+from .indexing import nonzero
+
+Function = Callable[..., Any]
+
+_NAMES = {function: name for name, function in ELEMENTWISE.items()}
+_DEEPEST = 100  # making a block recurses through every level
+
+
+def _stand_in(argument: Any) -> Any:
+    """Keeps what decides a result's dtype: the dtype itself, and whether there are dimensions."""
+    if isinstance(argument, Lazy):
+        return argument.sample()
+    return argument.new_ones((1,) * argument.dim()) if isinstance(argument, Tensor) else argument
+
+
+def _as_node(operand: Lazy | Tensor, shape: tuple[int, ...], like: Lazy) -> Node:
+    if isinstance(operand, Tensor):
+        return Lazy.of_tensor(operand.to(like.node.device).expand(shape), like.axes, copy=True).node
+    if operand.node.depth >= _DEEPEST:
+        operand = Lazy.of_tensor(operand.dense(f"a chain of over {_DEEPEST} operations"), operand.axes, copy=False)
+    return operand.broadcast_to(shape).with_axes(like.axes).node
+
+
+@handles(*_NAMES)
+def apply(function: Function, *args: Any, **kwargs: Any) -> Any:
+    if function is torch.where and len(args) + len(kwargs) == 1:
+        return nonzero(None, *args, *kwargs.values(), as_tuple=True)
+    if function.__name__ == "masked_fill" and not kwargs and isinstance(args[2], Tensor):
+        if args[2].dim() or args[2].requires_grad:
+            raise NeedsDenseError
+        args = (*args[:2], args[2].item())  # the only place where a tensor must stay 0-dimensional
+    operands: list[Lazy | Tensor] = []
+
+    def capture(argument: Any) -> Any:
+        if isinstance(argument, np.ndarray):
+            argument = torch.as_tensor(argument)
+        if isinstance(argument, Lazy | Tensor):
+            operands.append(argument)
+            return Child(len(operands) - 1)
+        return argument.item() if isinstance(argument, np.generic) else argument
+
+    args, kwargs = tuple(map(capture, args)), {name: capture(value) for name, value in kwargs.items()}
+
+    def sample(argument: Any) -> Any:
+        return _stand_in(operands[argument]) if isinstance(argument, Child) else argument
+
+    example = function(*map(sample, args), **{name: sample(value) for name, value in kwargs.items()})
+    if not isinstance(example, Tensor):  # NotImplemented, as for `a == None`
+        return example
+    if example.is_complex():
+        raise NeedsDenseError
+    try:
+        shape = np.broadcast_shapes(*(tuple(operand.shape) for operand in operands))
+    except ValueError:
+        raise RuntimeError(f"Shapes {[list(operand.shape) for operand in operands]} do not broadcast.") from None
+    like = next(operand for operand in operands if isinstance(operand, Lazy)).broadcast_to(shape)
+    children = [_as_node(operand, shape, like) for operand in operands]
+    return like.with_node(Elementwise(children, _NAMES[function], args, kwargs, example.dtype))
+
+
+@handles("tril", "triu")
+def _triangle(function: Function, a: Lazy, diagonal: int = 0) -> Lazy:
+    a = a.with_axes((a.ndim - 2, a.ndim - 1))
+    rows, columns = (torch.arange(size, device=a.node.device) for size in a.shape[-2:])
+    column = Lazy.of_tensor(columns.expand(a.shape), a.axes, copy=False)
+    hidden = apply(torch.gt if function.__name__ == "tril" else torch.lt, column, rows[:, None] + diagonal)
+    return apply(torch.masked_fill, a, hidden, 0)

@@ -1,0 +1,166 @@
+"""What people compute from attention, where torch has no name for it.
+
+Each takes an AttentionMap or eager's plain tensor, works in bounded memory, and returns fp32 (fp64 for fp64).
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..spec import BLOCK_CELLS, compute_dtype, describe
+from . import formulas, nodes, streaming
+from .cells import PLANES, Cells, even_parts
+from .factors import Factors
+from .lazy import Lazy
+from .limits import check_fits
+from .ops.products import multiply, swap_last_two
+from .tensor import AttentionMap, unwrap
+
+
+def as_lazy(attention: Any, name: str = "attention") -> Lazy:
+    """With rows and columns on the last two axes. A plain tensor is borrowed."""
+    if not isinstance(attention, Tensor):
+        advice = "Call the model with output_attentions=True." if attention is None else "Pass one layer: attentions[i]."
+        raise TypeError(f"`{name}` must be an attention map or a tensor, not {type(attention).__name__}. {advice}")
+    if not attention.is_floating_point() or attention.dim() < 2:
+        raise ValueError(f"`{name}` must hold probabilities [..., queries, keys], but it is {describe(attention)}.")
+    last_two = (attention.dim() - 2, attention.dim() - 1)
+    if not isinstance(attention, AttentionMap):
+        return Lazy.of_tensor(attention, last_two, copy=False)
+    lazy = unwrap(attention)
+    if set(lazy.axes) == set(last_two):
+        return lazy.with_axes(last_two)
+    return Lazy.of_tensor(lazy.dense(f"a readout of axes {last_two}, which are not queries and keys,"), last_two, False)
+
+
+def _of_each_row(attention: Tensor, readout: streaming.Readout) -> Tensor:
+    if isinstance(attention, Tensor) and attention.dim() == 1:
+        return _of_each_row(attention[None], readout)[0]
+    last = getattr(attention, "ndim", 0) - 1
+    if isinstance(attention, AttentionMap) and attention.is_floating_point() and last in unwrap(attention).axes:
+        return unwrap(attention).read(last, readout)[0]
+    return as_lazy(attention).read(last, readout)[0]
+
+
+@torch.compiler.disable
+def entropy(attention: Tensor) -> Tensor:
+    """``-sum(p ln p)`` over the keys, in nats. [B, H, Q, K] -> [B, H, Q]."""
+    return _of_each_row(attention, formulas.ENTROPY).squeeze(-1)
+
+
+@torch.compiler.disable
+def varentropy(attention: Tensor) -> Tensor:
+    """``sum(p (ln p + entropy)^2)`` over the keys. [B, H, Q, K] -> [B, H, Q]."""
+    return _of_each_row(attention, formulas.VARENTROPY).squeeze(-1)
+
+
+@torch.compiler.disable
+def sink_mass(attention: Tensor) -> Tensor:
+    """Share of each row that went to the sink: ``1 - sum(p)``. [B, H, Q, K] -> [B, H, Q]."""
+    return 1 - _of_each_row(attention, formulas.SUM).squeeze(-1)
+
+
+def _as_logits(node: nodes.Node) -> nodes.Node:
+    if isinstance(node, Factors):
+        return node.as_logits()
+    if isinstance(node, nodes.Constant):
+        return nodes.Constant(torch.full((), -torch.inf, dtype=torch.float32, device=node.device), node.shape)
+    if isinstance(node, nodes.Cast) and node.dtype.is_floating_point:
+        return _as_logits(node.children[0])
+    if isinstance(node, nodes.View | nodes.Concat | nodes.Transposed):
+        return node.rebuilt([_as_logits(child) for child in node.children], lambda tensor: tensor)
+    raise TypeError("max_logit needs a model's own map, sliced or stacked at most: maths on a map loses its logits.")
+
+
+@torch.compiler.disable
+def max_logit(attention: AttentionMap) -> Tensor:
+    """Each row's largest logit, after scale, softcap and bias, and without the sink. [B, H, Q, K] -> [B, H, Q].
+
+    A row that sees no key gives -inf.
+    """
+    if not isinstance(attention, AttentionMap):
+        raise TypeError(
+            f"max_logit needs an AttentionMap, not a {type(attention).__name__}: probabilities alone do not give "
+            "the logits. Keep the query axis when slicing (a[:, :, -1:], not a[:, :, -1])."
+        )
+    lazy = as_lazy(attention)
+    if lazy.shape[-1] == 0:
+        return torch.full(lazy.shape[:-1], -torch.inf, dtype=compute_dtype(attention.dtype), device=attention.device)
+    return lazy.with_node(_as_logits(lazy.node)).read(lazy.ndim - 1, formulas.MAX_LOGIT)[0].squeeze(-1)
+
+
+@torch.compiler.disable
+def span_mass(attention: Tensor, spans: Iterable[Sequence[int]]) -> Tensor:
+    """Each row's sum over each span of keys ``(start, end)``, end excluded. [B, H, Q, K] -> [B, H, Q, S].
+
+    Spans may overlap, and come in any order.
+    """
+    try:
+        bounds = [(operator.index(start), operator.index(end)) for start, end in spans]
+    except (TypeError, ValueError):
+        raise TypeError(f"`spans` must be pairs of integers, [(start, end), ...], not {spans!r}.") from None
+    if isinstance(attention, Tensor) and attention.dim():
+        for start, end in bounds:
+            if not 0 <= start <= end <= attention.shape[-1]:
+                raise ValueError(f"`spans` has ({start}, {end}); it needs 0 <= start <= end <= {attention.shape[-1]}.")
+        check_fits((*attention.shape[:-1], len(bounds)), torch.float32, attention.device)
+    return _of_each_row(attention, formulas.over_spans(bounds, take_max=False))
+
+
+@torch.compiler.disable
+def pool(attention: Tensor, size: int | tuple[int, int], reduce: Literal["mean", "max"] = "mean") -> Tensor:
+    """Shrink to ``(rows, columns)`` with the bins of `adaptive_avg_pool2d`. [B, H, Q, K] -> [B, H, rows, columns]."""
+    lazy = as_lazy(attention)
+    try:
+        rows, columns = map(operator.index, size if isinstance(size, Iterable) else (size, size))
+    except (TypeError, ValueError):
+        raise TypeError(f"`size` must be (rows, columns), not {size!r}.") from None
+    if reduce not in ("mean", "max"):
+        raise ValueError(f"`reduce` must be 'mean' or 'max', not {reduce!r}.")
+    planes, queries, keys = lazy.node.shape
+    if min(rows, columns, queries, keys) < 1:
+        raise ValueError(f"Cannot pool {queries} x {keys} to `size` {rows} x {columns}: each must be at least 1.")
+    check_fits((*lazy.leading, rows, columns), torch.float32, lazy.node.device)
+    bins = [(i * keys // columns, -(-(i + 1) * keys // columns)) for i in range(columns)]
+    widths = torch.tensor([end - start for start, end in bins], device=lazy.node.device)
+    readout, parts = formulas.over_spans(bins, take_max=reduce == "max"), []
+    for some in even_parts(planes, BLOCK_CELLS // (queries * columns)):
+        (binned,) = streaming.read(nodes.view(lazy.node, Cells.all(lazy.node.shape).along(PLANES, some)), readout)
+        if reduce == "max":
+            parts.append(F.adaptive_max_pool2d(binned[:, None], (rows, columns)))
+        else:
+            parts.append(F.adaptive_avg_pool2d(binned[:, None], (rows, columns)) / widths)
+    return torch.cat(parts).reshape(*lazy.leading, rows, columns)
+
+
+@torch.compiler.disable
+def rollout(attentions: Sequence[Tensor], query: int = -1) -> Tensor:
+    """How much of position `query` in the last layer comes from each input token. Layers of [B, H, T, T] -> [B, T].
+
+    Attention rollout (Abnar and Zuidema, 2020): one row of the product of ``(mean over heads + I) / 2`` over the
+    layers. The row is carried down through them, so no matrix is formed. What goes to sinks is not given back.
+    """
+    if attentions is None or len(attentions) == 0:
+        raise ValueError("`attentions` is empty. Call the model with output_attentions=True.")
+    layers = [as_lazy(layer, f"attentions[{number}]") for number, layer in enumerate(attentions)]
+    batch, length = layers[-1].shape[0], layers[-1].shape[-1]
+    for number, layer in enumerate(layers):
+        if layer.ndim != 4 or (layer.shape[0], *layer.shape[2:]) != (batch, length, length):
+            raise ValueError(
+                f"`attentions` must be layers of self-attention, each [batch, heads, {length}, {length}], but layer "
+                f"{number} is {list(layer.shape)}. For the output of generate, call hf_attn_scores.stitch first."
+            )
+    if not -length <= operator.index(query) < length:
+        raise IndexError(f"`query` is {query}, but there are {length} tokens.")
+    row = torch.zeros(batch, length, dtype=compute_dtype(layers[-1].node.dtype), device=layers[-1].node.device)
+    row[:, query] = 1
+    for layer in reversed(layers):
+        row = row.to(layer.node.device)
+        row = (row + multiply(swap_last_two(layer), row[:, None, :, None]).mean(1).squeeze(-1)) / 2
+    return row
