@@ -1,1 +1,30 @@
+"""Exact attention weights in linear memory. Importing this registers ``attn_implementation="flash_scores"``."""
+
+from .attention import attention
+from .errors import PerformanceWarning
+from .hf.recording import record
+from .hf.registration import register as _register
+from .hf.stitching import stitch
+from .maps.readouts import entropy, max_logit, pool, rollout, sink_mass, span_mass, varentropy
+from .maps.storage import load, save
+from .maps.tensor import AttentionMap
+
 __version__ = "0.1.0"
+__all__ = [
+    "AttentionMap",
+    "PerformanceWarning",
+    "attention",
+    "entropy",
+    "load",
+    "max_logit",
+    "pool",
+    "record",
+    "rollout",
+    "save",
+    "sink_mass",
+    "span_mass",
+    "stitch",
+    "varentropy",
+]
+
+_register()

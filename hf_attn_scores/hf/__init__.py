@@ -1,0 +1,1 @@
+"""Everything that joins the kernels and the maps to Transformers."""

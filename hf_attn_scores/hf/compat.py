@@ -1,0 +1,170 @@
+"""The only file that touches Transformers' private names. tests/hf/test_compat.py has a canary for each."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import transformers
+from torch import nn
+
+NAME = "flash_scores"
+TESTED_VERSIONS = "5.17.0 to 5.27.1"
+
+Function = Callable[..., Any]
+
+
+def find(module: str, path: str) -> Any:
+    try:
+        found: Any = importlib.import_module(f"transformers.{module}")
+        for name in path.split("."):
+            found = getattr(found, name)
+    except (ModuleNotFoundError, AttributeError) as error:
+        if isinstance(error, ModuleNotFoundError) and not (error.name or "").startswith("transformers"):
+            raise
+        raise unsupported_release(f"has no {module}.{path}") from error
+    return found
+
+
+def unsupported_release(problem: str) -> ImportError:
+    return ImportError(
+        f"transformers {transformers.__version__} {problem}, which hf_attn_scores relies on. It is tested with "
+        f"transformers {TESTED_VERSIONS}: install one of those, or upgrade hf_attn_scores."
+    )
+
+
+_COLLECTOR = find("utils.output_capturing", "_active_collector")
+_CAPTURING_HOOK = "output_capturing_hook"
+
+
+def implementation_of(owner: Any) -> str | None:
+    """`owner` is a model or one of its modules."""
+    return getattr(getattr(owner, "config", None), "_attn_implementation", None)
+
+
+def is_collecting_attentions() -> bool | None:
+    """Whether the running model gathers attentions through Transformers' collector. None if it has no collector."""
+    collected = _COLLECTOR.get()
+    return None if collected is None else any("attention" in key for key in collected)
+
+
+def has_own_hooks(module: nn.Module) -> bool:
+    return any(getattr(hook, "__name__", None) != _CAPTURING_HOOK for hook in module._forward_hooks.values())
+
+
+def _redirect(function: Any, replacement: Function) -> None:
+    """Makes `function` call ``replacement(original, ...)``, for every module and class that already holds it."""
+
+    def trampoline(*args: Any, _replacement: Function, _original: Function, **kwargs: Any) -> Any:
+        return _replacement(_original, *args, **kwargs)
+
+    if not isinstance(function, types.FunctionType) or function.__closure__:
+        raise unsupported_release(f"no longer has {getattr(function, '__name__', function)} as a plain function")
+    original = types.FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    function.__dict__["__signature__"] = inspect.signature(function)
+    function.__code__, function.__defaults__ = trampoline.__code__, None
+    function.__kwdefaults__ = {"_replacement": replacement, "_original": original}
+
+
+def _is_flash_attention(
+    original: Function, config: Any = None, requested_attention_implementation: Any = None, *args: Any, **kwargs: Any
+) -> bool:
+    name = requested_attention_implementation if config is None else config._attn_implementation
+    return name != NAME and original(config, requested_attention_implementation, *args, **kwargs)
+
+
+def _set_output_attentions(original: Function, config: Any, value: bool) -> None:
+    if getattr(config, "_attn_implementation", None) == NAME:
+        config._output_attentions = value
+    else:
+        original(config, value)
+
+
+def _validate_output_attentions(original: Function, config: Any) -> None:
+    if config._attn_implementation != NAME:
+        original(config)
+
+
+def accept_our_name() -> None:
+    """Transformers takes any name with "flash" in it for flash-attn, and lets only eager return attentions."""
+    _redirect(find("utils.generic", "is_flash_attention_requested"), _is_flash_attention)
+    _redirect(find("configuration_utils", "PreTrainedConfig.output_attentions.fset"), _set_output_attentions)
+    _redirect(find("configuration_utils", "PreTrainedConfig.validate_output_attentions"), _validate_output_attentions)
+
+
+def intercept_choice(choose: Callable[[Any], str]) -> None:
+    """`choose(model)` runs whenever a model is given our name, and returns the implementation that it gets."""
+
+    def replacement(original: Function, model: Any, requested_attention: Any, *args: Any, **kwargs: Any) -> str:
+        return original(model, choose(model) if requested_attention == NAME else requested_attention, *args, **kwargs)
+
+    _redirect(find("modeling_utils", "PreTrainedModel.get_correct_attn_implementation"), replacement)
+
+
+def ignore_changes_of_implementation(config_class: type, when: Callable[[], bool]) -> None:
+    inherited = find("configuration_utils", "PreTrainedConfig._attn_implementation")
+
+    def set_unless_pinned(config: Any, value: Any) -> None:
+        if not (when() and getattr(config, "_attn_implementation", None) == NAME):
+            inherited.fset(config, value)
+
+    config_class._attn_implementation = property(inherited.fget, set_unless_pinned)  # type: ignore[attr-defined]
+
+
+def routes_attention(function: Any) -> bool:
+    """Whether this method looks its attention function up in AttentionInterface."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+
+
+def file_routes_attention(file: types.ModuleType) -> bool:
+    return hasattr(file, "ALL_ATTENTION_FUNCTIONS")
+
+
+def attention_class_tables(file: types.ModuleType) -> list[dict[str, type]]:
+    """The older way to choose an implementation: a class for each name."""
+    return [table for name, table in vars(file).items() if name.endswith("ATTENTION_CLASSES") and "eager" in table]
+
+
+# The functions of masking_utils that make a mask closure, and what each captures. None marks a closure itself.
+MASK_KINDS: dict[str, tuple[str, ...] | None] = {
+    "causal_mask_function": None,
+    "bidirectional_mask_function": None,
+    "and_masks": ("mask_functions",),
+    "or_masks": ("mask_functions",),
+    "sliding_window_overlay": ("sliding_window",),
+    "sliding_window_bidirectional_overlay": ("sliding_window",),
+    "chunked_overlay": ("chunk_size", "left_padding"),
+    "blockwise_overlay": ("block_sequence_ids",),
+    "packed_sequence_mask_function": ("packed_sequence_mask",),
+    "remap_positions_for_packed_sequence": ("mask_function", "position_ids"),
+}
+
+
+def mask_maker(kind: str) -> Function | None:
+    return getattr(importlib.import_module("transformers.masking_utils"), kind, None)
+
+
+def _closure_codes() -> list[tuple[types.CodeType, str]]:
+    codes = []
+    for kind, captured in MASK_KINDS.items():
+        if (code := getattr(mask_maker(kind), "__code__", None)) is not None:
+            inner = [code] if captured is None else [each for each in code.co_consts if inspect.iscode(each)]
+            codes += [(each, kind) for each in inner if each.co_freevars == (captured or ())]
+    return codes
+
+
+_CLOSURE_CODES = _closure_codes()
+
+
+def recognise_mask(function: Function) -> tuple[str | None, list[Any]]:
+    """Which of MASK_KINDS made this closure, if any did, and the values that it captured."""
+    if isinstance(function, types.FunctionType):
+        for code, kind in _CLOSURE_CODES:
+            if function.__code__ is code:
+                return kind, [cell.cell_contents for cell in function.__closure__ or ()]
+    return None, []

@@ -1,0 +1,79 @@
+"""The attention function that Transformers calls in each layer."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..attention import follow_autocast, map_of
+from ..autograd import Attended, attend
+from ..spec import Logits, check_factors
+from . import compat, recording
+from .keeping import kept_factors
+from .keywords import logits_of, sinks_of, weights_leave_out_sinks
+
+# Layers that return no map even though attentions were asked for.
+MUTED: ContextVar[frozenset[nn.Module]] = ContextVar("muted", default=frozenset())
+
+
+def flash_scores_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the output [B,Q,H,Dv], and the map [B,H,Q,K] if anything may read it."""
+    q, k, v = follow_autocast(query, key, value)
+    if not q.dtype == k.dtype == v.dtype:  # such as RoPE in fp32 beside values in half precision
+        common = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
+        q, k, v = q.to(common), k.to(common), v.to(common)
+    check_factors(q, k, v)
+    logits = logits_of(module, q, k, attention_mask, scaling, keywords)
+    sinks = sinks_of(logits, keywords)
+    sinks_come_after = sinks is not None and weights_leave_out_sinks(module)
+    is_recorded = recording.is_recorded(module)
+    dropout = float(dropout or 0.0) if getattr(module, "training", True) else 0.0
+    attended = attend(logits, v, None if sinks_come_after else sinks, dropout, None, with_moments=is_recorded)
+    out = attended.out
+    if sinks is not None and sinks_come_after:
+        out = out * torch.sigmoid(attended.normalizer.lse - sinks).to(out.dtype)
+    if not torch.is_autocast_enabled(q.device.type if q.device.type != "meta" else "cpu"):
+        out = out.to(value.dtype)
+    weights = None
+    is_wanted = _is_wanted(module, keywords)
+    if is_wanted or is_recorded:
+        weights = _hand_out(module, logits, attended, query.dtype, is_wanted)
+    return out.transpose(1, 2).contiguous(), weights
+
+
+def _is_wanted(module: nn.Module, keywords: dict[str, Any]) -> bool:
+    """A map costs a copy of the queries, so it is left out where it is certain that nothing will read it."""
+    collecting = compat.is_collecting_attentions()
+    if keywords.get("output_attentions") or collecting:
+        return True
+    if torch.compiler.is_compiling():
+        return False
+    return collecting is None or _passes_weights_up_itself(type(module)) or compat.has_own_hooks(module)  # type: ignore[arg-type]
+
+
+@functools.cache
+def _passes_weights_up_itself(module_class: type[nn.Module]) -> bool:
+    return "output_attentions" in inspect.signature(module_class.forward).parameters
+
+
+@torch.compiler.disable
+def _hand_out(module: nn.Module, logits: Logits, attended: Attended, dtype: torch.dtype, wanted: bool) -> Tensor | None:
+    weights = None
+    if wanted and module not in MUTED.get():
+        weights = map_of(kept_factors(module, logits, attended, dtype))
+    recording.show(module, weights, logits, attended, dtype)
+    return weights

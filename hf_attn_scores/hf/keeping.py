@@ -1,0 +1,122 @@
+"""Gives a model's map tensors of its own, so that it never changes, with as few copies as that allows."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+import weakref
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor, nn
+
+from .. import backends
+from ..attention import factors_of
+from ..autograd import Attended
+from ..maps.factors import Factors, KeyBuffer
+from ..spec import Logits
+
+_SPARE_KEYS = 32  # a growing cache copies its keys at every step; this copies them at every 32nd
+
+
+@dataclasses.dataclass
+class _LatestKeys:
+    buffer: weakref.ref[KeyBuffer]  # it lives for as long as some map does
+    count: int
+
+
+_latest_keys: weakref.WeakKeyDictionary[nn.Module, _LatestKeys] = weakref.WeakKeyDictionary()
+_mask_copies: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+def kept_factors(module: nn.Module, logits: Logits, attended: Attended, dtype: torch.dtype) -> Factors:
+    factors = factors_of(logits, attended, dtype, None)
+    take_ownership(module, factors)
+    return factors
+
+
+def take_ownership(module: nn.Module, factors: Factors) -> None:
+    logits = factors.logits
+    q, k, scale, softcap, mask, bias = logits
+    with _lock:
+        # Keys with a history cannot be shared, and those on the meta device cannot be compared.
+        keys = KeyBuffer(_compact_copy(k)) if factors.requires_grad or k.is_meta else _shared_keys(module, logits)
+        if keys is None:
+            factors.hold(_as_dense_rows(logits, factors.backend))
+            return
+        # A mask's intervals and padding were made for this forward pass, but the rest may be the caller's.
+        key_valid, allowed, bias = (None if t is None else _copy_once(t) for t in (mask.key_valid, mask.allowed, bias))
+    mask = mask._replace(key_valid=key_valid, allowed=allowed)
+    factors.hold(Logits(_compact_copy(q), k, scale, softcap, mask, bias), keys)
+
+
+def _compact_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _copy_once(tensor: Tensor) -> Tensor:
+    """Layers that are given the same dense mask or bias share one copy."""
+    if tensor.is_meta:
+        return tensor
+    source = tensor.grad_fn if torch.is_grad_enabled() else None
+    key = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+    copy = _mask_copies.get(key)
+    if copy is not None and copy.is_inference() == torch.is_inference_mode_enabled():
+        copied_from = copy.grad_fn and copy.grad_fn.next_functions[0][0]
+        same_history = copied_from is source and copy.requires_grad == (tensor.requires_grad and torch.is_grad_enabled())
+        if same_history and torch.equal(copy, tensor):
+            return copy
+    copy = _mask_copies[key] = _compact_copy(tensor)
+    return copy
+
+
+def _shared_keys(module: nn.Module, logits: Logits) -> KeyBuffer | None:
+    """The keys of the layer's previous map, extended if need be, or else a new copy. None if dense rows are smaller."""
+    k = logits.k
+    _, heads, queries, slots = logits.shape
+    count = slots
+    if logits.mask.end is not None and 0 < queries < slots:  # no query sees a static cache's unused slots
+        count = max(0, min(slots, int(logits.mask.end.max())))
+    latest = _latest_keys.get(module)
+    buffer = latest.buffer() if latest else None
+    if latest and buffer and queries < count:
+        if _starts_alike(buffer.tensor, k, min(count, latest.count)):
+            if slots > buffer.tensor.shape[2]:
+                buffer.tensor = _with_room(buffer.tensor[:, :, : latest.count], slots + _SPARE_KEYS)
+            if count > latest.count:
+                buffer.tensor[:, :, latest.count : count] = k[:, :, latest.count : count]
+                latest.count = count
+            return buffer
+        if heads * queries * 4 < k.shape[1] * k.shape[3] * k.itemsize:
+            return None
+    buffer = KeyBuffer(_compact_copy(k))
+    _latest_keys[module] = _LatestKeys(weakref.ref(buffer), count)
+    return buffer
+
+
+def _with_room(keys: Tensor, slots: int) -> Tensor:
+    roomy = keys.new_empty(*keys.shape[:2], slots, keys.shape[3])
+    roomy[:, :, : keys.shape[2]] = keys
+    roomy[:, :, keys.shape[2] :] = 0
+    return roomy
+
+
+def _starts_alike(kept: Tensor, k: Tensor, count: int) -> bool:
+    def layout(tensor: Tensor) -> Hashable:
+        return *tensor.shape[:2], tensor.shape[3], tensor.dtype, tensor.device
+
+    if layout(kept) != layout(k) or kept.is_inference() != torch.is_inference_mode_enabled():
+        return False
+    kept, k = kept[:, :, :count], k[:, :, :count]
+    with contextlib.suppress(RuntimeError):  # whole words compare several times as fast, where the strides allow them
+        kept, k = kept.view(torch.int64), k.view(torch.int64)
+    return torch.equal(kept, k)
+
+
+def _as_dense_rows(logits: Logits, backend: str) -> Logits:
+    """The same logits, held as a bias on queries and keys that have no width."""
+    rows = backends.choose_for_reading(logits, backend).block(logits.without_rule(), None)
+    q, k = (factor.new_empty(*factor.shape[:3], 0) for factor in (logits.q, logits.k))
+    return Logits(q, k, 1.0, bias=rows)

@@ -1,0 +1,105 @@
+"""Turns the arguments that a layer passes to its attention function into the logits that they define."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..attention import with_dense_mask
+from ..spec import ALL, Logits, Mask, Rule, check_broadcasts
+from .intervals import with_rule
+from .mask import CompactMask, unpack
+
+
+def logits_of(
+    module: nn.Module, q: Tensor, k: Tensor, mask: Tensor | None, scaling: float | None, keywords: dict[str, Any]
+) -> Logits:
+    if keywords.get("block_indices") is not None:
+        raise NotImplementedError(
+            f"{type(module).__name__} passes `block_indices`, a block-sparse pattern that flash_scores cannot apply "
+            'exactly. Load this model with attn_implementation="eager" or "sdpa".'
+        )
+    scale = q.shape[3] ** -0.5 if scaling is None else float(scaling)
+    logits = Logits(q, k, scale, keywords.get("softcap") or None)
+    if keywords.get("position_bias") is not None:
+        logits = with_dense_mask(logits, "position_bias", keywords["position_bias"])
+    logits = _masked(logits, mask, _is_causal(module, keywords))
+    if keywords.get("cu_seq_lens_q") is not None and q.shape[0] == 1 and q.shape[2] == k.shape[2]:
+        logits = logits._replace(mask=_within_sequences(logits.mask, keywords["cu_seq_lens_q"], q))
+    # A model that has built a dense mask has put its indices into it.
+    if keywords.get("indices") is not None and (mask is None or isinstance(mask, CompactMask)):
+        logits = logits._replace(mask=with_rule(logits.mask, _only_chosen_keys(keywords["indices"], logits)))
+    return logits
+
+
+def _is_causal(module: nn.Module, keywords: dict[str, Any]) -> bool:
+    stated = keywords.get("is_causal")
+    return bool(getattr(module, "is_causal", False) if stated is None else stated)
+
+
+def _masked(logits: Logits, mask: Tensor | None, is_causal: bool) -> Logits:
+    shape, device = logits.shape, logits.q.device
+    if mask is None:
+        return logits._replace(mask=Mask.band(shape[2], shape[3], is_causal, None, device))
+    if mask.dim() == 4 and mask.shape[3] > shape[3]:
+        mask = mask[:, :, :, : shape[3]]
+    if isinstance(mask, CompactMask):
+        mask = mask if mask.device == device else mask.to(device)
+        check_broadcasts("attention_mask", mask, shape, device)
+        unpacked = unpack(mask) if mask.shape[3] == shape[3] else mask + 0  # type: ignore[arg-type]
+        if isinstance(unpacked, Mask):
+            return logits._replace(mask=unpacked)
+        mask = unpacked
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        mask = mask.float()  # eager adds whatever it is given
+    return with_dense_mask(logits, "attention_mask", mask)
+
+
+def _within_sequences(mask: Mask, boundaries: Tensor, q: Tensor) -> Mask:
+    """`boundaries` holds where each packed sequence starts, then where the last one ends."""
+    length = q.shape[2]
+    edges = F.pad(boundaries.flatten().to(q.device, torch.int32), (0, 1), value=length)
+    position = torch.arange(length, dtype=torch.int32, device=q.device).view(1, 1, length, 1)
+    sequence = torch.searchsorted(edges, position, right=True)
+    start, end = edges[sequence - 1], edges[sequence]
+    if mask.start is not None and mask.end is not None:
+        start, end = torch.maximum(start, mask.start), torch.minimum(end, mask.end)
+    return mask._replace(start=start, end=end)
+
+
+def _only_chosen_keys(indices: Tensor, logits: Logits) -> Rule:
+    """`indices` [B,Q,n] lists the keys that each query may see. One that is out of range stands for none."""
+    batch, _, queries, keys = logits.shape
+    if indices.shape[:-1] != (batch, queries):
+        raise NotImplementedError(
+            f"This model passes `indices` of shape {list(indices.shape)}, and flash_scores can apply only "
+            f'[{batch}, {queries}, n]. Load it with attn_implementation="eager" or "sdpa".'
+        )
+    chosen = indices.masked_fill((indices < 0) | (indices >= keys), keys)
+
+    def is_chosen(batches: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        own = chosen[batches[..., 0], rows[..., 0]].long()
+        seen = own.new_zeros((*own.shape[:3], keys + 1), dtype=torch.bool).scatter_(3, own, True)
+        return seen[ALL, ALL, ALL, columns.flatten()]
+
+    batches, rows, columns = (torch.arange(size, device=indices.device) for size in (batch, queries, keys))
+    return Rule(is_chosen, batches.view(-1, 1, 1, 1), rows.view(1, 1, -1, 1), columns.view(1, 1, 1, -1))
+
+
+def sinks_of(logits: Logits, keywords: dict[str, Any]) -> Tensor | None:
+    """One logit for each head (`s_aux`) or for each head and token (`sinks`), in a shape that fits [B,H,Q,1]."""
+    name = "sinks" if keywords.get("s_aux") is None else "s_aux"
+    sinks = keywords.get(name)
+    if sinks is None:
+        return None
+    sinks = sinks.reshape(1, -1, 1, 1) if name == "s_aux" or sinks.dim() == 1 else sinks
+    check_broadcasts(name, sinks, (*logits.shape[:3], 1), logits.q.device)
+    return sinks
+
+
+def weights_leave_out_sinks(module: nn.Module) -> bool:
+    """Granite's sinks shrink the output as anyone's do, but the weights that it returns still sum to 1."""
+    return getattr(getattr(module, "config", None), "model_type", "").startswith("granite")

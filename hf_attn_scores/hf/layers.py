@@ -1,0 +1,88 @@
+"""Finding a model's attention modules, by path or by layer number."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+import re
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from . import compat
+
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+@functools.cache
+def _is_attention(module_class: type) -> bool:
+    methods = (value for base in module_class.__mro__ for value in vars(base).values() if inspect.isfunction(value))
+    return not issubclass(module_class, PreTrainedModel) and any(map(compat.routes_attention, methods))
+
+
+class AttentionLayers:
+    """`modules` maps each path to its module. `numbered` maps layer numbers to the paths of the main stack."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"`model` must be a model, not {type(model).__name__}. For a pipeline, pass its .model.")
+        self._model_name = type(model).__name__
+        self.modules = {path: module for path, module in model.named_modules() if _is_attention(type(module))}  # type: ignore[arg-type]
+        if not self.modules:
+            raise ValueError(
+                f"{self._model_name} has no layer that goes through Transformers' AttentionInterface, so flash_scores "
+                "cannot see its attention. Use output_attentions=True, which gives eager's dense maps."
+            )
+        self.numbered = _number(self._main_stack(model))
+
+    def _main_stack(self, model: nn.Module) -> list[str]:
+        """The decoder's self-attention, or the only stack. A layer creates it before its cross-attention."""
+        inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+        in_decoder = set(inner.get_decoder().modules()) if inner is not None and inner.get_decoder() else set()
+        paths = [path for path, module in self.modules.items() if module in in_decoder] or list(self.modules)
+        return [path for path in paths if _NUMBER.sub("#", path) == _NUMBER.sub("#", paths[0])]
+
+    def path_of(self, layer: Any) -> str:
+        if isinstance(layer, str):
+            if layer not in self.modules:
+                raise KeyError(f"{self._model_name} has no attention at {layer!r}. One path is {next(iter(self.modules))!r}.")
+            return layer
+        return layer_path(self.numbered, layer)
+
+    def running_flash_scores(self, paths: list[str] | None) -> list[str]:
+        """All of `paths`, or by default every module that runs it. Raises if that is not so, or if there is none."""
+        others = {
+            path: name
+            for path in paths or self.modules
+            if (name := compat.implementation_of(self.modules[path])) not in (compat.NAME, None)
+        }
+        running = [path for path in (self.modules if paths is None else paths) if path not in others]
+        if others and (paths or not running):
+            path, name = next(iter(others.items()))
+            raise ValueError(
+                f"{path} runs {name!r} attention. Load the model with attn_implementation={compat.NAME!r}, or call "
+                f"model.set_attn_implementation({compat.NAME!r})."
+            )
+        return running
+
+
+def layer_path(numbered: dict[int, str], layer: Any) -> str:
+    try:
+        number = operator.index(layer)
+    except TypeError:
+        raise TypeError(f"A layer is a number or a module's path, not {layer!r}.") from None
+    if -len(numbered) <= number < 0:
+        return list(numbered.values())[number]
+    if number not in numbered:
+        raise KeyError(f"This model has no attention in layer {number}, only in {list(numbered)}.")
+    return numbered[number]
+
+
+def _number(paths: list[str]) -> dict[int, str]:
+    """By the number in the path, since a hybrid model has attention in only some layers. Stages are counted through."""
+    for numbers in zip(*(map(int, _NUMBER.findall(path)) for path in paths)):
+        if len(set(numbers)) == len(paths):
+            return dict(zip(numbers, paths))
+    return dict(enumerate(paths))

@@ -1,0 +1,164 @@
+"""The mask function that Transformers calls once a forward pass, and the tensor that carries its result to each layer."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ..errors import warn_once
+from ..maps.limits import QUIET_BYTES
+from ..spec import ALL, Mask, Rule
+from . import intervals
+
+aten = torch.ops.aten
+_PARTS = Mask._fields[:4]
+
+
+def build_mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    mask_function: intervals.MaskFunction,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    attention_mask: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    allow_is_bidirectional_skip: bool = False,
+    local_size: int | None = None,
+    config: Any = None,
+    **_: Any,
+) -> CompactMask | None:
+    key_valid = None if attention_mask is None else _valid_keys(attention_mask, kv_offset, kv_length)
+    sees_everything = allow_is_bidirectional_skip and key_valid is None and local_size is None
+    # With no mask, a layer of a causal model that is being run both ways would fall back on its own `is_causal`.
+    if sees_everything and getattr(config, "is_causal", True):
+        return None
+    queries = torch.arange(q_length, device=device)[None] + q_offset
+    interval = intervals.known_intervals(mask_function, queries)
+    if interval is None:
+        mask = intervals.scan(mask_function, batch_size, queries, torch.arange(kv_length, device=device) + kv_offset)
+    else:
+        mask = intervals.as_mask(interval, kv_offset, kv_length)
+    shape = (batch_size, 1, q_length, kv_length)
+    return CompactMask(mask.start, mask.end, key_valid, mask.allowed, mask.rule, shape, dtype)
+
+
+def _valid_keys(padding: Tensor, first: int, count: int) -> Tensor | None:
+    valid = padding[:, first : first + count].bool()
+    valid = F.pad(valid, (0, count - valid.shape[1]))  # a static cache has more slots than tokens; this also copies
+    if valid.is_cpu and not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and valid.all():
+        return None
+    return valid[:, None, None, :]
+
+
+class CompactMask(Tensor):
+    """To Transformers this is eager's additive mask [B,1,Q,K]. It holds a `Mask`, and no values until they are used.
+
+    Once the model takes a view of the values or writes to them, they are kept and are the mask from then on.
+    """
+
+    start: Tensor
+    end: Tensor
+    key_valid: Tensor | None
+    allowed: Tensor | None
+    rule: Rule | None
+    values: Tensor | None  # type: ignore[assignment]
+    slice_of: tuple[CompactMask, tuple[Any, ...]] | None
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, start: Any, end: Any, key_valid: Any, allowed: Any, rule: Any, shape: Any, dtype: Any) -> Any:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=start.device)
+
+    def __init__(self, start: Any, end: Any, key_valid: Any, allowed: Any, rule: Any, shape: Any, dtype: Any) -> None:
+        self.start, self.end, self.key_valid, self.allowed, self.rule = start, end, key_valid, allowed, rule
+        self.values, self.slice_of = None, None
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"CompactMask(shape={list(self.shape)}, dtype={self.dtype})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return [name for name in _PARTS if getattr(self, name) is not None], (self.rule, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, Tensor], options: Any, shape: Any, strides: Any) -> CompactMask:
+        start, end, key_valid, allowed = map(parts.get, _PARTS)
+        return CompactMask(start, end, key_valid, allowed, options[0], shape, options[1])
+
+    def _like(self, mask: Mask, shape: Any, dtype: torch.dtype) -> CompactMask:
+        return CompactMask(mask.start, mask.end, mask.key_valid, mask.allowed, mask.rule, shape, dtype)
+
+    def _kept_values(self) -> Tensor | None:
+        if self.slice_of is None:
+            return self.values
+        whole = self.slice_of[0]._kept_values()
+        return None if whole is None else whole[self.slice_of[1]]
+
+    def _dense(self, keep: bool) -> Tensor:
+        if (values := self._kept_values()) is not None:
+            return values
+        if keep and self.slice_of is not None:
+            return self.slice_of[0]._dense(keep)[self.slice_of[1]]
+        if type(self.start) is Tensor and math.prod(self.shape) * self.dtype.itemsize > QUIET_BYTES:
+            warn_once("This model computes with its attention mask, so the mask takes N x N memory, as under eager.")
+        visible = _description(self).visible(self.shape[3], self.device)
+        assert visible is not None
+        hidden = torch.finfo(self.dtype).min
+        values = torch.zeros(self.shape, dtype=self.dtype, device=self.device).masked_fill(~visible, hidden)
+        self.values = values if keep else None
+        return values
+
+    def _sliced(self, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
+        kept = range(self.shape[dim])[start:end:step]
+        if step != 1 or len(kept) == 0:
+            return None
+        index = [slice(kept.start, kept.stop) if axis == dim % 4 else ALL for axis in range(4)]
+        shape = [len(kept) if axis == dim % 4 else size for axis, size in enumerate(self.shape)]
+        part = self._like(_description(self).select(*index), shape, self.dtype)
+        part.slice_of = self, tuple(index)
+        return part
+
+    def _converted(self, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: Any) -> Any:
+        if dtype is not None and not dtype.is_floating_point:
+            return None
+        mask = _description(self).map_tensors(lambda part: part.to(device or self.device, copy=True))
+        return self._like(mask, self.shape, dtype or self.dtype)
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, first = kwargs or {}, args[0]
+        if isinstance(first, CompactMask) and first._kept_values() is None:
+            result = None
+            if function in (aten.slice.Tensor, aten.alias.default, aten.detach.default):
+                result = first._sliced(*args[1:], **kwargs)
+            elif function in (aten._to_copy.default, aten.clone.default):
+                result = first._converted(**kwargs)
+            if result is not None:
+                return result
+        aliases = function._schema.arguments[0].alias_info
+        is_traced = isinstance(first, CompactMask) and type(first.start) is not Tensor
+        if is_traced and aliases is not None and aliases.is_write:
+            raise NotImplementedError("This model writes to its mask, which flash_scores allows only without compiling.")
+
+        def dense(mask: CompactMask) -> Tensor:
+            return mask._dense(keep=aliases is not None and mask is first and not is_traced)
+
+        args, kwargs = tree_map_only(CompactMask, dense, (args, kwargs))
+        return function(*args, **kwargs)
+
+
+def _description(mask: CompactMask) -> Mask:
+    return Mask(mask.start, mask.end, mask.key_valid, mask.allowed, mask.rule)
+
+
+def unpack(mask: CompactMask) -> Mask | Tensor:
+    """The description, or the values if the model may have changed them."""
+    values = None if torch.compiler.is_compiling() else mask._kept_values()
+    return _description(mask) if values is None else values

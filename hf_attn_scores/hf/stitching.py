@@ -1,0 +1,112 @@
+"""hf_attn_scores.stitch: the steps of `generate` as one square map for each layer."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..maps import nodes
+from ..maps.cells import COLUMNS, PLANES, ROWS, Cells, simplify
+from ..maps.lazy import Lazy
+from ..maps.nodes import Node
+from ..maps.readouts import as_lazy
+from ..maps.tensor import AttentionMap, wrap
+
+_INSTEAD = "To get every row, run the model once on output.sequences with output_attentions=True."
+
+
+def stitch(output: Any) -> tuple[Tensor, ...]:
+    """Join the attentions of `generate` into one map a layer, [B, H, T, T], at absolute positions.
+
+    Row and column t belong to ``output.sequences[:, t]``. The last token was never fed to the model, so T is one less
+    than the sequences' length. For an encoder-decoder these are the decoder's self-attentions. Rows after the end of
+    a beam are zero.
+    """
+    steps = _steps_of(output)
+    beams = output.get("beam_indices")
+    if beams is not None:
+        steps, beams = steps[: beams.shape[1]], beams.numpy(force=True)
+    ends = _positions_reached(steps)
+    _check_nothing_is_missing(output, ends[-1], len(steps))
+    return tuple(_stitch_layer(layer, ends, beams) for layer in zip(*steps))
+
+
+def _steps_of(output: Any) -> Sequence[Sequence[Tensor]]:
+    steps = None
+    if isinstance(output, Mapping) and "sequences" in output:
+        steps = output.get("attentions") or output.get("decoder_attentions")
+    if not steps or not steps[0] or any(layer is None for layer in steps[0]):
+        raise ValueError(
+            "`output` has no attentions from generate. Pass the result of model.generate(..., "
+            'output_attentions=True, return_dict_in_generate=True), on a model loaded with "flash_scores".'
+        )
+    if any(_is_slice(step[0]) for step in steps):
+        raise ValueError(
+            "These attentions were sliced after the model made them, as assisted and prompt-lookup decoding do, and "
+            f"there generate returns the wrong rows for some tokens. {_INSTEAD}"
+        )
+    return steps
+
+
+def _is_slice(attention: Tensor) -> bool:
+    if isinstance(attention, AttentionMap):
+        node = as_lazy(attention).node
+        return isinstance(node, nodes.View) and node.shape[ROWS] != node.children[0].shape[ROWS]
+    return attention._base is not None and attention._base.shape[:-1] != attention.shape[:-1] and attention._base.dim() == 4
+
+
+def _positions_reached(steps: Sequence[Sequence[Tensor]]) -> list[int]:
+    """How many tokens the model has seen after each step."""
+    ends = list(range(steps[0][0].shape[-2], steps[0][0].shape[-2] + len(steps)))
+    for number, (step, end) in enumerate(zip(steps, ends)):
+        if step[0].shape[-2] not in (1, end):  # without a cache, every step reads the whole sequence again
+            raise ValueError(f"Step {number} has {step[0].shape[-2]} rows, so its positions are unknown. {_INSTEAD}")
+    return ends
+
+
+def _check_nothing_is_missing(output: Any, rows: int, steps: int) -> None:
+    tokens = output["sequences"].shape[1] - 1
+    if tokens + 1 == steps and rows > tokens:  # the prompt was given as embeddings, so only the cache knows its length
+        caches = [value for value in output.values() if hasattr(value, "get_seq_length")]
+        tokens = int(caches[0].get_seq_length()) if caches and output.get("beam_indices") is None else rows
+    if tokens != rows:
+        raise ValueError(
+            f"generate returned rows for {rows} tokens, but the model read {tokens}. It drops the earlier rows with "
+            f"prefill_chunk_size, and never makes those of a cache that was passed in. {_INSTEAD}"
+        )
+
+
+def _stitch_layer(steps: Sequence[Tensor], ends: list[int], beams: np.ndarray | None) -> Tensor:
+    heads, total, parts = steps[0].shape[1], ends[-1], []
+    for number, (step, (done, end)) in enumerate(zip(steps, itertools.pairwise([0, *ends]))):
+        node = as_lazy(_own_rows(step, end - done, end)).node
+        if beams is not None:
+            node = _follow_beams(node, beams[:, number], heads)
+        planes, rows, keys = node.shape
+        # A sliding cache holds the latest keys, oldest first.
+        before, after = ([nodes.zeros((planes, rows, width), node)] if width else [] for width in (end - keys, total - end))
+        parts.append(nodes.concat([*before, node, *after], COLUMNS))
+    node = nodes.concat(parts, ROWS)
+    lazy = Lazy.of_planes(node, (node.shape[PLANES] // heads, heads))
+    return wrap(lazy) if isinstance(steps[0], AttentionMap) else lazy.dense()
+
+
+def _own_rows(step: Tensor, rows: int, end: int) -> Tensor:
+    if step.shape[3] > end and step[..., end:].amax() > 0:  # a static cache's unused slots are zero
+        raise ValueError(
+            f"A step attends to more keys than the {end} tokens so far, so its columns are not token positions (a "
+            "prefix, compressed keys or a chunked prefill). Read the steps themselves, output.attentions[step][layer]."
+        )
+    return step if step.shape[2] == rows and step.shape[3] <= end else step[:, :, -rows:, :end]
+
+
+def _follow_beams(node: Node, beams: np.ndarray, heads: int) -> Node:
+    """generate leaves each step in that step's order of beams. A finished beam has the index -1."""
+    if (beams < 0).any():
+        node = nodes.concat([node, nodes.zeros((heads, *node.shape[1:]), node)], PLANES)
+    planes = (beams.astype(np.int64)[:, None] * heads + np.arange(heads)) % node.shape[PLANES]
+    return nodes.view(node, Cells.all(node.shape).along(PLANES, simplify(planes.ravel())))
