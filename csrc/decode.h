@@ -85,13 +85,13 @@ class FewRows {
   }
 
   HFA_INLINE Vec to_logits(Vec logit, int r, const KeyTile& tile, int64_t first, int64_t count) const {
-    auto columns = [&](const Operand& from) {
-      return load_columns(from.dtype, row[r].in(from, first), from.stride[3], count);
+    auto columns = [&](const Operand& from, RowId of) {
+      return load_columns(from.dtype, of.in(from, first), from.stride[3], count);
     };
     if (logits_.softcap) logit = vtanh(logit * float(1 / logits_.softcap)) * float(logits_.softcap);
-    if (logits_.bias) logit = add_bias(logit, columns(logits_.bias), logits_.bias.dtype);
-    if (logits_.allowed) logit = hide_unless(columns(logits_.allowed) != 0.f, logit);
-    if (tile.has_padding) logit = hide_unless(columns(logits_.key_valid) != 0.f, logit);
+    if (logits_.bias) logit = add_bias(logit, columns(logits_.bias, row[r]), logits_.bias.dtype);
+    if (logits_.allowed) logit = hide_unless(columns(logits_.allowed, row[r]) != 0.f, logit);
+    if (tile.has_padding) logit = hide_unless(columns(logits_.key_valid, {group_.batch, 0, 0}) != 0.f, logit);
     const Interval seen = seen_[r] & tile.keys;
     const IntVec key = lane_index() + int32_t(first);
     return hide_unless(key < int32_t(seen.last), hide_unless(key >= int32_t(seen.first), logit));

@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 
@@ -161,10 +162,33 @@ def _closure_codes() -> list[tuple[types.CodeType, str]]:
 _CLOSURE_CODES = _closure_codes()
 
 
+def label_compiled_masks() -> None:
+    """Dynamo cannot read what a closure captured, so while it traces, each maker notes that on the closure."""
+
+    def labelling(names: tuple[str, ...]) -> Function:
+        def make(original: Function, *args: Any, **kwargs: Any) -> Function:
+            closure = original(*args, **kwargs)
+            if torch.compiler.is_compiling():
+                by_name = [kwargs[name] for name in names if name in kwargs]
+                closure.captured = [args] if names == ("mask_functions",) else [*args, *by_name]
+            return closure
+
+        return make
+
+    for _, kind in _CLOSURE_CODES:
+        if names := MASK_KINDS[kind]:
+            _redirect(mask_maker(kind), labelling(names))
+
+
 def recognise_mask(function: Function) -> tuple[str | None, list[Any]]:
     """Which of MASK_KINDS made this closure, if any did, and the values that it captured."""
     if isinstance(function, types.FunctionType):
         for code, kind in _CLOSURE_CODES:
-            if function.__code__ is code:
-                return kind, [cell.cell_contents for cell in function.__closure__ or ()]
+            if function.__code__ is not code:
+                continue
+            if MASK_KINDS[kind] is None:
+                return kind, []
+            if torch.compiler.is_compiling() and hasattr(function, "captured"):
+                return kind, function.captured
+            return kind, [cell.cell_contents for cell in function.__closure__ or ()]
     return None, []

@@ -19,6 +19,7 @@ from .mask import build_mask
 def register() -> None:
     intervals.check_known_closures()
     compat.accept_our_name()
+    compat.label_compiled_masks()
     compat.intercept_choice(_implementation_for)
     AttentionInterface.register(compat.NAME, flash_scores_attention)
     AttentionMaskInterface.register(compat.NAME, build_mask)

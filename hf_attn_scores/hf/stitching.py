@@ -56,7 +56,7 @@ def _is_slice(attention: Tensor) -> bool:
     if isinstance(attention, AttentionMap):
         node = as_lazy(attention).node
         return isinstance(node, nodes.View) and node.shape[ROWS] != node.children[0].shape[ROWS]
-    return attention._base is not None and attention._base.shape[:-1] != attention.shape[:-1] and attention._base.dim() == 4
+    return attention.stride(1) > attention.shape[2] * attention.stride(2)
 
 
 def _positions_reached(steps: Sequence[Sequence[Tensor]]) -> list[int]:

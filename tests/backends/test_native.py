@@ -1,0 +1,128 @@
+"""The native library as a library: loading, threads, pausing and what it refuses."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import hf_attn_scores as hfa
+from hf_attn_scores import backends
+from hf_attn_scores.backends.cpu import CpuBackend, abi, library
+from hf_attn_scores.spec import Logits, Mask
+
+from .. import oracle
+from ..conftest import INSTRUCTION_SETS
+from ..oracle import Problem, assert_close, converted
+
+ROOT = Path(__file__).parents[2]
+
+
+def everything(problem):
+    inputs = converted(problem.inputs(), requires_grad=True)
+    out, a = hfa.attention(**inputs)
+    a = a.detach()
+    gradients = torch.autograd.grad(out.square().sum(), [inputs[name] for name in "qkv"])
+    return out, a.dense(), a.sum(-2), hfa.entropy(a), *a.topk(4), *gradients
+
+
+def test_the_widest_native_kernel_is_the_default():
+    assert hfa.attention(**Problem().inputs())[1].backend == "cpu"
+    assert CpuBackend().library.instruction_set == os.environ.get("HF_ATTN_SCORES_ISA", INSTRUCTION_SETS[-1])
+
+
+@pytest.mark.parametrize("threads", [1, 3, 7])
+@pytest.mark.parametrize("queries", [1, 700])
+def test_the_same_thread_count_gives_the_same_bits(threads, queries):
+    problem, before = Problem(batch=1, kv_heads=1, queries=queries, keys=3000), torch.get_num_threads()
+    usual = everything(problem)
+    torch.set_num_threads(threads)
+    try:
+        first, second = everything(problem), everything(problem)
+    finally:
+        torch.set_num_threads(before)
+    for a, b, c in zip(first, second, usual):
+        assert torch.equal(a, b)
+        assert_close(a, c)
+
+
+@pytest.mark.parametrize("queries", [1, 900])
+def test_a_call_that_pauses_after_every_task_gives_the_same_bits(monkeypatch, queries):
+    problem = Problem(queries=queries, keys=900)
+    unpaused = everything(problem)
+    monkeypatch.setattr(abi, "PAUSE_AFTER_NS", 0)
+    assert all(map(torch.equal, everything(problem), unpaused))
+
+
+def test_ctrl_c_stops_a_call_that_would_take_hours():
+    q = torch.randn(1, 1, 1, 64).expand(1, 1, 4_000_000, 64)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    timer = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            hfa.attention(q, q, q[..., :1])
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGINT, previous)
+
+
+def test_offsets_past_2_to_the_31_elements():
+    memory = torch.empty(2**31 + 4096, dtype=torch.bfloat16)  # pages that are never touched take no memory
+    k = memory.as_strided((1, 1, 33, 16), (0, 0, 2**26, 1)).normal_()
+    for q in (k, k[:, :, -1:]):
+        assert_close(hfa.attention(q, k, k)[1].float(), oracle.attention(q.double(), k.double(), k.double())[1])
+
+
+def test_a_missing_library_falls_back_with_one_warning_that_says_why(monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_ATTN_SCORES_KERNEL_DIR", str(tmp_path))
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    monkeypatch.setitem(backends.BACKENDS, "cpu", CpuBackend())
+    with pytest.warns(hfa.PerformanceWarning, match=r"was not built. Install a C\+\+ compiler") as caught:
+        maps = [hfa.attention(**Problem().inputs())[1] for _ in range(2)]
+    assert (len(caught), caught[0].filename, maps[1].backend) == (1, __file__, "reference")
+    with pytest.raises(ValueError, match="was not built"):
+        hfa.attention(**Problem().inputs(), backend="cpu")
+
+
+def test_an_instruction_set_that_does_not_run_here_is_refused(monkeypatch):
+    monkeypatch.setenv("HF_ATTN_SCORES_ISA", "sve9")
+    with pytest.raises(ValueError, match=r"HF_ATTN_SCORES_ISA is 'sve9'.*baseline"):
+        library.load.__wrapped__()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"k": torch.zeros(1, 1, 4, 7)},
+        {"k": torch.zeros(1, 1, 4, 8, dtype=torch.float64)},
+        {"bias": torch.zeros(1, 1, 4, 3)},
+        {"mask": Mask(torch.zeros(1, 1, 4, 1, dtype=torch.int64), torch.zeros(1, 1, 4, 1, dtype=torch.int64))},
+        {"mask": Mask(key_valid=torch.ones(1, 1, 1, 4, dtype=torch.bool, device="meta"))},
+    ],
+)
+def test_no_pointer_crosses_unchecked(change):
+    logits = Logits(torch.zeros(1, 1, 4, 8), torch.zeros(1, 1, 4, 8), 1.0)._replace(**change)
+    with pytest.raises((TypeError, ValueError), match=r"`(k|bias|start|key_valid)`"):
+        CpuBackend().block(logits, None)
+
+
+@pytest.mark.slow
+def test_the_property_suite_passes_under_address_sanitizer(tmp_path):
+    flags = "-fsanitize=address -fno-omit-frame-pointer"
+    build = [sys.executable, "setup.py", "build_ext", "--build-lib", tmp_path, "--build-temp", tmp_path / "objects"]
+    subprocess.run(build, cwd=ROOT, env={**os.environ, "CXXFLAGS": flags, "LDFLAGS": flags}, check=True)
+    folder = tmp_path / "hf_attn_scores/backends/cpu"
+    for name in INSTRUCTION_SETS:
+        assert b"__asan_report_load" in (folder / f"kernels_{name}.so").read_bytes()
+    runtimes = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0", "HF_ATTN_SCORES_KERNEL_DIR": folder}
+    suite = ["tests/backends/test_properties.py", "tests/test_attention.py", "-k", "not reference and not compile"]
+    subprocess.run([sys.executable, "-m", "pytest", "-qx", *suite], cwd=ROOT, env=os.environ | environment, check=True)

@@ -1,0 +1,148 @@
+"""One suite against float64, for every build of the kernel and for the reference."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import hf_attn_scores as hfa
+
+from .. import oracle
+from ..oracle import Problem, assert_close, converted, problems
+
+
+@settings(max_examples=150)
+@given(problem=problems)
+def test_output_and_probabilities(backend, problem):
+    inputs = problem.inputs()
+    out, a = hfa.attention(**inputs, backend=backend)
+    expected_out, p = oracle.attention(**converted(inputs, torch.float64))
+    assert (a.backend, a.dtype, out.dtype) == (backend, torch.float32, torch.float32)
+    assert_close(out, expected_out)
+    assert_close(a, p)
+    assert (a.dense()[p == 0] == 0).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@settings(max_examples=40)
+@given(problem=problems)
+def test_half_precision_errs_at_most_twice_as_much_as_torch(backend, dtype, problem):
+    inputs = problem.inputs(dtype)
+    out, a = hfa.attention(**inputs, backend=backend)
+    exact, plain = oracle.attention(**converted(inputs, torch.float64)), oracle.attention(**inputs)
+    for ours, theirs, truth in zip((out, a.dense()), plain, exact):
+        assert ours.dtype == dtype
+        assert (ours - truth).abs().max() <= 2 * (theirs - truth).abs().max() + 1e-6
+    assert_close(a.float(), exact[1])  # the map is rounded only when it leaves
+
+
+@settings(max_examples=80)
+@given(problem=problems, count=st.integers(1, 40))
+def test_readouts(backend, problem, count):
+    inputs = problem.inputs()
+    _, a = hfa.attention(**inputs, backend=backend)
+    exact = converted(inputs, torch.float64)
+    p, keys = oracle.attention(**exact)[1], problem.keys
+    del exact["v"]
+    assert_close(hfa.entropy(a), oracle.entropy(p))
+    assert_close(hfa.varentropy(a), oracle.varentropy(p))
+    assert_close(hfa.sink_mass(a), 1 - p.sum(-1))
+    assert_close(hfa.max_logit(a), oracle.logits_of(**exact).amax(-1))
+    for dim in (-1, -2):
+        assert_close(a.sum(dim), p.sum(dim))
+        assert_close(a.amax(dim), p.amax(dim))
+    weights = torch.rand(1, problem.queries)
+    assert_close(weights @ a, weights.double() @ p)
+    values, indices = a.topk(min(count, keys))
+    assert_close(values, p.topk(min(count, keys)).values)
+    assert_close(values, p.gather(-1, indices))
+    assert (indices.sort(-1).values.diff(dim=-1) > 0).all()
+    spans = [(0, keys), (keys // 3, keys // 2), (keys, keys), (0, 1)]
+    assert_close(hfa.span_mass(a, spans), torch.stack([p[..., start:end].sum(-1) for start, end in spans], -1))
+    assert_close(hfa.pool(a, (5, count)), F.adaptive_avg_pool2d(p, (5, count)))
+    assert_close(hfa.pool(a, (count, 3), reduce="max"), F.adaptive_max_pool2d(p, (count, 3)))
+
+
+def gradients(attention, inputs, with_map):
+    out, a = attention(**inputs)
+    generator = torch.Generator().manual_seed(1)
+    loss = (out * torch.randn(out.shape, generator=generator).to(out.dtype)).sum()
+    if with_map:
+        entropy = hfa.entropy if isinstance(a, hfa.AttentionMap) else oracle.entropy
+        loss = loss + entropy(a).sum() + (a.sum(-2) * torch.randn(a.shape[-1], generator=generator)).sum()
+    leaves = [value for value in inputs.values() if getattr(value, "requires_grad", False)]
+    return torch.autograd.grad(loss, leaves)
+
+
+@settings(max_examples=80)
+@given(problem=problems, with_map=st.booleans())
+def test_gradients(backend, problem, with_map):
+    inputs = problem.inputs()
+    ours = gradients(hfa.attention, {**converted(inputs, requires_grad=True), "backend": backend}, with_map)
+    exact = gradients(oracle.attention, converted(inputs, torch.float64, requires_grad=True), with_map)
+    # A gradient sums over every row and every value, so its rounding grows as the root of their number.
+    scale = (problem.queries * problem.group * problem.value_size / 64) ** 0.5
+    for actual, expected in zip(ours, exact, strict=True):
+        assert_close(actual, expected, 1e-5 * max(1, scale))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_gradients_err_at_most_twice_as_much_as_torch(backend, dtype):
+    inputs = Problem(queries=111, keys=111, size=64, sinks=True, mask="holes").inputs(dtype)
+    ours = gradients(hfa.attention, {**converted(inputs, requires_grad=True), "backend": backend}, False)
+    plain = gradients(oracle.attention, converted(inputs, requires_grad=True), False)
+    exact = gradients(oracle.attention, converted(inputs, torch.float64, requires_grad=True), False)
+    for actual, theirs, truth in zip(ours, plain, exact, strict=True):
+        assert actual.dtype == dtype
+        assert (actual - truth).abs().max() <= 2 * (theirs - truth).abs().max()
+
+
+@settings(max_examples=25)
+@given(problem=problems)
+def test_dropout_drops_the_same_cells_forwards_and_backwards(backend, problem):
+    problem.value_size = problem.keys
+    inputs = converted(problem.inputs(), requires_grad=True)
+
+    def dropped(**inputs):
+        torch.manual_seed(problem.seed)
+        return hfa.attention(**inputs, dropout=0.25, backend=backend)
+
+    # With the identity as values, the output is the weights after dropout.
+    kept = dropped(**{**inputs, "v": torch.eye(problem.keys).expand_as(inputs["v"])})[0] != 0
+
+    def written_out(v, **inputs):
+        p = oracle.attention(v=v, **inputs)[1]
+        return (p * kept / 0.75) @ v.repeat_interleave(problem.group, dim=1), p
+
+    exact = converted(inputs, torch.float64, requires_grad=True)
+    for actual, expected in zip(dropped(**inputs), written_out(**exact)):
+        assert_close(actual.detach(), expected)
+    for actual, expected in zip(gradients(dropped, inputs, False), gradients(written_out, exact, False)):
+        assert_close(actual, expected, 1e-5 * max(1, (problem.queries * problem.group * problem.keys / 64) ** 0.5))
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_bad_query_stays_in_its_own_row(backend, queries, poison):
+    inputs = Problem(queries=queries, keys=200).inputs()
+    expected_out, p = oracle.attention(**converted(inputs, torch.float64))
+    inputs["q"][1, 2, queries // 2, 3] = poison
+    out, a = hfa.attention(**inputs, backend=backend)
+    clean = inputs["q"].isfinite().all(-1)
+    assert out[~clean].isnan().all()
+    assert_close(out[clean], expected_out[clean])
+    assert_close(a.dense()[clean], p[clean])
+    assert_close(hfa.entropy(a)[clean], oracle.entropy(p)[clean])
+    assert_close(a.topk(3).values[clean], p.topk(3).values[clean])
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+def test_nan_under_padding_is_never_read(backend, queries):
+    inputs = Problem(queries=queries, keys=200, mask="holes").inputs()
+    expected_out, p = oracle.attention(**converted(inputs, torch.float64))
+    for name in "kv":
+        inputs[name] = inputs[name].masked_fill(~inputs["mask"].mT, torch.nan)
+    out, a = hfa.attention(**inputs, backend=backend)
+    assert_close(out, expected_out)
+    assert_close(a, p)
