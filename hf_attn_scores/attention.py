@@ -80,6 +80,7 @@ def follow_autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Te
 
 
 def with_dense_mask(logits: Logits, name: str, mask: Tensor) -> Logits:
+    """`logits` has no boolean mask yet. An additive one is added to any bias that it has."""
     if mask.dtype != torch.bool and mask.dtype not in FLOAT_DTYPES:
         raise TypeError(f"`{name}` must be boolean (True attends) or additive floats, not {mask.dtype}. Try .bool().")
     if type(mask) is AttentionMap:
@@ -89,7 +90,7 @@ def with_dense_mask(logits: Logits, name: str, mask: Tensor) -> Logits:
     if not mask.requires_grad:
         mask = unexpand(mask)
     if mask.dtype == torch.bool:
-        is_padding = mask.shape[1] == mask.shape[2] == 1 and logits.mask.key_valid is None
+        is_padding = mask.shape[1] == mask.shape[2] == 1
         return logits._replace(mask=logits.mask._replace(**{"key_valid" if is_padding else "allowed": mask}))
     if mask.dtype == torch.float64 != logits.q.dtype:
         mask = mask.float()

@@ -5,8 +5,9 @@ import sys
 import warnings
 
 import torch
+import transformers
 
-_LIBRARY_FOLDERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep)
+_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__, transformers.__file__))
 _already_said: set[str] = set()
 
 
@@ -14,14 +15,14 @@ class PerformanceWarning(UserWarning):
     """The result is right, but it takes a slow path or memory that is quadratic in length."""
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = PerformanceWarning) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, PerformanceWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
-def warn_once(message: str) -> None:
+def warn_once(message: str, category: type[Warning] = PerformanceWarning) -> None:
     if message not in _already_said:
         _already_said.add(message)
-        warn(message)
+        warn(message, category)

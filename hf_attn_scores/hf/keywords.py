@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..attention import with_dense_mask
+from ..errors import warn_once
 from ..spec import ALL, Logits, Mask, Rule, check_broadcasts
 from .intervals import with_rule
 from .mask import CompactMask, unpack
@@ -27,6 +28,8 @@ def logits_of(
     if keywords.get("position_bias") is not None:
         logits = with_dense_mask(logits, "position_bias", keywords["position_bias"])
     logits = _masked(logits, mask, _is_causal(module, keywords))
+    if not torch.compiler.is_compiling():
+        _warn_if_eager_differs(module, mask, logits)
     if keywords.get("cu_seq_lens_q") is not None and q.shape[0] == 1 and q.shape[2] == k.shape[2]:
         logits = logits._replace(mask=_within_sequences(logits.mask, keywords["cu_seq_lens_q"], q))
     # A model that has built a dense mask has put its indices into it.
@@ -38,6 +41,21 @@ def logits_of(
 def _is_causal(module: nn.Module, keywords: dict[str, Any]) -> bool:
     stated = keywords.get("is_causal")
     return bool(getattr(module, "is_causal", False) if stated is None else stated)
+
+
+def _warn_if_eager_differs(module: nn.Module, mask: Tensor | None, logits: Logits) -> None:
+    """Where eager lets a token see the future, flash_scores does as SDPA does."""
+    if mask is None and logits.mask.start is not None:
+        cause = "is causal but was given no mask, so eager lets it see the future. Pass attention_mask to compare"
+    elif logits.mask.key_valid is not None and _model_type(module) == "recurrent_gemma":
+        cause = "follows a convolution that carries left padding, which under eager sees the future, into real tokens"
+    else:
+        return
+    warn_once(f"flash_scores agrees with SDPA here, not with eager: {type(module).__name__} {cause}.", UserWarning)
+
+
+def _model_type(module: nn.Module) -> str:
+    return getattr(getattr(module, "config", None), "model_type", "")
 
 
 def _masked(logits: Logits, mask: Tensor | None, is_causal: bool) -> Logits:
@@ -102,4 +120,4 @@ def sinks_of(logits: Logits, keywords: dict[str, Any]) -> Tensor | None:
 
 def weights_leave_out_sinks(module: nn.Module) -> bool:
     """Granite's sinks shrink the output as anyone's do, but the weights that it returns still sum to 1."""
-    return getattr(getattr(module, "config", None), "model_type", "").startswith("granite")
+    return _model_type(module).startswith("granite")

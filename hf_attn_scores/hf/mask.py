@@ -134,6 +134,8 @@ class CompactMask(Tensor):
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, first = kwargs or {}, args[0]
+        if (result := function.decompose(*args, **kwargs)) is not NotImplemented:  # inference mode skips this step
+            return result
         if isinstance(first, CompactMask) and first._kept_values() is None:
             result = None
             if function in (aten.slice.Tensor, aten.alias.default, aten.detach.default):

@@ -96,7 +96,7 @@ def _stitch_layer(steps: Sequence[Tensor], ends: list[int], beams: np.ndarray | 
 
 
 def _own_rows(step: Tensor, rows: int, end: int) -> Tensor:
-    if step.shape[3] > end and step[..., end:].amax() > 0:  # a static cache's unused slots are zero
+    if step.shape[3] > end and step[:, :, -1:, end:].amax() > 0:  # a static cache's unused slots are zero
         raise ValueError(
             f"A step attends to more keys than the {end} tokens so far, so its columns are not token positions (a "
             "prefix, compressed keys or a chunked prefill). Read the steps themselves, output.attentions[step][layer]."

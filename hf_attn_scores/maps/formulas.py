@@ -13,6 +13,7 @@ from .cells import Cells
 from .factors import Factors, Piece, join_planes
 from .streaming import Kernel, Readout, Results
 
+_FEW_ROWS = 12  # with so few, a block is small and the kernels' lanes would be mostly empty
 _MAX_FUSED_TOP_K = 32  # an insertion costs k steps, so torch's partial sort wins beyond this
 _MAX_FUSED_SPANS = 8192  # bounds each thread's scratch memory to 12 MiB
 _MAX_FUSED_WEIGHTS = 2  # each costs a column pass
@@ -26,13 +27,18 @@ def of_rows(function: Callable[[Tensor], Any], **kernels: Any) -> Readout:
     return Readout(formula, **kernels)
 
 
+def _fusing_backend(piece: Piece) -> FusedReadouts | None:
+    backend = piece.backend
+    return backend if piece.logits.shape[2] > _FEW_ROWS and isinstance(backend, FusedReadouts) else None
+
+
 def _fused(call: Callable[[FusedReadouts, Piece], Results]) -> Kernel:
     def kernel(factors: Factors, cells: Cells, _: Tensor | None) -> Results | None:
         results = []
         for piece in factors.pieces(cells):
-            if not isinstance(piece.backend, FusedReadouts):
+            if (backend := _fusing_backend(piece)) is None:
                 return None
-            results.append(call(piece.backend, piece))
+            results.append(call(backend, piece))
         return tuple(map(join_planes, zip(*results)))
 
     return kernel
@@ -78,11 +84,11 @@ def _weighted_columns(factors: Factors, cells: Cells, weights: Tensor | None) ->
         return None
     results, done = [], 0
     for piece in factors.pieces(cells):
-        if not isinstance(piece.backend, FusedReadouts):
+        if (backend := _fusing_backend(piece)) is None:
             return None
         batch, heads, _, _ = piece.logits.shape
         own = weights[done : done + batch * heads].unflatten(0, (batch, heads)).float()
-        sums = [piece.backend.columns(piece.logits, piece.normalizer, each, False) for each in own.split(1, dim=-1)]
+        sums = [backend.columns(piece.logits, piece.normalizer, each, False) for each in own.split(1, dim=-1)]
         results.append(torch.cat(sums, dim=2).mT)
         done += batch * heads
     return (join_planes(results),)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..backends.reference import without_autocast
+from ..spec import compute_dtype
 from .cells import COLUMNS, PLANES, ROWS, Cells, as_array, is_sorted, simplify, take
 from .factors import Factors
 from .limits import check_fits
@@ -17,9 +18,6 @@ from .nodes import Cast, Concat, Node, Reader, Reduced, Transposed, View, map_te
 
 Results = tuple[Tensor, ...]
 Kernel = Callable[[Factors, Cells, Tensor | None], Results | None]
-
-# With so few rows a block is small and the kernels' lanes would be mostly empty.
-_FEW_ROWS = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +58,8 @@ def _fuse(node: Node, cells: Cells, flipped: bool, readout: Readout, operand: Te
         return _fuse(child, cells.within(node.cells), flipped, readout, operand)
     if isinstance(node, Transposed):
         return _fuse(child, cells.transposed(), not flipped, readout, operand)
-    if isinstance(node, Cast) and node.dtype.is_floating_point and node.dtype != torch.float64 != child.dtype:
-        if child.dtype.is_floating_point:
+    if isinstance(node, Cast):
+        if compute_dtype(node.dtype) == compute_dtype(child.dtype):
             return _fuse(child, cells, flipped, readout, operand)
     elif isinstance(node, Concat) and node.axis != (ROWS if flipped else COLUMNS):
         if all(part.dtype == node.dtype for part in node.children):
@@ -69,7 +67,7 @@ def _fuse(node: Node, cells: Cells, flipped: bool, readout: Readout, operand: Te
     elif isinstance(node, Reduced) and readout.linear and node.operator in ("sum", "mean"):
         if child.dtype == node.dtype:
             return _fuse_sum(node, cells, flipped, readout, operand)
-    elif isinstance(node, Factors) and len(cells.rows) > _FEW_ROWS and is_sorted(cells.columns):
+    elif isinstance(node, Factors) and is_sorted(cells.columns):
         kernel = readout.column_kernel if flipped else readout.row_kernel
         if kernel and node.logits.mask.rule is None and (results := kernel(node, cells, operand)):
             return results

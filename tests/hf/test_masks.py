@@ -1,0 +1,162 @@
+"""Every mask that Transformers can describe equals eager's, and the known ones are plain intervals."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import masking_utils as masks
+
+import hf_attn_scores as hfa
+from hf_attn_scores.hf import intervals
+from hf_attn_scores.hf.forward import flash_scores_attention
+from hf_attn_scores.hf.mask import build_mask, unpack
+
+from .. import oracle
+from ..models import assert_same_maps, pair
+from ..oracle import Problem, assert_close
+
+LENGTH = 40
+BLOCKS = torch.tensor([[-1] * 5 + [0] * 10 + [-1] * 5 + [1] * 8 + [2] * 12, [3] * 30 + [-1] * 10])
+PACKED = torch.tensor([[0] * 7 + [1] * 30 + [2] * 3, [0] * 40])
+KNOWN = {
+    "causal": masks.causal_mask_function,
+    "bidirectional": masks.bidirectional_mask_function,
+    "window": masks.sliding_window_causal_mask_function(5),
+    "window both ways": masks.sliding_window_bidirectional_mask_function(5),
+    "chunks": masks.chunked_causal_mask_function(6, torch.tensor([4, 0])),
+    "packed": masks.and_masks(masks.causal_mask_function, masks.packed_sequence_mask_function(PACKED)),
+    "images": masks.or_masks(masks.causal_mask_function, masks.blockwise_overlay(BLOCKS)),
+    "images in a window": masks.or_masks(masks.sliding_window_causal_mask_function(3), masks.blockwise_overlay(BLOCKS)),
+}
+if hasattr(masks, "remap_positions_for_packed_sequence"):
+    POSITIONS = torch.stack([torch.cat([torch.arange(7), torch.arange(30), torch.arange(3)]), torch.arange(40)])
+    KNOWN["packed chunks"] = masks.and_masks(
+        masks.remap_positions_for_packed_sequence(KNOWN["chunks"], POSITIONS),
+        masks.packed_sequence_mask_function(PACKED),
+    )
+UNKNOWN = {
+    "prefix": masks.or_masks(masks.causal_mask_function, lambda b, h, q, kv: kv < 9 + b),
+    "dilated": masks.and_masks(masks.causal_mask_function, lambda b, h, q, kv: (q - kv) % 3 == 0),
+    "one far cell": lambda b, h, q, kv: (q == kv) | ((q == 33) & (kv == 11)),
+    "scattered block": masks.or_masks(masks.causal_mask_function, masks.blockwise_overlay(BLOCKS % 2)),
+    "apart": masks.or_masks(masks.sliding_window_bidirectional_overlay(0), masks.sliding_window_overlay(-4)),
+}
+
+
+def arguments(function, first_query=0, first_key=0, **others):
+    sizes = {"batch_size": 2, "q_length": LENGTH - first_query, "kv_length": LENGTH - first_key}
+    return {**sizes, "q_offset": first_query, "kv_offset": first_key, "mask_function": function, **others}
+
+
+@pytest.mark.parametrize("name", [*KNOWN, *UNKNOWN])
+@settings(max_examples=12)
+@given(first_query=st.integers(0, 39), first_key=st.integers(0, 30), padded=st.sampled_from([None, 40, 35]))
+def test_attention_under_a_mask_function_is_that_under_eager_s_mask(small_blocks, name, first_query, first_key, padded):
+    padding = None if padded is None else torch.rand(2, padded) > 0.2
+    given = arguments({**KNOWN, **UNKNOWN}[name], first_query, first_key, attention_mask=padding)
+    ours, eager = build_mask(**given), masks.eager_mask(**given)
+    assert torch.equal(ours, eager)
+    inputs = oracle.converted(Problem(queries=given["q_length"], keys=given["kv_length"]).inputs(), requires_grad=True)
+    q, k, v = (inputs[name] for name in "qkv")
+    out, a = flash_scores_attention(torch.nn.Module(), q, k, v, ours)
+    expected_out, p = oracle.attention(q, k, v, mask=eager)
+    assert_close(out.transpose(1, 2), expected_out)
+    assert_close(a[..., 1:], p[..., 1:])
+    assert_close(hfa.entropy(a), oracle.entropy(p))
+    gradients = (torch.autograd.grad(o.square().sum() + w.square().sum(), (q, k, v)) for o, w in ((out, a), (expected_out, p)))
+    for actual, expected in zip(*gradients):
+        assert_close(actual, expected, 1e-4)
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_known_masks_are_intervals_without_being_evaluated(monkeypatch, name):
+    monkeypatch.delattr(intervals, "scan")
+    assert unpack(build_mask(**arguments(KNOWN[name])))[2:] == (None, None, None)
+
+
+def test_an_unknown_mask_keeps_its_function_only_if_it_has_holes(small_blocks):
+    assert unpack(build_mask(**arguments(UNKNOWN["prefix"]))).rule is None
+    assert unpack(build_mask(**arguments(UNKNOWN["dilated"]))).rule is not None
+
+
+def test_a_mask_function_is_safe_from_changes_to_what_it_captured(small_blocks, tmp_path):
+    groups, q = torch.arange(LENGTH) % 2, torch.randn(2, 1, LENGTH, 8)
+    mask = build_mask(**arguments(lambda b, h, q, kv: groups[q] == groups[kv]))
+    a = flash_scores_attention(torch.nn.Module(), q, q, q, mask)[1]
+    before = a.dense()
+    groups.zero_()
+    hfa.save(a, tmp_path / "a")
+    assert torch.equal(a.dense(), before) and torch.equal(hfa.load(tmp_path / "a").dense(), before)
+
+
+@pytest.mark.parametrize(
+    ("statement", "stays_compact"),
+    [
+        ("m = m[:, :, -3:, :]", True),
+        ("m = m[1:, :, 2:9, 4:].contiguous().detach().clone().to('cpu')", True),
+        ("print(m == 0, m + 1, m.shape)", True),
+        ("m = m[..., ::2]", False),
+        ("m[:, :, :, :4] = 0", False),
+        ("m = m.clone(); m[0, :, 5:][..., 7] = -1", False),
+        ("rows = m[:, :, 5:]; m.clamp_(min=-2); m = rows", False),
+        ("m[:, :, 5:].detach().zero_()", False),
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_model_may_do_to_the_mask_what_it_does_to_eager_s(mode, statement, stays_compact):
+    with mode():
+        results = [{"m": make(**arguments(KNOWN["window"])).clone()} for make in (build_mask, masks.eager_mask)]
+        for names in results:
+            exec(statement, names)
+        ours, eager = (names["m"] for names in results)
+        assert torch.equal(ours, eager)
+        q, k = (torch.randn(len(eager), 2, length, 8) for length in eager.shape[2:])
+        assert_close(flash_scores_attention(torch.nn.Module(), q, k, k, ours)[1], oracle.attention(q, k, k, mask=eager)[1])
+        assert (type(ours) is not torch.Tensor and isinstance(unpack(ours), tuple)) == stays_compact
+
+
+def test_a_large_mask_that_a_model_makes_dense_is_warned_of():
+    mask = build_mask(batch_size=1, q_length=5000, kv_length=5000, mask_function=masks.causal_mask_function)
+    with pytest.warns(hfa.PerformanceWarning, match="N x N"):
+        mask + 1
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_packed_sequences_do_not_see_each_other(use_cache):
+    (model, eager), ids = pair("gpt_oss"), torch.arange(2, 14)[None]
+    positions = torch.cat([torch.arange(5), torch.arange(7)])[None]
+    # With a cache Transformers does not look for packing, and only the collator's keyword tells of it.
+    keywords = {"cu_seq_lens_q": torch.tensor([0, 5, 12])} if use_cache else {}
+    ours = model(ids, position_ids=positions, use_cache=use_cache, output_attentions=True, **keywords)
+    alone = eager(ids[:, 5:], output_attentions=True)
+    assert_close(ours.logits[:, 5:], alone.logits)
+    assert_same_maps([a[:, :, 5:, 5:] for a in ours.attentions], alone.attentions)
+    assert not ours.attentions[1][:, :, 5:, :5].any()
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_causal_model_run_both_ways(kind):
+    outputs = [model(torch.arange(2, 14)[None], output_attentions=True) for model in pair(kind, is_causal=False)]
+    assert outputs[1].attentions[0].triu(1).any()
+    assert_same_maps(*(output.attentions for output in outputs))
+
+
+def test_sparse_indices_that_no_mask_reflects_are_applied(small_blocks):
+    q, indices = torch.randn(2, 2, LENGTH, 8), torch.randint(-1, LENGTH, (2, LENGTH, 6))
+    a = flash_scores_attention(torch.nn.Module(), q, q, q, build_mask(**arguments(KNOWN["causal"])), indices=indices)[1]
+    chosen = (indices[..., None] == torch.arange(LENGTH)).any(2)[:, None]
+    assert_close(a[1:, :, 3:, 2:], oracle.attention(q, q, q, causal=True, mask=chosen)[1][1:, :, 3:, 2:])
+
+
+def test_a_keyword_that_cannot_be_applied_is_refused():
+    q = torch.randn(1, 1, 4, 8)
+    with pytest.raises(NotImplementedError, match=r"Linear passes `block_indices`.*eager"):
+        flash_scores_attention(torch.nn.Linear(1, 1), q, q, q, None, block_indices=torch.zeros(1, 1, 4, 1))
+
+
+def test_with_no_mask_is_causal_decides_and_a_difference_from_eager_is_warned_of():
+    q, module = torch.randn(1, 1, 4, 8), torch.nn.Module()
+    module.is_causal = True
+    assert flash_scores_attention(module, q, q, q, None, is_causal=False)[1].triu(1).any()
+    with pytest.warns(UserWarning, match="agrees with SDPA here, not with eager"):
+        assert not flash_scores_attention(module, q, q, q, None)[1].triu(1).any()

@@ -1,0 +1,128 @@
+"""Real checkpoints against fp32 eager."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from transformers import AutoTokenizer
+
+import hf_attn_scores as hfa
+
+from ..maps import expressions
+from ..maps.twins import assert_same
+from ..models import assert_same_maps, batch, generate, small
+from ..oracle import assert_close
+from ..texts import SMOLLM, manual
+
+TEXTS = [manual()[:400], "A short sentence, which needs padding."]
+
+
+def load(name, auto="AutoModelForCausalLM"):
+    load_one = getattr(transformers, auto).from_pretrained
+    return [load_one(name, attn_implementation=each, dtype=torch.float32) for each in ("flash_scores", "eager")]
+
+
+def tokenize(name, texts, side="right"):
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side=side)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return tokenizer(texts, padding=True, return_tensors="pt")
+
+
+def assert_same_outputs(ours, eager, real):
+    # Logits reach 100 and more, so their tolerance is relative to the largest.
+    scale = eager.logits[real.bool()].abs().max().clamp(min=1)
+    assert_close(ours.logits[real.bool()] / scale, eager.logits[real.bool()] / scale, 1e-4)
+
+
+@pytest.fixture(autouse=True)
+def _without_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize("name", [SMOLLM, "openai-community/gpt2"])
+def test_decoders(name):
+    models = load(name)
+    for inputs in (tokenize(name, TEXTS[:1]), tokenize(name, TEXTS), tokenize(name, TEXTS, "left")):
+        ours, eager = (model(**inputs, output_attentions=True) for model in models)
+        assert_same_outputs(ours, eager, inputs["attention_mask"])
+        assert_same_maps(ours.attentions, eager.attentions, inputs["attention_mask"], 1e-4)
+    ours, eager = (generate(model, inputs, 12) for model in models)
+    assert torch.equal(ours.sequences, eager.sequences)
+    assert_same_maps(ours.attentions[-1], eager.attentions[-1], tolerance=1e-4)
+
+
+def test_bert():
+    name = "google-bert/bert-base-uncased"
+    models = load(name, "AutoModelForMaskedLM")
+    for inputs in (tokenize(name, TEXTS[:1]), tokenize(name, TEXTS)):
+        ours, eager = (model(**inputs, output_attentions=True) for model in models)
+        assert_same_outputs(ours, eager, inputs["attention_mask"])
+        assert_same_maps(ours.attentions, eager.attentions, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+def test_t5(name):
+    models = load(name, "AutoModelForSeq2SeqLM")
+    for texts in (TEXTS[:1], TEXTS):
+        inputs = tokenize(name, [f"translate English to German: {text}" for text in texts])
+        tokens, eager_tokens = (generate(model, inputs, 12).sequences for model in models)
+        assert torch.equal(tokens, eager_tokens)
+        ours, eager = (model(**inputs, decoder_input_ids=tokens, output_attentions=True) for model in models)
+        assert_same_outputs(ours, eager, torch.ones_like(tokens))
+        for kind in ("encoder_attentions", "decoder_attentions", "cross_attentions"):
+            assert_same_maps(ours[kind], eager[kind], tolerance=1e-4)
+
+
+@pytest.mark.parametrize("name", ["google/vit-base-patch16-224", "facebook/dinov2-small"])
+def test_vision_transformers(name):
+    pixels = torch.nn.functional.interpolate(torch.randn(1, 3, 12, 12), size=224, mode="bicubic")
+    ours, eager = (model(pixels, output_attentions=True) for model in load(name, "AutoModel"))
+    assert_close(ours.last_hidden_state, eager.last_hidden_state, 1e-4)
+    assert_same_maps(ours.attentions, eager.attentions, tolerance=1e-4)
+
+
+def test_a_pipeline_gives_eager_s_text():
+    texts = []
+    for implementation in ("eager", "flash_scores"):
+        options = {"attn_implementation": implementation, "dtype": torch.float32}
+        pipeline = transformers.pipeline("text-generation", SMOLLM, model_kwargs=options, device="cpu")
+        texts.append(pipeline("The capital of France is", max_new_tokens=5, do_sample=False))
+    with hfa.record(pipeline.model, hfa.entropy, layers=3) as results:
+        pipeline("The capital of France is", max_new_tokens=5, do_sample=False)
+    assert texts[0] == texts[1] and [result.shape[2] for result in results[3]] == [5, 1, 1, 1, 1]
+
+
+@pytest.fixture(scope="module")
+def attentions_at_100_tokens():
+    ids = tokenize(SMOLLM, [manual()[:2000]])["input_ids"][:, :100]
+    with torch.no_grad():
+        return [model(ids, output_attentions=True).attentions for model in load(SMOLLM)]
+
+
+@pytest.mark.filterwarnings("ignore:`tolist` makes this attention map dense")
+@pytest.mark.parametrize("expression", expressions.SMALL_RESULTS + expressions.SQUARE_RESULTS)
+def test_what_people_write_equals_eager(attentions_at_100_tokens, expression):
+    from matplotlib.figure import Figure
+
+    results = (expressions.evaluate(expression, att, plt=Figure().gca()) for att in attentions_at_100_tokens)
+    assert_same(*results, 1e-4)
+
+
+def test_bertviz_takes_the_attentions_unchanged_and_a_slice_of_long_ones():
+    from bertviz import head_view
+
+    def drawn(attentions, tokens):
+        page = head_view(attentions, ["word"] * tokens, html_action="return").data
+        return torch.tensor(json.JSONDecoder().raw_decode(page, page.index('"attn": ') + 8)[0])
+
+    model, eager = load("google-bert/bert-base-uncased", "AutoModel")
+    inputs = tokenize("google-bert/bert-base-uncased", TEXTS[1:])
+    pages = (drawn(each(**inputs, output_attentions=True).attentions, len(inputs.tokens())) for each in (model, eager))
+    assert_close(*pages, 1e-4)
+
+    long = small(num_hidden_layers=12)(batch(8192)["input_ids"][1:], output_attentions=True).attentions
+    assert drawn([a[:, :, -64:, -64:] for a in long[:2]], 64).shape == (2, 4, 64, 64)
+    with pytest.raises(MemoryError, match="Slice it first"):
+        drawn(long, 8192)

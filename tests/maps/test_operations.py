@@ -1,0 +1,113 @@
+"""Single operations against the dense twin, and the rule for which results stay lazy."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import hf_attn_scores as hfa
+
+from .twins import assert_same, twins
+
+LAZY = """
+a[1]; a[-1, 2]; a[..., 3:20:4, :-5]; a[None, :, None]; a[:, [3, 0, 3]]; a[[1, 0], [2, 3]]; a[:, :, [5, 2, 5]]
+a[..., torch.tensor([7, 1])]; a[:, :, rows[:, None], rows]; a[:, torch.tensor([True, False, True, True])]
+a[..., np.arange(30) % 3 == 0]; a[:, :, 5:5]; a[torch.tensor(1)]; a[np.int64(1)]; a[0, :, rows]; a[:, :, range(3)]
+a.select(1, 2); a.narrow(-1, 2, 9); a.index_select(2, rows); a.split(3, 1)[1]; a.chunk(2, dim=-1)[1]; a.unbind(1)[2]
+torch.split(a, [4, 16], dim=2)[0]; list(a)[1]; a.repeat_interleave(2, dim=1); a.flip(-1); torch.flip(a, [1, 2])
+a.roll(3, -1); a.permute(1, 0, 3, 2); a.permute(2, 3, 0, 1); a.transpose(1, 2); a.mT; a[0, 0].T; a.movedim(1, -1)
+a.unsqueeze(-1); a[:1].squeeze(0); a[:1].squeeze(); a.flatten(0, 1); a.view(-1, 20, 30); a.reshape(2, 2, 2, 20, 30)
+a.unflatten(1, (2, 2)); a[:1].expand(3, -1, -1, -1); a.repeat(2, 1, 1, 2); a.contiguous(); a.clone(); a.detach(); a.data
+torch.stack([a, a * 2], 2); torch.stack((a, plain), dim=-1); torch.cat([a, plain], -1); torch.cat([plain, a], dim=2)
+torch.cat([torch.tensor([]), a]); torch.vstack([a, a]); F.pad(a, (1, 2, 3, 0), value=0.5); a.to(torch.float64)
+a.to("cpu", torch.float32); a.type_as(rows); a.type(torch.float64); a.bool(); a + 1; 1 - a; a**2; 2**a; -a; a / 3
+1 / (a + 1); a * plain; plain * a; a * plain[0, 0, 0]; a + a.flip(2); a - a.mean(1, keepdim=True); a * np.float32(2)
+a.clamp(min=0.1); a.clamp(max=plain); a.sqrt(); a.log(); torch.special.entr(a); torch.xlogy(a, a); a > 0.1; ~(a > 0.1)
+(a > 0.1) & (a < 0.5); torch.where(a > 0.1, a, 0.0); a.where(plain > 0, plain); a.masked_fill(plain > 0, -1); a.tril(-2)
+torch.triu(a, 3); torch.maximum(a, plain); torch.max(a, a * 2); F.relu(a - 0.1); torch.add(a, plain, alpha=2)
+a.mean(1); a.sum((0, 1)); torch.mean(a, axis=0); a.amax(1); a.max(1).values; a.min(dim=0)[0]; a.std(1); a.median(1)[0]
+a.var(1, unbiased=False); a.logsumexp(1); a.prod(1); (a > 0.1).any(1); (a > 0.1).sum(1); a.norm(dim=1); a.argmax(1)
+a.sum(1, dtype=torch.float64); a[..., :20] + a[..., :20].mT; torch.mean(input=a, dim=1); a.diagonal(0, 0, 1)
+"""
+PLAIN = """
+a[0, 1, 2]; a[..., -1]; a[:, :, 3, 4]; a[:, :, rows, rows]; a[0, :, 3, rows]; a[[0, 1], :, [3, 4]]; a[a > 0.4]; a[plain > 2]
+a.select(2, 3); a[:, :, :1].squeeze(2); a.unbind(2)[3]; a.diagonal(2, -2, -1); torch.diagonal(a, dim1=3, dim2=2)
+a[0, 0].diag(); a[0, 0].trace(); a.gather(-1, (plain[..., :3].abs() * 5).long()); (a > 0.4).nonzero(); torch.where(a > 0.4)
+a.sum(); a.sum(-1); a.sum(-2, keepdim=True); a.mean((1, 2)); a.mean(); a.amax((-1, -2)); a.amin(-1); a.max(); a.min()
+a.max(-1); a.max(dim=-2).values; a.argmax(-1); a.argmax(); a.topk(3); torch.topk(a, k=2, dim=-2).values; a.topk(0)
+a.topk(2, largest=False).values; a.kthvalue(28).values; a.median(-1).values; a.quantile(0.9, dim=-1); a.std(); a.var(-1)
+a.std((1, 2), keepdim=True); a.norm(); a.norm(p=1, dim=-2); torch.linalg.norm(a, dim=-1); a.logsumexp(-1); a.count_nonzero()
+(a > 0.1).sum(-1); (a > 2).any(); (a >= 0).all(-1); a.mean(1).sum(-2); a.mT.sum(-1); a.permute(2, 3, 0, 1).amax(0)
+a @ plain.mT; a @ plain[0, 0, 0]; plain[0, 0, :, 0] @ a; plain.mT @ a; torch.matmul(plain[..., :2].mT, a.mean(1, True))
+torch.bmm(a[0], plain[0].mT); a[0, 0].mv(plain[0, 0, 0]); a.flatten(); a.reshape(2, -1); a.cumsum(-1); a.softmax(-1)
+a.sort(-1).values; a @ a.mT; torch.einsum("bhqk,bhqk->bh", a, plain); F.avg_pool2d(a, 2); torch.zeros_like(a); a.new_ones(3)
+a.numpy(); np.asarray(a); np.array(a[0, 0], dtype=np.float64); a[0, 0, :2].tolist(); a[:1, :1, :1, :1].item(); plain.to(a)
+float(a[:1, :1, -1:, :1]); torch.allclose(a, a + 1e-9); torch.equal(a, plain); a.size(-1); len(a); a.ndim; a.numel()
+plain.clone().copy_(a); plain.clone().add_(a); torch.add(a, 1, out=plain.clone()); plain[a > 0.4]; a.is_cuda; a.type()
+"""
+
+
+def cases(table):
+    return [case.strip() for case in table.strip().replace("\n", ";").split(";")]
+
+
+def both(expression):
+    lazy, dense, _ = twins(queries=20, keys=30)
+    names = {"torch": torch, "np": np, "F": F, "plain": torch.randn(dense.shape), "rows": torch.tensor([4, 19, 0, 4])}
+    return [eval(expression, {**names, "a": a}) for a in (lazy, dense)]
+
+
+@pytest.mark.parametrize("expression", cases(LAZY))
+def test_stays_lazy(expression, small_blocks):
+    actual, expected = both(expression)
+    assert isinstance(actual, hfa.AttentionMap)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    assert_same(actual, expected)
+
+
+@pytest.mark.parametrize("expression", cases(PLAIN))
+def test_gives_plain_values(expression, small_blocks):
+    actual, expected = both(expression)
+    assert not isinstance(actual, hfa.AttentionMap)
+    assert_same(actual, expected)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    cases("""
+    a[2]; a[0, 0, 0, 0, 0]; a[..., 30]; a[..., [0, 30]]; a[..., ::-1]; a[0.5]; a[[0, 1], [0, 1, 2]]; a.sum(4); a.topk(31)
+    a.sum((1, 1)); a.view(7, -1); a.permute(0, 1, 2); a + torch.ones(7); torch.cat([a, a[..., 1:]]); a @ torch.ones(7)
+    torch.stack([a, a[:1]]); a.expand(3, -1, -1, -1); a.narrow(-1, 25, 9); a.select(1, 4); bool(a)
+    """),
+)
+def test_what_torch_refuses_is_refused_alike(expression):
+    lazy, dense, _ = twins(queries=20, keys=30)
+    with pytest.raises(Exception) as refusal:
+        eval(expression, {"torch": torch, "a": dense})
+    with pytest.raises(refusal.type):
+        eval(expression, {"torch": torch, "a": lazy})
+
+
+def test_a_plain_operand_is_copied_when_it_is_captured():
+    lazy, dense, _ = twins()
+    weights = torch.rand(37)
+    results, expected = (lazy * weights, torch.cat([lazy[0, 0], weights[None]])), dense * weights
+    last_row = weights.clone()
+    weights.zero_()
+    results[1][-1].zero_()
+    assert_same(results[0], expected)
+    assert_same(results[1][-1], last_row)
+
+
+def test_a_half_precision_map_is_rounded_only_when_it_leaves():
+    lazy, _, inputs = twins(torch.bfloat16)
+    exact = hfa.attention(**{**inputs, **{name: inputs[name].float() for name in "qkv"}})[1].dense()
+    assert torch.equal(lazy.dense(), exact.bfloat16())
+    assert torch.equal(lazy.float().dense(), exact)
+    assert lazy.sum(-2).dtype == torch.bfloat16 and hfa.entropy(lazy).dtype == torch.float32
+    assert (lazy == lazy.amax(-1, keepdim=True)).any(-1).all()
+
+
+def test_a_running_sum_over_many_layers_works():
+    lazy, dense, _ = twins()
+    assert_same(sum(lazy for _ in range(250)), dense * 250, 1e-4)

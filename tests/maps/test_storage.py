@@ -1,0 +1,100 @@
+import json
+from pathlib import Path
+
+import pytest
+import safetensors
+import safetensors.torch
+import torch
+
+import hf_attn_scores as hfa
+
+from .twins import assert_same, twins
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture
+def path(tmp_path):
+    hfa.save(twins()[0], tmp_path / "a.safetensors")
+    return tmp_path / "a.safetensors"
+
+
+def rewrite(path, change):
+    with safetensors.safe_open(path, "pt") as file:
+        document = json.loads(file.metadata()["hf_attn_scores"])
+    tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+    change(document)
+    safetensors.torch.save_file(tensors, path, {"hf_attn_scores": json.dumps(document)})
+
+
+def test_a_version_1_file_opens_whole():
+    """The file holds a map of every node kind beside its values. It must never be written again."""
+    loaded = hfa.load(FIXTURES / "version_1.safetensors")
+    assert list(loaded["maps"]) == ["model", "step", "stitched", "expression", "half"]
+    for name, attention in loaded["maps"].items():
+        assert isinstance(attention, hfa.AttentionMap)
+        assert_same(attention.float(), loaded["values"][name])
+
+
+def test_structure_and_dtype_come_back_and_shared_factors_are_stored_once(path):
+    lazy, dense, inputs = twins(torch.bfloat16, queries=1000, keys=1000)
+    hfa.save({"layers": (lazy, lazy[0, :, -9:]), 7: [None, "naïve", dense[0, 0, 0]]}, path)
+    loaded = hfa.load(str(path))
+    assert_same(loaded["layers"], (lazy.dense(), lazy.dense()[0, :, -9:]), 0)
+    assert_same(loaded[7], [None, "naïve", dense[0, 0, 0]])
+    assert path.stat().st_size < 1.3 * (inputs["q"].nbytes + inputs["k"].nbytes)
+
+
+def test_a_loaded_map_survives_its_file(path):
+    loaded = hfa.load(path)
+    path.write_bytes(bytes(path.stat().st_size))
+    assert_same(loaded, twins()[1])
+
+
+def test_a_failed_save_leaves_the_earlier_file(path, monkeypatch):
+    def fill_the_disk(tensors, filename, metadata):
+        Path(filename).write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    before = path.read_bytes()
+    monkeypatch.setattr(safetensors.torch, "save_file", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        hfa.save(twins(seed=1)[0], path)
+    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-9]), "truncated"),
+        (lambda path: path.write_bytes(b""), "truncated"),
+        (lambda path: torch.save(torch.ones(3), path), "not a safetensors file"),
+        (lambda path: safetensors.torch.save_file({"weight": torch.ones(3)}, path), "did not write it"),
+        (lambda path: rewrite(path, lambda d: d.update(version=2)), "version 2.*Upgrade"),
+        (lambda path: rewrite(path, lambda d: d["nodes"][0].update(kind="paged")), "'paged'.*Upgrade"),
+        (lambda path: rewrite(path, lambda d: d["nodes"][0].update(key_count=10**6)), "damaged"),
+        (lambda path: rewrite(path, lambda d: d["nodes"][0].update(lse=d["nodes"][0]["k"])), "damaged"),
+        (lambda path: rewrite(path, lambda d: d.pop("root")), "damaged"),
+    ],
+)
+def test_a_bad_file_gets_a_clear_error(path, damage, message):
+    damage(path)
+    with pytest.raises(ValueError, match=f"Cannot load {path}.*{message}"):
+        hfa.load(path)
+
+
+def test_a_file_can_name_only_listed_operators(path):
+    hfa.save(twins()[0].log(), path)
+    rewrite(path, lambda document: document["nodes"][-1].update(operator="torch.load"))
+    with pytest.raises(ValueError, match="damaged"):
+        hfa.load(path)
+
+
+@pytest.mark.parametrize(
+    ("value", "name", "error"),
+    [(None, "a", ValueError), (object(), "a", TypeError), ([], ".", IsADirectoryError), ([], "no/a", FileNotFoundError)],
+)
+def test_what_cannot_be_saved_is_refused(tmp_path, value, name, error):
+    with pytest.raises(error):
+        hfa.save(value, tmp_path / name)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,125 @@
+"""What a map does where it cannot stay lazy, and how it takes part in autograd."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import hf_attn_scores as hfa
+
+from .twins import assert_same, twins
+
+
+def huge(tokens):
+    q = torch.randn(1, 9, tokens, 4)
+    return hfa.attention(q, q, q, causal=True, window=4)[1]
+
+
+@pytest.mark.parametrize("read", [hfa.AttentionMap.dense, np.asarray, torch.zeros_like, lambda a: a.cumsum(-1)])
+def test_a_dense_result_that_cannot_fit_is_refused_with_its_size_and_a_way_out(read):
+    with pytest.raises(MemoryError, match=r"(?s)needs 1.3 TiB \(\[1, 9, 200000, 200000\] float32\).*Slice it first"):
+        read(huge(200_000))
+
+
+def test_going_dense_is_quiet_up_to_64_mib_and_warns_above_unless_it_was_asked_for():
+    a = huge(1400)
+    a[:, :8].numpy()
+    a.dense()
+    with pytest.warns(hfa.PerformanceWarning, match=r"`numpy` makes this attention map dense.* 67.3 MiB") as caught:
+        a.numpy()
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_the_limit_is_a_setting(monkeypatch):
+    a = huge(100)
+    monkeypatch.setenv("HF_ATTN_SCORES_DENSE_LIMIT", "100 KiB")
+    assert a[0, :2].dense().shape == (2, 100, 100)
+    with pytest.raises(MemoryError, match="the limit is 100 KiB"):
+        a.dense()
+    with pytest.raises(MemoryError, match="`tolist`"):  # a Python float takes eight times as much
+        a[0, :2].tolist()
+    monkeypatch.setenv("HF_ATTN_SCORES_DENSE_LIMIT", "lots")
+    with pytest.raises(ValueError, match="8GiB"):
+        a.dense()
+
+
+def test_printing_reads_only_a_small_map():
+    assert repr(huge(200_000)) == "AttentionMap(shape=[1, 9, 200000, 200000], dtype=torch.float32, device='cpu')"
+    assert "tensor([[1., 0.]])" in f"{huge(5)[0, 0, :1, :2]}"
+
+
+@pytest.mark.parametrize(
+    ("statement", "advice"),
+    [
+        ("a += 1", "a.add"),
+        ("a /= 2", "a.div"),
+        ("a.clamp_(0.1)", "a.clamp"),
+        ("a[0] = 0", "a.masked_fill"),
+        ("a[0].zero_()", "a.dense"),
+        ("torch.nn.functional.relu(a, inplace=True)", "a.relu"),
+        ("torch.add(a, 1, out=a)", "a.add"),
+    ],
+)
+def test_changing_in_place_raises_and_names_the_other_form(statement, advice):
+    lazy, dense, _ = twins()
+    with pytest.raises(RuntimeError, match=rf"in place.*{advice}\("):
+        exec(statement, {"a": lazy, "torch": torch})
+    assert_same(lazy, dense)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "a.retain_grad()",
+        "a.register_hook(print)",
+        "a.detach().requires_grad_()",
+        "torch.autograd.grad(out.sum(), a, allow_unused=True)",
+        "torch.autograd.grad(a.sum(), [a])",
+        "out.sum().backward(inputs=[a])",
+    ],
+)
+def test_a_gradient_with_respect_to_the_map_is_an_error_and_never_none(statement):
+    out, a = hfa.attention(**twins(requires_grad=True)[2])
+    with pytest.raises(RuntimeError, match="eager"):
+        exec(statement, {"a": a, "out": out, "torch": torch})
+
+
+def test_a_gradient_that_would_be_lost_raises():
+    lazy, _, _ = twins(requires_grad=True)
+    with pytest.raises(RuntimeError, match="cannot pass it on"):
+        torch.as_tensor(lazy, dtype=torch.float64).sum().backward()
+
+
+def test_history_follows_torch_s_rules():
+    lazy, _, _ = twins(requires_grad=True)
+    assert lazy.requires_grad and lazy[0].sum(-1).requires_grad and lazy.clone().dense().requires_grad
+    with torch.no_grad():
+        unrecorded = lazy[0]
+    for result in (lazy.detach(), lazy > 0, unrecorded, copy.deepcopy(lazy)):
+        assert not result.requires_grad and not result.sum().requires_grad
+
+
+def test_a_map_passes_through_a_module_s_backward_hook():
+    lazy, dense, inputs = twins(requires_grad=True)
+    module = torch.nn.Identity()
+    module.register_full_backward_hook(lambda *_: None)
+    passed = module(lazy)
+    assert isinstance(passed, hfa.AttentionMap)
+    assert_same(*(torch.autograd.grad(a.square().sum(), inputs["q"]) for a in (passed, dense)))
+
+
+def test_there_is_no_pointer_to_take():
+    with pytest.raises(RuntimeError, match=r"a\.dense\(\)"):
+        twins()[0].data_ptr()
+
+
+def test_copies_and_pickles_stay_compact_and_outlive_the_inputs():
+    lazy, dense, inputs = twins(queries=2000, keys=2000, batch=1)
+    copied, pickled = copy.deepcopy(lazy), pickle.dumps(lazy)
+    inputs["k"].zero_()
+    assert len(pickled) < dense.nbytes / 50
+    for other in (copied, pickle.loads(pickled)):
+        assert isinstance(other, hfa.AttentionMap)
+        assert_same(other[:, :, -5:], dense[:, :, -5:])

@@ -1,0 +1,90 @@
+"""Memory is linear in length."""
+
+import contextlib
+
+import pytest
+import torch
+
+import hf_attn_scores as hfa
+
+from .maps import expressions
+from .memory import GIB, MIB, in_a_fresh_process, needs_proc, peak, working_memory
+from .models import batch, small
+from .oracle import assert_close
+
+pytestmark = needs_proc
+
+
+@pytest.fixture
+def exact_accounting(monkeypatch):
+    """glibc then returns each freed tensor at once, so that one measurement cannot borrow from the one before."""
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
+
+
+@torch.no_grad()
+def _growth():
+    model = small()
+
+    def run(tokens):
+        return model(**batch(tokens, padding=1000), output_attentions=True)
+
+    run(2000)
+    return [working_memory(run, tokens) for tokens in (4096, 8192, 16384)]
+
+
+def test_peak_memory_grows_linearly_with_the_mask_included(exact_accounting):
+    at_4k, at_8k, at_16k = in_a_fresh_process(_growth)
+    assert at_8k < 2.3 * at_4k and at_16k < 2.3 * at_8k and at_16k < 128 * MIB  # one boolean mask would be 512 MiB
+
+
+@torch.no_grad()
+def _last_rows_at_65536_tokens():
+    model, inputs = small(), batch(65536, padding=20000)
+    rows = [a[:, :, -1] for a in model(**inputs, output_attentions=True).attentions]
+    used = peak()
+    # Eager can give the last row alone, as a decoding step.
+    cache = model(**{name: tensor[:, :-1] for name, tensor in inputs.items()}).to_tuple()[1]
+    model.set_attn_implementation("eager")
+    step = model(inputs["input_ids"][:, -1:], inputs["attention_mask"], None, cache, output_attentions=True)
+    return used, [row.numpy() for row in rows], [a[:, :, 0].numpy() for a in step.attentions]
+
+
+def test_a_left_padded_batch_of_65536_tokens_runs_in_2_gib_and_its_last_row_is_right():
+    used, rows, expected = in_a_fresh_process(_last_rows_at_65536_tokens)
+    print(f"peak {used / GIB:.2f} GiB")
+    assert used < 2 * GIB
+    for row, eager_row in zip(rows, expected, strict=True):
+        assert not row[0, :, :20000].any()
+        assert_close(torch.tensor(row) * 65536, torch.tensor(eager_row) * 65536, 1e-4)  # in units of a uniform weight
+
+
+@torch.no_grad()
+def _working_memory_of_expressions():
+    model = small(num_attention_heads=2, num_key_value_heads=1)
+    att = model(batch(16384)["input_ids"][1:], output_attentions=True).attentions
+
+    def read(expression):
+        result = expressions.evaluate(expression, att)
+        return result.dense() if isinstance(result, hfa.AttentionMap) else result
+
+    return {expression: working_memory(read, expression) for expression in expressions.SMALL_RESULTS}
+
+
+def test_what_people_write_runs_at_16384_tokens_within_512_mib():
+    used = in_a_fresh_process(_working_memory_of_expressions)  # one head alone would be 1 GiB
+    print(f"most {max(used.values()) / MIB:.0f} MiB")
+    assert {expression: size for expression, size in used.items() if size > 512 * MIB} == {}
+
+
+@torch.no_grad()
+def _peak_at_131072_tokens(recorded):
+    model = small(hidden_size=64, intermediate_size=256)
+    with hfa.record(model, hfa.entropy) if recorded else contextlib.nullcontext():
+        return working_memory(model, batch(131072)["input_ids"][1:])
+
+
+@pytest.mark.slow
+def test_recording_entropy_at_131072_tokens_adds_under_a_tenth_to_the_peak(exact_accounting):
+    plain, recorded = (in_a_fresh_process(_peak_at_131072_tokens, each) for each in (False, True))
+    print(f"{plain / MIB:.0f} MiB without, {recorded / MIB:.0f} MiB with")
+    assert recorded < 1.1 * plain
