@@ -76,7 +76,7 @@ struct ForwardArgs {
 struct BlockArgs {
   Logits logits;
   Normalizer normalizer;  // absent to get the logits themselves
-  Operand out;            // [B,H,Q,K], already filled with the value of a masked cell
+  Operand out;            // [B,H,Q,K]
 };
 
 struct TopKArgs {

@@ -23,6 +23,24 @@ struct SplitPlan {
   int64_t tasks() const { return groups * splits; }
 };
 
+// One query with up to kLanes keys. Inlined, it would run out of registers for the keys' addresses.
+__attribute__((noinline)) inline Vec dot_products(const float* query, Rows k, int64_t width, int64_t count) {
+  if (count < kLanes || width == 0) {
+    Vec partial[kLanes] = {};
+    for (int j = 0; j < count; ++j)
+      for (int64_t d = 0; d < width; d += kLanes) partial[j] += load(query + d) * load(k[j] + d);
+    return sum_each(partial);
+  }
+  Vec sums[kLanes];
+  HFA_UNROLL
+  for (int j = 0; j < kLanes; ++j) sums[j] = load(query) * load(k[j]);
+  for (int64_t d = kLanes; d < width; d += kLanes) {
+    HFA_UNROLL
+    for (int j = 0; j < kLanes; ++j) sums[j] += load(query + d) * load(k[j] + d);
+  }
+  return sum_each(sums);
+}
+
 class FewRows {
  public:
   FewRows(Scratch& scratch, const Logits& logits, const SplitPlan& plan)
@@ -31,7 +49,7 @@ class FewRows {
         tile_(scratch.take(plan.rows * kTileKeys)) {}
 
   RowId row[kFewRows];
-  Interval keys;
+  Interval split, keys;  // the task's keys, and those of them that some row sees
 
   void start(int64_t task) {
     group_ = HeadGroup::sharing_keys(logits_, task / plan_.splits);
@@ -42,7 +60,8 @@ class FewRows {
       load_row(logits_.q, row[r].in(logits_.q), logits_.head_size, queries_ + r * width_, logits_.scale);
     }
     const int64_t first = task % plan_.splits * plan_.split_keys;
-    keys = keys & Interval{first, first + plan_.split_keys};
+    split = {first, min(first + plan_.split_keys, logits_.keys)};
+    keys = keys & split;
   }
 
   // Calls visit(tile, logits), with logits [row][kTileKeys] filled with -inf up to a whole vector.
@@ -53,37 +72,27 @@ class FewRows {
       const KeyTile tile(logits_, group_, keys & Interval{first, first + kTileKeys});
       if (tile.keys.empty()) continue;
       const Rows k = key_reader_.read(tile);
-      const int64_t steps = plan_.rows * (kTileKeys / kLanes);
+      const int64_t count = tile.keys.size(), steps = plan_.rows * (kTileKeys / kLanes);
       key_reader_.prefetch_after(tile, keys.last, steps);
       if (also_ahead) also_ahead->prefetch_after(tile, keys.last, steps);
-      for (int64_t j = 0; j < tile.keys.size(); j += kLanes)
+      for (int64_t j = 0; j < count; j += kLanes)
         for (int r = 0; r < plan_.rows; ++r) {
           key_reader_.ahead.step();
           if (also_ahead) also_ahead->ahead.step();
-          const int64_t count = tile.keys.size() - j;
-          store(tile_ + r * kTileKeys + j, to_logits(dot(r, k.from(j), count), r, tile, tile.keys.first + j, count));
+          store(tile_ + r * kTileKeys + j, dot_products(queries_ + r * width_, k.from(j), width_, count - j));
         }
+      const bool is_plain = !logits_.softcap && !logits_.bias && !logits_.allowed && !tile.has_padding;
+      for (int r = 0; r < plan_.rows; ++r) {
+        if (is_plain && count % kLanes == 0 && (seen_[r] & tile.keys).size() == count) continue;
+        float* const logits = tile_ + r * kTileKeys;
+        for (int64_t j = 0; j < count; j += kLanes)
+          store(logits + j, to_logits(load(logits + j), r, tile, tile.keys.first + j, count - j));
+      }
       visit(tile, tile_);
     }
   }
 
  private:
-  HFA_INLINE Vec dot(int r, Rows k, int64_t count) const {
-    Vec sums[kLanes] = {};
-    const float* query = queries_ + r * width_;
-    if (count >= kLanes) {
-      for (int64_t d = 0; d < width_; d += kLanes) {
-        HFA_UNROLL
-        for (int j = 0; j < kLanes; ++j) sums[j] += load(query + d) * load(k[j] + d);
-      }
-      return sum_each(sums);
-    }
-    Vec partial[kLanes] = {};
-    for (int j = 0; j < count; ++j)
-      for (int64_t d = 0; d < width_; d += kLanes) partial[j] += load(query + d) * load(k[j] + d);
-    return sum_each(partial);
-  }
-
   HFA_INLINE Vec to_logits(Vec logit, int r, const KeyTile& tile, int64_t first, int64_t count) const {
     auto columns = [&](const Operand& from, RowId of) {
       return load_columns(from.dtype, of.in(from, first), from.stride[3], count);
@@ -207,7 +216,13 @@ class FewRowsBlockWorker {
     if (args_.normalizer.lse)
       for (int r = 0; r < plan_.rows; ++r)
         for (int lane = 0; lane < kLanes; ++lane) normalizers[r].set_lane(lane, args_.normalizer, few_.row[r]);
+    int64_t written = few_.split.first;
+    auto hide_up_to = [&](int64_t key) {
+      for (int r = 0; r < plan_.rows; ++r) write_hidden(args_, few_.row[r], {written, key});
+    };
     few_.run([&](const KeyTile& tile, float* logits) {
+      hide_up_to(tile.keys.first);
+      written = tile.keys.last;
       for (int r = 0; r < plan_.rows; ++r)
         for (int64_t j = 0; j < tile.keys.size(); j += kLanes) {
           const Vec logit = load(logits + r * kTileKeys + j);
@@ -215,6 +230,7 @@ class FewRowsBlockWorker {
                         args_.normalizer.lse ? normalizers[r].probability(logit) : logit, tile.keys.size() - j);
         }
     });
+    hide_up_to(few_.split.last);
   }
 
  private:

@@ -35,9 +35,13 @@ HFA_EXPORT int hfa_forward(Job* job, const ForwardArgs* args) {
 HFA_EXPORT int hfa_backward(Job* job, const BackwardArgs* args) { return backward(*job, *args); }
 
 HFA_EXPORT int hfa_block(Job* job, const BlockArgs* args) {
-  if (!has_few_rows(args->logits)) return run_sweeps<BlockWorker>(*job, *args);
-  const SplitPlan plan(*job, args->logits);
-  return run_tasks<FewRowsBlockWorker>(*job, plan.threads, plan.tasks(), *args, plan);
+  if (has_few_rows(args->logits)) {
+    const SplitPlan plan(*job, args->logits);
+    return run_tasks<FewRowsBlockWorker>(*job, plan.threads, plan.tasks(), *args, plan);
+  }
+  const int64_t threads = useful_threads(*job, args->logits);
+  const BlockPlan plan(args->logits, threads);
+  return run_tasks<BlockWorker>(*job, threads, plan.rows.tasks() * plan.stripes, *args, plan);
 }
 
 HFA_EXPORT int hfa_top_k(Job* job, const TopKArgs* args) { return run_sweeps<TopKWorker>(*job, *args); }

@@ -80,13 +80,10 @@ class KeyReader {
     if (source_.dtype == kFloat32 && source_.stride[3] == 4 && source_.stride[2] == 4 * width_ && width_ == stride_ &&
         !tile.has_padding)
       return {reinterpret_cast<const float*>(first), width_};
-    for (int64_t i = 0; i < tile.keys.size(); ++i) {
-      // Padding may hold NaN, which a probability of 0 would not cancel.
-      if (tile.is_padding(tile.keys.first + i))
-        memset(packed_ + i * stride_, 0, stride_ * sizeof(float));
-      else
-        load_row(source_, first + i * source_.stride[2], width_, packed_ + i * stride_);
-    }
+    load_rows(source_, first, tile.keys.size(), width_, packed_);
+    // Padding may hold NaN, which a probability of 0 would not cancel.
+    for (int64_t i = 0; tile.has_padding && i < tile.keys.size(); ++i)
+      if (!tile.valid[i]) memset(packed_ + i * stride_, 0, stride_ * sizeof(float));
     return {packed_, stride_};
   }
 
@@ -122,6 +119,13 @@ struct RowNormalizer {
   }
   HFA_INLINE Vec probability(Vec logit) const { return vexp(logit - lse - residual); }
 };
+
+// For the keys of a block that no tile covers.
+inline void write_hidden(const BlockArgs& args, RowId row, Interval keys) {
+  float* const cells = &row.at(args.out);
+  const float hidden = args.normalizer.lse ? 0.f : -kInfinity;
+  for (int64_t key = keys.first; key < keys.last; ++key) cells[key] = hidden;
+}
 
 // With t = logit - peak and e = exp(t): the sums of e, e t and e t^2 over the keys seen so far.
 struct RunningSoftmax {

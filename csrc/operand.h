@@ -62,6 +62,27 @@ HFA_INLINE void load_row(const Operand& from, const char* row, int64_t width, fl
     store(target + c, scale * load_columns(dtype, row + c * stride, stride, width - c));
 }
 
+template <DType Type>
+HFA_INLINE void load_whole_vectors(const char* row, int64_t row_stride, int64_t rows, int64_t width, float* target) {
+  constexpr int64_t kSize = Type == kFloat32 ? 4 : 2;
+  for (; rows > 0; --rows, row += row_stride, target += width) {
+    _Pragma("GCC unroll 4")
+    for (int64_t c = 0; c < width; c += kLanes) store(target + c, load_columns(Type, row + c * kSize, kSize, kLanes));
+  }
+}
+
+// As load_row, for rows that follow one another in `target`.
+inline void load_rows(const Operand& from, const char* row, int64_t rows, int64_t width, float* target) {
+  if (width % kLanes || from.stride[3] != (from.dtype == kFloat32 ? 4 : 2))
+    for (int64_t i = 0; i < rows; ++i) load_row(from, row + i * from.stride[2], width, target + i * round_up(width, kLanes));
+  else if (from.dtype == kFloat32)
+    load_whole_vectors<kFloat32>(row, from.stride[2], rows, width, target);
+  else if (from.dtype == kBFloat16)
+    load_whole_vectors<kBFloat16>(row, from.stride[2], rows, width, target);
+  else
+    load_whole_vectors<kFloat16>(row, from.stride[2], rows, width, target);
+}
+
 // fp32 rows that can be read in whole vectors.
 struct Rows {
   const float* data;

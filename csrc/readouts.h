@@ -34,22 +34,47 @@ class ProbabilitySweep : public Sweep {
   RowNormalizer* const normalizers_;
 };
 
+// Cells are independent, so where there are few rows the threads share the keys instead.
+struct BlockPlan {
+  SweepPlan rows;
+  int64_t stripe_keys, stripes;
+
+  BlockPlan(const Logits& logits, int64_t threads) : rows(SweepPlan::for_rows(logits, 1)) {
+    stripe_keys = round_up(ceil_div(logits.keys, ceil_div(4 * threads, rows.tasks())), kTileKeys);
+    stripes = ceil_div(logits.keys, stripe_keys);
+  }
+};
+
 class BlockWorker {
  public:
-  BlockWorker(Scratch& scratch, const BlockArgs& args, const SweepPlan& plan)
-      : args_(args), sweep_(scratch, args.logits, args.normalizer, plan) {}
+  BlockWorker(Scratch& scratch, const BlockArgs& args, const BlockPlan& plan)
+      : args_(args), plan_(plan), sweep_(scratch, args.logits, args.normalizer, plan.rows),
+        written_(scratch.take<int64_t>(plan.rows.tiles())) {}
 
   void operator()(int64_t task) {
-    sweep_.start(task);
+    const int64_t first = task % plan_.stripes * plan_.stripe_keys;
+    const Interval stripe{first, min(first + plan_.stripe_keys, args_.logits.keys)};
+    sweep_.start(task / plan_.stripes, stripe);
+    for (const RowTile& rows : sweep_) written_[rows.index] = stripe.first;
     sweep_.run([this](const LogitTile& tile) {
+      hide_up_to(tile.rows, tile.keys.first);
       tile.rows.write_transposed(args_.out, tile.keys.first, tile.keys.size(),
                                  [&](int64_t j, int v) { return load(cell(tile.logits, j, v)); });
+      written_[tile.rows.index] = tile.keys.last;
     });
+    for (const RowTile& rows : sweep_) hide_up_to(rows, stripe.last);
   }
 
  private:
+  void hide_up_to(const RowTile& rows, int64_t key) const {
+    const Interval skipped{written_[rows.index], key};
+    for (int r = 0; r < rows.rows && !skipped.empty(); ++r) write_hidden(args_, rows.row[r], skipped);
+  }
+
   const BlockArgs& args_;
+  const BlockPlan& plan_;
   ProbabilitySweep sweep_;
+  int64_t* const written_;  // for each tile of rows, the key up to which they are done
 };
 
 // Each lane keeps its row's best logits in order. Few keys beat the last of them, so the usual cost is one compare.

@@ -47,6 +47,14 @@ struct RowTile {
       for (int r = 0; r < rows_in(v); ++r) targets[r] = &row[v * kLanes + r].at(to, first);
       for (int64_t c = 0; c < count; c += kLanes) {
         Vec block[kLanes];
+        if (rows_in(v) == kLanes && c + kLanes <= count) {  // with no conditions, the block stays in registers
+          HFA_UNROLL
+          for (int i = 0; i < kLanes; ++i) block[i] = value(c + i, v);
+          transpose(block);
+          HFA_UNROLL
+          for (int r = 0; r < kLanes; ++r) store(targets[r] + c, block[r]);
+          continue;
+        }
         for (int i = 0; i < kLanes; ++i) block[i] = c + i < count ? value(c + i, v) : Vec{};
         transpose(block);
         for (int r = 0; r < rows_in(v); ++r) store_columns(targets[r] + c, block[r], count - c);
@@ -113,8 +121,10 @@ class Sweep {
   RowTile* begin() const { return tiles_; }
   RowTile* end() const { return tiles_ + tile_count_; }
 
-  void start(int64_t task) {
-    start(HeadGroup::sharing_keys(logits_, task / plan_.sweeps), plan_.rows_of(task % plan_.sweeps), {0, logits_.keys});
+  void start(int64_t task) { start(task, {0, logits_.keys}); }
+
+  void start(int64_t task, Interval keys) {
+    start(HeadGroup::sharing_keys(logits_, task / plan_.sweeps), plan_.rows_of(task % plan_.sweeps), keys);
   }
 
   void start(HeadGroup group, Interval rows, Interval keys) {

@@ -30,7 +30,7 @@ def simplify(index: Index) -> Index:
     if isinstance(index, range):
         consecutive = index.step == 1 or len(index) == 1
         return range(first, first + len(index)) if consecutive else np.arange(first, index.stop, index.step)
-    if index[-1] - first == len(index) - 1 and (len(index) < 3 or (np.diff(index) == 1).all()):
+    if index[-1] - first == len(index) - 1 and (len(index) < 3 or (index[1:] - index[:-1] == 1).all()):
         return range(first, first + len(index))
     return index
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -121,6 +122,15 @@ class Factors(Node):
             for piece in self.pieces(cells.along(COLUMNS, columns))
         ]
         return take(join_planes(blocks), COLUMNS, order)
+
+    def block_in_one_call(self, cells: Cells) -> Tensor | None:
+        """The final values, if a kernel can write them with no working memory and no copy."""
+        if self.requires_grad or self.dtype != torch.float32 or 0 in cells.shape or not isinstance(cells.columns, range):
+            return None
+        piece, *others = itertools.islice(self.pieces(cells), 2)
+        if others or piece.backend is backends.REFERENCE or piece.logits.mask.rule is not None:
+            return None
+        return piece.backend.block(piece.logits, None if self.gives_logits else piece.normalizer).flatten(0, 1)
 
     def row_moments(self, cells: Cells) -> list[tuple[Tensor, Normalizer]]:
         """For each piece. Those of the whole map are kept, so that a second statistic costs nothing."""

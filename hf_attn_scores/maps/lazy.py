@@ -14,6 +14,7 @@ from torch import Tensor
 from ..spec import unexpand
 from . import formulas, nodes, streaming
 from .cells import COLUMNS, ROWS, Cells, Index, simplify
+from .factors import Factors
 from .limits import check_fits
 from .nodes import Node
 
@@ -134,15 +135,19 @@ class Lazy:
     def read(self, dim: int, readout: streaming.Readout, operand: Tensor | None = None) -> tuple[Tensor, ...]:
         """Plain tensors in this shape, apart from the size of `dim`."""
         lazy = self.with_columns_along(dim)
-        results = streaming.read(lazy.node, readout, operand)
-        return tuple(
-            result.reshape(*lazy.leading, *result.shape[1:]).movedim((-2, -1), lazy.axes).contiguous()
-            for result in results
-        )
+        return tuple(map(lazy._shaped, streaming.read(lazy.node, readout, operand)))
+
+    def _shaped(self, planes: Tensor) -> Tensor:
+        shaped = planes.reshape(*self.leading, *planes.shape[1:])
+        is_in_order = self.axes == (self.ndim - 2, self.ndim - 1)
+        return (shaped if is_in_order else shaped.movedim((-2, -1), self.axes)).contiguous()
 
     def dense(self, cause: str | None = None) -> Tensor:
         dtype = self.node.dtype
         check_fits(self.shape, dtype, self.node.device, cause)
+        source, cells = (self.node.children[0], self.node.cells) if isinstance(self.node, nodes.View) else (self.node, None)
+        if isinstance(source, Factors) and (block := source.block_in_one_call(cells or Cells.all(source.shape))) is not None:
+            return self._shaped(block)
         # A block of plain values is a view of them, which the caller must not be able to write through.
         copy = any(isinstance(node, nodes.Dense) for node in nodes.walk(self.node))
         return self.read(self.axes[1], formulas.of_rows(lambda block: block.to(dtype, copy=copy)))[0]

@@ -107,7 +107,7 @@ class CpuBackend:
         return Gradients(grad_q, grad_k, grad_v, grad_logits)
 
     def block(self, logits: Logits, normalizer: Normalizer | None) -> Tensor:
-        out = _empty(*logits.shape).fill_(-torch.inf if normalizer is None else 0)
+        out = _empty(*logits.shape)
         _call(logits).normalizer(normalizer).row_output(out, out.shape[3]).run(self.library, "hfa_block")
         return out
 

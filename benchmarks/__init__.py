@@ -1,0 +1,1 @@
+"""Run with `python -m benchmarks`. Every figure is a ratio of timings taken side by side."""

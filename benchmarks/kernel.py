@@ -1,0 +1,102 @@
+"""The kernel alone, against SDPA."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import hf_attn_scores as hfa
+
+from .timing import peak_flops, race, table
+
+SHAPES = {"SmolLM2": (9, 3, 64), "Llama-3.1-8B, a quarter": (8, 2, 128)}  # heads, KV heads, head size
+
+
+def factors(shape: tuple[int, int, int], queries: int, keys: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+    heads, kv_heads, size = shape
+    return [torch.randn(1, *each, size).to(dtype) for each in ((heads, queries), (kv_heads, keys), (kv_heads, keys))]
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True)
+
+
+def ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return hfa.attention(q, k, v, causal=True)[0]
+
+
+def causal_row(name: str, tokens: int, dtype: torch.dtype, with_backward: bool) -> list[str]:
+    inputs = [tensor.requires_grad_(with_backward) for tensor in factors(SHAPES[name], tokens, tokens, dtype)]
+    finish = (lambda out: torch.autograd.grad(out, inputs, inputs[0])) if with_backward else (lambda out: out)
+    times = race({"ours": lambda: finish(ours(*inputs)), "sdpa": lambda: finish(sdpa(*inputs))})
+    heads, _, size = SHAPES[name]
+    flops = heads * tokens * (tokens + 1) * size * (7 if with_backward else 2)  # products over half the square
+    shares = (f"{flops / times[each] / peak:.0%}" for peak in [peak_flops()] for each in ("ours", "sdpa"))
+    return [name, f"{tokens:,}", str(dtype).removeprefix("torch."), f"{times['sdpa'] / times['ours']:.2f}", *shares]
+
+
+CAUSAL_HEADER = ("heads of", "tokens", "dtype", "speed / SDPA's", "share of FMA peak", "SDPA's share")
+
+
+def forward() -> None:
+    cases = [(name, tokens, torch.float32) for name in SHAPES for tokens in (4096, 8192, 16384)]
+    cases += [("SmolLM2", 4096, dtype) for dtype in (torch.bfloat16, torch.float16)]
+    table("Causal forward pass", CAUSAL_HEADER, (causal_row(*case, with_backward=False) for case in cases))
+
+
+def backward() -> None:
+    rows = (causal_row(name, 4096, torch.float32, with_backward=True) for name in SHAPES)
+    table("Causal forward and backward pass", CAUSAL_HEADER, rows)
+
+
+def decoding_row(keys: int, dtype: torch.dtype) -> list[str]:
+    q, k, v = factors((32, 8, 128), 1, keys, dtype)
+    words = [tensor.view(torch.float32) for tensor in (k, v)]
+    times = race({"ours": lambda: ours(q, k, v), "sdpa": lambda: sdpa(q, k, v), "read": lambda: [w.sum() for w in words]})
+    ratios = times["sdpa"] / times["ours"], times["ours"] / times["read"]
+    return [f"{keys:,}", str(dtype).removeprefix("torch."), *(f"{ratio:.2f}" for ratio in ratios)]
+
+
+def decoding() -> None:
+    rows = (decoding_row(keys, dtype) for dtype in (torch.float32, torch.bfloat16) for keys in (8192, 32768))
+    header = ("keys", "dtype", "speed / SDPA's", "time / reading K and V once")
+    table("One decoding step, 32 heads over 8 KV heads of size 128", header, rows)
+
+
+def eager_with_sinks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sinks: Tensor) -> Tensor:
+    logits = torch.cat([q @ k.mT * q.shape[3] ** -0.5 + mask, sinks.view(1, -1, 1, 1).expand(1, -1, q.shape[2], 1)], -1)
+    return logits.softmax(-1)[..., :-1] @ v
+
+
+def skipping_rows() -> Iterator[list[str]]:
+    short, long, sinks = factors((2, 1, 64), 8192, 8192), factors((2, 1, 64), 32768, 32768), torch.randn(2)
+    distance = torch.arange(8192)[:, None] - torch.arange(8192)
+    mask = torch.where((distance >= 0) & (distance < 128), 0, -torch.inf)
+    times = race(
+        {
+            "8k": lambda: hfa.attention(*short, causal=True, window=128, sinks=sinks),
+            "32k": lambda: hfa.attention(*long, causal=True, window=128, sinks=sinks),
+            "eager": lambda: eager_with_sinks(*short, mask, sinks),
+        }
+    )
+    yield ["Window of 128 with sinks at 8,192 tokens: speed / eager's", f"{times['eager'] / times['8k']:.0f}"]
+    yield ["The same at 32,768 tokens: time / that at 8,192", f"{times['32k'] / times['8k']:.2f}"]
+
+    pair = [tensor.expand(2, -1, -1, -1) for tensor in factors(SHAPES["SmolLM2"], 4096, 4096)]
+    padding = torch.arange(4096) >= torch.tensor([2048, 0]).view(2, 1, 1, 1)
+    times = race({"full": lambda: ours(*pair), "padded": lambda: hfa.attention(*pair, causal=True, mask=padding)})
+    yield ["A batch of two, one half padding: time / a full batch's", f"{times['padded'] / times['full']:.2f}"]
+
+    head, threads = factors((1, 1, 64), 8192, 8192), torch.get_num_threads()
+
+    def on_threads(count: int) -> None:
+        torch.set_num_threads(count)
+        ours(*head)
+
+    times = race({"one": lambda: on_threads(1), "all": lambda: on_threads(threads)})
+    yield [f"A single head: speed on {threads} threads / on one", f"{times['one'] / times['all']:.2f}"]
+
+
+def skipping() -> None:
+    table("Masks and threads", ("case", "ratio"), skipping_rows())
