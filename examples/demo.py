@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import hf_attn_scores as hfa
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUESTION = "According to the text, what are assert statements a convenient way to do?"
-ANSWER_BEGINS = "They are a convenient way to"
+QUESTION = "What happens when a private name is mangled?"
+ANSWER_BEGINS = "The transformation inserts the class name, with"
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--tokens", type=int, default=8000, help="length of the text (default: %(default)s)")
@@ -40,7 +40,7 @@ tokens = inputs.input_ids.shape[1]
 print(f"{NAME} is reading {tokens:,} tokens...", flush=True)
 
 start = time.perf_counter()
-output = model.generate(**inputs, max_new_tokens=8, output_attentions=True, return_dict_in_generate=True)
+output = model.generate(**inputs, max_new_tokens=14, output_attentions=True, return_dict_in_generate=True)
 attentions = torch.cat(hfa.stitch(output), dim=1)  # [1, layers * heads, tokens, tokens], and still lazy
 answer_rows = attentions[0, heads, tokens - 1 :]
 sentences = list(re.compile(r"\S.*?(?:[.:] |$)").finditer(prompt, prompt.index(text), prompt.index(text) + len(text)))
@@ -51,7 +51,7 @@ seconds = time.perf_counter() - start
 print(f"\nQ: {QUESTION}\nA: {ANSWER_BEGINS}{tokenizer.decode(output.sequences[0, tokens:], skip_special_tokens=True)}")
 print(f"\nWhere its {len(heads)} copying heads looked, among {len(sentences)} sentences:")
 for share, index in zip(*mass.topk(3)):
-    print(f"  {share:4.0%}  token {spans[index][0]:>5,}  {sentences[index][0][-100:].strip()}")
+    print(f"  {share:4.0%}  token {spans[index][0]:>5,}  {sentences[index][0][:140].strip()}")
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 print(f"\nAll {attentions.shape[1]} heads' attention, on the {attentions.backend} kernel: {seconds:.0f} s, {peak / 2**30:.1f} GiB at peak.")
 print(f"Eager attention would need {attentions.numel() * 4 / 2**30:.1f} GiB for the weights alone.")

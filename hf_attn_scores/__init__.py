@@ -1,7 +1,9 @@
 """Exact attention weights in linear memory. Importing this registers ``attn_implementation="flash_scores"``."""
 
+from .analysis.heads import profile_heads
 from .attention import attention
 from .errors import PerformanceWarning
+from .hf.callback import AttentionStatsCallback
 from .hf.recording import record
 from .hf.registration import register as _register
 from .hf.stitching import stitch
@@ -12,12 +14,14 @@ from .maps.tensor import AttentionMap
 __version__ = "0.1.0"
 __all__ = [
     "AttentionMap",
+    "AttentionStatsCallback",
     "PerformanceWarning",
     "attention",
     "entropy",
     "load",
     "max_logit",
     "pool",
+    "profile_heads",
     "record",
     "rollout",
     "save",

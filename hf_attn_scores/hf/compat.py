@@ -116,6 +116,21 @@ def ignore_changes_of_implementation(config_class: type, when: Callable[[], bool
     config_class._attn_implementation = property(inherited.fget, set_unless_pinned)  # type: ignore[attr-defined]
 
 
+def calling_callback_handler() -> Any:
+    """The Trainer's list of callbacks, which a callback is not given."""
+    handler_class, frame = find("trainer_callback", "CallbackHandler"), inspect.currentframe()
+    while frame is not None and not isinstance(frame.f_locals.get("self"), handler_class):
+        frame = frame.f_back
+    if frame is None:
+        raise unsupported_release("did not call the callback from a CallbackHandler")
+    return frame.f_locals["self"]
+
+
+def intercept_joining_of_batches(join: Function) -> None:
+    """`join(original, first, second, padding_index)` runs when Trainer gathers the outputs of two batches."""
+    _redirect(find("trainer_pt_utils", "torch_pad_and_concatenate"), join)
+
+
 def routes_attention(function: Any) -> bool:
     """Whether this method looks its attention function up in AttentionInterface."""
     code = getattr(inspect.unwrap(function), "__code__", None)

@@ -113,6 +113,8 @@ def sinks_of(logits: Logits, keywords: dict[str, Any]) -> Tensor | None:
     sinks = keywords.get(name)
     if sinks is None:
         return None
+    if hasattr(sinks, "to_local"):  # under tensor parallelism: this process's own heads
+        sinks = sinks.to_local()
     sinks = sinks.reshape(1, -1, 1, 1) if name == "s_aux" or sinks.dim() == 1 else sinks
     check_broadcasts(name, sinks, (*logits.shape[:3], 1), logits.q.device)
     return sinks

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import operator
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -22,6 +24,22 @@ def _is_attention(module_class: type) -> bool:
     return not issubclass(module_class, PreTrainedModel) and any(map(compat.routes_attention, methods))
 
 
+def transformers_model(model: nn.Module) -> PreTrainedModel | None:
+    """`model` itself, or what PEFT, DDP or torch.compile has wrapped."""
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
 class AttentionLayers:
     """`modules` maps each path to its module. `numbered` maps layer numbers to the paths of the main stack."""
 
@@ -35,11 +53,13 @@ class AttentionLayers:
                 f"{self._model_name} has no layer that goes through Transformers' AttentionInterface, so flash_scores "
                 "cannot see its attention. Use output_attentions=True, which gives eager's dense maps."
             )
-        self.numbered = _number(self._main_stack(model))
+        stack = self._main_stack(model)
+        self.numbered = _number(stack)
+        self.head_shards = _head_shards(model, stack[0])
 
     def _main_stack(self, model: nn.Module) -> list[str]:
         """The decoder's self-attention, or the only stack. A layer creates it before its cross-attention."""
-        inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+        inner = transformers_model(model)
         in_decoder = set(inner.get_decoder().modules()) if inner is not None and inner.get_decoder() else set()
         paths = [path for path, module in self.modules.items() if module in in_decoder] or list(self.modules)
         return [path for path in paths if _NUMBER.sub("#", path) == _NUMBER.sub("#", paths[0])]
@@ -78,6 +98,15 @@ def layer_path(numbered: dict[int, str], layer: Any) -> str:
     if number not in numbered:
         raise KeyError(f"This model has no attention in layer {number}, only in {list(numbered)}.")
     return numbered[number]
+
+
+def _head_shards(model: nn.Module, path: str) -> int:
+    """How many processes divide this module's heads among them. Some tensor-parallel plans leave attention whole."""
+    inner, name = transformers_model(model), path.rpartition(".")[2]
+    if inner is None or not inner.tp_size:
+        return 1
+    is_divided = any(f".{name}." in key and style == "colwise" for key, style in inner.tp_plan.items())
+    return inner.tp_size if is_divided else 1
 
 
 def _number(paths: list[str]) -> dict[int, str]:

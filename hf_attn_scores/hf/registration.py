@@ -6,10 +6,13 @@ import functools
 import sys
 from types import ModuleType
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from ..errors import warn
+from ..maps.tensor import AttentionMap
 from . import compat, intervals, whisper
 from .forward import flash_scores_attention
 from .mask import build_mask
@@ -21,6 +24,7 @@ def register() -> None:
     compat.accept_our_name()
     compat.label_compiled_masks()
     compat.intercept_choice(_implementation_for)
+    compat.intercept_joining_of_batches(_join_batches)
     AttentionInterface.register(compat.NAME, flash_scores_attention)
     AttentionMaskInterface.register(compat.NAME, build_mask)
 
@@ -45,6 +49,15 @@ def _implementation_for(model: PreTrainedModel) -> str:
     if model.config.model_type == "whisper":
         whisper.keep_flash_scores_for_timestamps()
     return compat.NAME
+
+
+def _join_batches(original: compat.Function, tensor1: Tensor, tensor2: Tensor, padding_index: float = -100) -> Tensor:
+    """Trainer pads batches of different lengths along dimension 1 alone, where a map has its heads."""
+    if not all(isinstance(each, AttentionMap) and each.dim() == 4 for each in (tensor1, tensor2)):
+        return original(tensor1, tensor2, padding_index)
+    queries, keys = map(max, tensor1.shape[2:], tensor2.shape[2:])
+    padded = (F.pad(a, (0, keys - a.shape[3], 0, queries - a.shape[2]), value=padding_index) for a in (tensor1, tensor2))
+    return torch.cat(tuple(padded))
 
 
 def _defines_attention(file: ModuleType) -> bool:

@@ -181,6 +181,9 @@ def _fits(handler: Function, positional: int, keywords: tuple[str, ...]) -> bool
 
 @torch.compiler.disable
 def _call(function: Function, handler: Function | None, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    if function is Tensor.register_hook and _only_awaits_backward(args[1]):
+        sources = [tensor for tensor in nodes.tensors_of(unwrap(args[0]).node) if tensor.requires_grad]
+        return [source.register_hook(args[1]) for source in sources][-1]
     _refuse_if_impossible(function, name, args, kwargs)
     if name == "clone" or (name == "view_as" and args[1] is args[0]):
         # DDP and backward hooks do this inside an autograd.Function, where the node must keep its history.
@@ -195,6 +198,11 @@ def _call(function: Function, handler: Function | None, name: str, args: Any, kw
             except NeedsDenseError:
                 pass
     return _call_dense(function, name, args, kwargs)
+
+
+def _only_awaits_backward(hook: Function) -> bool:
+    """FSDP hooks each of a model's outputs to learn when the backward pass gets there. It ignores the gradient."""
+    return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith("torch.distributed.fsdp")
 
 
 def _refuse_if_impossible(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> None:

@@ -1,0 +1,144 @@
+"""hf_attn_scores.profile_heads: what each head does, on average, over a dataset."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from tqdm.auto import tqdm
+
+from ..hf.layers import AttentionLayers, evaluating, transformers_model
+from ..hf.recording import listening
+from ..hf.statistics import HeadTotals, mass_at, row_figures
+from ..maps.tensor import AttentionMap
+from ..plots import heat_maps
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class HeadScores(NamedTuple):
+    """Means over every real token. `induction` is NaN if no pair of tokens ever repeats."""
+
+    layer: int
+    head: int
+    entropy: float  # nats
+    sink_mass: float
+    first_token_mass: float
+    mean_distance: float  # sum(p * |query - key|), in tokens
+    previous_token: float
+    induction: float  # on the token that followed the latest earlier occurrence of the last two tokens
+
+
+class HeadProfile(list[HeadScores]):
+    """One row for each head. ``pandas.DataFrame(profile)`` makes a table of it."""
+
+    def plot(self) -> Figure:
+        """A heat map of layers by heads for each score."""
+        layers = max(row.layer for row in self) + 1
+        grids = torch.full((len(HeadScores._fields) - 2, layers, max(row.head for row in self) + 1), torch.nan)
+        for layer, head, *scores in self:
+            grids[:, layer, head] = torch.tensor(scores)
+        names = (name.replace("_", " ") for name in HeadScores._fields[2:])
+        return heat_maps(dict(zip(names, grids)), "Head profile", ("layer", "head"), columns=3)
+
+    def __repr__(self) -> str:
+        widths = [len(name) for name in HeadScores._fields]
+        lines = (
+            "  ".join(f"{value:{width}{'d' if isinstance(value, int) else '.3f'}}" for value, width in zip(row, widths))
+            for row in self
+        )
+        return "\n".join(["  ".join(HeadScores._fields), *lines])
+
+
+def profile_heads(
+    model: nn.Module,
+    tokenizer: Any,
+    dataset: Iterable[Any],
+    *,
+    column: str = "text",
+    batch_size: int = 8,
+    max_length: int = 1024,
+    progress: bool = True,
+) -> HeadProfile:
+    """Score every head of the decoder's self-attention, or of the only stack, over a dataset.
+
+    Args:
+        model: A model that was loaded with ``attn_implementation="flash_scores"``.
+        tokenizer: Its tokenizer, which needs no padding token.
+        dataset: A `datasets` dataset, streaming or not, or any iterable of rows or of strings. All of it is read, so
+            shorten a large one first: ``dataset.take(1000)``. Blank texts are skipped.
+        column: Where a row keeps its text.
+        batch_size: Texts in each forward pass.
+        max_length: Texts are cut to this many tokens, or to the model's own limit if that is less.
+        progress: Show a progress bar.
+    """
+    for name, value in (("batch_size", batch_size), ("max_length", max_length)):
+        if not isinstance(value, int) or value < 1:
+            raise ValueError(f"`{name}` must be an integer of 1 or more, not {value!r}.")
+    if isinstance(dataset, Mapping):
+        raise TypeError(f"`dataset` has several parts ({', '.join(map(str, dataset))}). Pass one: dataset['train'].")
+    if isinstance(dataset, str) or not (isinstance(dataset, Iterable) or hasattr(dataset, "__getitem__")):
+        raise TypeError("`dataset` must hold rows or texts. Pass datasets.load_dataset(name, split=...) or [text].")
+    layers, inner = AttentionLayers(model), transformers_model(model)
+    layers.running_flash_scores(list(layers.numbered.values()))
+    if inner is None or inner.config.is_encoder_decoder:
+        raise ValueError("`model` must read one text at a time. For an encoder-decoder, pass model.get_encoder().")
+    limit = min(max_length, getattr(inner.config.get_text_config(), "max_position_embeddings", None) or max_length)
+    limit = min(limit, tokenizer.model_max_length)
+    rows = tqdm(dataset, total=len(dataset) if isinstance(dataset, Sized) else None, unit="text", disable=not progress)
+    totals, texts = HeadTotals(), _texts(rows, column)
+    with torch.no_grad(), evaluating(model):
+        while batch := list(itertools.islice(texts, batch_size)):
+            sequences = tokenizer(batch, truncation=True, max_length=limit)["input_ids"]
+            ids, real, targets = (
+                pad_sequence([torch.as_tensor(each(tokens)) for tokens in sequences], batch_first=True).to(inner.device)
+                for each in (list, lambda tokens: [True] * len(tokens), _induction_targets)
+            )
+            measure = functools.partial(_measure, totals, real.bool(), targets)
+            with listening({layers.modules[path]: functools.partial(measure, n) for n, path in layers.numbered.items()}):
+                inner.base_model(input_ids=ids.long(), attention_mask=real.long(), output_attentions=False)
+    figures = totals.figures(layers.head_shards, over_all_processes=False)
+    if not figures:
+        raise ValueError("`dataset` has no text to read: it is empty, or every text is blank.")
+    return HeadProfile(
+        HeadScores(layer, head, *scores)
+        for layer in layers.numbered
+        for head, scores in enumerate(zip(*(figures[layer, name].tolist() for name in HeadScores._fields[2:])))
+    )
+
+
+def _texts(rows: Iterable[Any], column: str) -> Iterator[str]:
+    for number, row in enumerate(rows):
+        if isinstance(row, Mapping) and column not in row:
+            raise ValueError(f"`dataset` has no column {column!r}. Set `column` to one of {list(row)}.")
+        text = row[column] if isinstance(row, Mapping) else row
+        if text is not None and not isinstance(text, str):
+            raise TypeError(f"Row {number} of `dataset` holds a {type(text).__name__}, where a text should be.")
+        if text and not text.isspace():
+            yield text
+
+
+def _induction_targets(tokens: list[int]) -> list[int]:
+    """0 where the last two tokens have not occurred together before."""
+    followers: dict[tuple[int, int], int] = {}
+    targets = [0] * len(tokens)
+    for position, pair in enumerate(itertools.pairwise(tokens), start=1):
+        targets[position], followers[pair] = followers.get(pair, 0), position + 1
+    return targets
+
+
+def _measure(totals: HeadTotals, real: Tensor, targets: Tensor, layer: int, attention: AttentionMap) -> None:
+    real, targets = real.to(attention.device), targets.to(attention.device)
+    position = torch.arange(real.shape[1], device=attention.device)
+    # Two broadcast vectors on a lazy map, so that the distances are never N x N either.
+    distance = (attention.float() * position[:, None] - attention.float() * position).abs().sum(-1)
+    for name, values in {**row_figures(attention, real), "mean_distance": distance}.items():
+        totals.add(layer, name, values, real)
+    totals.add(layer, "previous_token", mass_at(attention, position[None] - 1), real & (position > 0))
+    totals.add(layer, "induction", mass_at(attention, targets), targets > 0)

@@ -1,0 +1,100 @@
+"""Per-head averages over the real rows of many batches and of every process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..attention import map_of
+from ..maps import readouts
+from ..maps.factors import Factors
+from ..maps.tensor import AttentionMap, unwrap
+
+
+def _factors(attention: AttentionMap) -> Factors:
+    node = unwrap(attention).node
+    assert isinstance(node, Factors), "only a layer's own map has a mask to read"
+    return node
+
+
+def real_rows(attention: AttentionMap) -> Tensor:
+    """[B,Q]. In self-attention a row is padding if it may not see its own key."""
+    logits = _factors(attention).logits
+    batch, _, queries, keys = logits.shape
+    real = torch.ones(batch, queries, dtype=torch.bool, device=attention.device)
+    bias = logits.bias
+    for part in (logits.mask.key_valid, logits.mask.allowed, bias):
+        if part is not None:
+            own = part.expand(batch, -1, queries, keys).diagonal(0, 2, 3)
+            real &= (own > torch.finfo(own.dtype).min / 2 if part is bias else own).any(1)
+    return real
+
+
+def first_tokens(attention: AttentionMap, real: Tensor) -> Tensor:
+    """[B,Q]. Where each row's own sequence starts, past any padding and within a packed row."""
+    position = torch.arange(real.shape[1], device=real.device)
+    starts = real & (real.cumsum(1) == 1)
+    if (start := _factors(attention).logits.mask.start) is not None:
+        starts = starts | (real & (start[:, 0, :, 0] == position))
+    return (starts * position).cummax(1).values
+
+
+def mass_at(attention: AttentionMap, keys: Tensor) -> Tensor:
+    """Each row's probability at its own one of `keys` [B,Q]. [B,H,Q]. The kernel skips all other keys."""
+    factors = _factors(attention)
+    logits, start = factors.logits, keys.int()[:, None, :, None]
+    end = start + 1
+    if logits.mask.start is not None and logits.mask.end is not None:
+        start, end = torch.maximum(start, logits.mask.start), torch.minimum(end, logits.mask.end)
+    narrowed = logits._replace(mask=logits.mask._replace(start=start, end=end))
+    return map_of(Factors(narrowed, factors.normalizer, torch.float32, factors.backend)).sum(-1)
+
+
+def row_figures(attention: AttentionMap, real: Tensor) -> dict[str, Tensor]:
+    return {
+        "entropy": readouts.entropy(attention),
+        "sink_mass": readouts.sink_mass(attention).clamp(min=0),
+        "first_token_mass": mass_at(attention, first_tokens(attention, real)),
+    }
+
+
+class HeadTotals:
+    """For each layer and figure, a mean over rows for each head, or a maximum if the figure's name begins with max."""
+
+    def __init__(self) -> None:
+        self._totals: dict[tuple[int, str], tuple[Tensor, Tensor]] = {}
+
+    def add(self, layer: int, name: str, values: Tensor, rows: Tensor) -> None:
+        """`values` is [B,H,Q], and `rows` [B,Q] marks those that count."""
+        if name.startswith("max"):
+            total = values.masked_fill(~rows[:, None], -torch.inf).amax((0, 2))
+        else:
+            total = values.masked_fill(~rows[:, None], 0).sum((0, 2))
+        self._merge((layer, name), total, rows.sum())
+
+    def _merge(self, key: tuple[int, str], total: Tensor, count: Tensor) -> None:
+        if key in self._totals:
+            earlier, earlier_count = self._totals[key]
+            total = torch.maximum(earlier, total) if key[1].startswith("max") else earlier + total
+            count = earlier_count + count
+        self._totals[key] = total, count
+
+    def figures(self, shards: int, over_all_processes: bool) -> dict[tuple[int, str], Tensor]:
+        """A tensor [H] for each layer and name. Each of `shards` consecutive processes has its own heads."""
+        own = {key: (total.cpu(), count.cpu()) for key, (total, count) in self._totals.items()}
+        everyone: list[Any] = [own]
+        if dist.is_available() and dist.is_initialized() and (over_all_processes or shards > 1):
+            everyone = [None] * dist.get_world_size()
+            dist.all_gather_object(everyone, own)
+        merged = [HeadTotals() for _ in range(shards)]
+        for rank, totals in enumerate(everyone):
+            for key, (total, count) in totals.items():
+                merged[rank % shards]._merge(key, total, count)
+        return {key: torch.cat([shard._finished(key) for shard in merged]) for key in merged[0]._totals}
+
+    def _finished(self, key: tuple[int, str]) -> Tensor:
+        total, count = self._totals[key]
+        return total if key[1].startswith("max") else total / count
