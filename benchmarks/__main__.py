@@ -2,14 +2,26 @@ import argparse
 
 import transformers
 
-from . import kernel, model, readouts
+from . import kernel, model, readouts, training
 from .timing import machine
 
-_ALL = (model.prefill, model.short, kernel.forward, kernel.backward, kernel.decoding, kernel.skipping, readouts.readouts)
+_ALL = (
+    model.prefill,
+    model.short,
+    training.callback,
+    kernel.forward,
+    kernel.backward,
+    kernel.decoding,
+    kernel.skipping,
+    readouts.readouts,
+)
 SECTIONS = {each.__name__: each for each in _ALL}
 
+
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Prints the tables of docs/performance.md.")
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks", description="Prints the tables of docs/performance.md."
+    )
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; by default all")
     chosen = parser.parse_args().sections or list(SECTIONS)
     if unknown := set(chosen) - set(SECTIONS):

@@ -53,7 +53,9 @@ def backward() -> None:
 def decoding_row(keys: int, dtype: torch.dtype) -> list[str]:
     q, k, v = factors((32, 8, 128), 1, keys, dtype)
     words = [tensor.view(torch.float32) for tensor in (k, v)]
-    times = race({"ours": lambda: ours(q, k, v), "sdpa": lambda: sdpa(q, k, v), "read": lambda: [w.sum() for w in words]})
+    times = race(
+        {"ours": lambda: ours(q, k, v), "sdpa": lambda: sdpa(q, k, v), "read": lambda: [w.sum() for w in words]}
+    )
     ratios = times["sdpa"] / times["ours"], times["ours"] / times["read"]
     return [f"{keys:,}", str(dtype).removeprefix("torch."), *(f"{ratio:.2f}" for ratio in ratios)]
 

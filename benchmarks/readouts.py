@@ -79,6 +79,8 @@ def readouts() -> None:
             },
             seconds=1,
         )
-        rows.append([f"last {count} of the rows", f"{few['ours'] / times['forward']:.3f}", f"{few['torch'] / few['ours']:.2f}"])
+        rows.append(
+            [f"last {count} of the rows", f"{few['ours'] / times['forward']:.3f}", f"{few['torch'] / few['ours']:.2f}"]
+        )
     header = ("readout", "time / a forward pass", "speed / torch's")
     table(f"Readouts of one SmolLM2 layer at {TOKENS:,} tokens", header, rows)

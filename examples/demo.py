@@ -53,5 +53,6 @@ print(f"\nWhere its {len(heads)} copying heads looked, among {len(sentences)} se
 for share, index in zip(*mass.topk(3)):
     print(f"  {share:4.0%}  token {spans[index][0]:>5,}  {sentences[index][0][:140].strip()}")
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-print(f"\nAll {attentions.shape[1]} heads' attention, on the {attentions.backend} kernel: {seconds:.0f} s, {peak / 2**30:.1f} GiB at peak.")
+print(f"\nAll {attentions.shape[1]} heads' attention, on the {attentions.backend} kernel:", end=" ")
+print(f"{seconds:.0f} s, {peak / 2**30:.1f} GiB at peak.")
 print(f"Eager attention would need {attentions.numel() * 4 / 2**30:.1f} GiB for the weights alone.")

@@ -91,7 +91,8 @@ def with_dense_mask(logits: Logits, name: str, mask: Tensor) -> Logits:
         mask = unexpand(mask)
     if mask.dtype == torch.bool:
         is_padding = mask.shape[1] == mask.shape[2] == 1
-        return logits._replace(mask=logits.mask._replace(**{"key_valid" if is_padding else "allowed": mask}))
+        masked = logits.mask._replace(key_valid=mask) if is_padding else logits.mask._replace(allowed=mask)
+        return logits._replace(mask=masked)
     if mask.dtype == torch.float64 != logits.q.dtype:
         mask = mask.float()
     if logits.bias is not None:
@@ -121,7 +122,7 @@ def _borrowing_map(logits: Logits, attended: Attended, backend: str | None) -> A
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and -math.inf < value < math.inf
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and -math.inf < float(value) < math.inf
 
 
 def _check_options(causal: Any, scale: Any, window: Any, softcap: Any, dropout: Any) -> None:
@@ -129,7 +130,7 @@ def _check_options(causal: Any, scale: Any, window: Any, softcap: Any, dropout: 
         raise TypeError(f"`causal` must be True or False, not {causal!r}.")
     if scale is not None and not _is_number(scale):
         raise ValueError(f"`scale` must be a finite number or None, not {scale!r}.")
-    if window is not None and not (_is_number(window) and isinstance(window, numbers.Integral) and window >= 1):
+    if window is not None and not (_is_number(window) and isinstance(window, numbers.Integral) and int(window) >= 1):
         raise ValueError(f"`window` counts the keys seen, so it must be an integer of 1 or more, not {window!r}.")
     if softcap is not None and not (_is_number(softcap) and softcap > 0):
         raise ValueError(f"`softcap` must be a positive number or None, not {softcap!r}.")

@@ -170,7 +170,7 @@ def _attend_op(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     f"{_ARGUMENTS}) -> Tensor[]",
 )
 def _attend_backward_op(*arguments: Any) -> list[Tensor]:
-    return _backward(*arguments, _NO_RULE)  # type: ignore[call-arg]
+    return _backward(*arguments, _NO_RULE)
 
 
 @_attend_op.register_fake
@@ -184,7 +184,10 @@ def _attend_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor,
 def _gradient_shapes(*arguments: Any) -> list[Tensor]:
     with_bias, q, k, v, bias, sinks = arguments[5:11]
     others = (k, v, bias if with_bias else None, sinks)
-    return [empty_output(q, q.shape[3]).to(q.dtype), *(q.new_empty(0) if t is None else t.new_empty(t.shape) for t in others)]
+    return [
+        empty_output(q, q.shape[3]).to(q.dtype),
+        *(q.new_empty(0) if t is None else t.new_empty(t.shape) for t in others),
+    ]
 
 
 _attend_op.register_autograd(

@@ -18,7 +18,9 @@ def require_matplotlib() -> None:
         raise ImportError("Figures need matplotlib: pip install matplotlib")
 
 
-def heat_maps(panels: Mapping[str, Tensor], title: str, axes: tuple[str, str] = ("query", "key"), columns: int = 6) -> Figure:
+def heat_maps(
+    panels: Mapping[str, Tensor], title: str, axes: tuple[str, str] = ("query", "key"), columns: int = 6
+) -> Figure:
     """One matrix a panel, each with a scale of its own. `axes` names the rows and the columns."""
     require_matplotlib()
     from matplotlib.figure import Figure

@@ -168,5 +168,17 @@ def test_a_second_derivative_is_refused():
 
 def test_the_operator_is_fit_to_compile():
     q, k, v, sinks, bias, *_ = converted(Problem(sinks=True, mask="bias").inputs(), requires_grad=True).values()
-    arguments = (q, k, v, bias, sinks.detach().view(1, 4, 1, 1).requires_grad_(), *[None] * 5, 0.25, None, 0.0, None, True)
+    arguments = (
+        q,
+        k,
+        v,
+        bias,
+        sinks.detach().view(1, 4, 1, 1).requires_grad_(),
+        *[None] * 5,
+        0.25,
+        None,
+        0.0,
+        None,
+        True,
+    )
     assert set(torch.library.opcheck(torch.ops.hf_attn_scores.attend.default, arguments).values()) == {"SUCCESS"}

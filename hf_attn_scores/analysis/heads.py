@@ -101,7 +101,9 @@ def profile_heads(
                 for each in (list, lambda tokens: [True] * len(tokens), _induction_targets)
             )
             measure = functools.partial(_measure, totals, real.bool(), targets)
-            with listening({layers.modules[path]: functools.partial(measure, n) for n, path in layers.numbered.items()}):
+            with listening(
+                {layers.modules[path]: functools.partial(measure, n) for n, path in layers.numbered.items()}
+            ):
                 inner.base_model(input_ids=ids.long(), attention_mask=real.long(), output_attentions=False)
     figures = totals.figures(layers.head_shards, over_all_processes=False)
     if not figures:

@@ -55,7 +55,9 @@ class AttentionStatsCallback(TrainerCallback):
                 raise TypeError(f"`{name}` must be a number or None, not {limit!r}.")
         if probe is not None:
             if not isinstance(probe, Mapping) or not any(isinstance(value, Tensor) for value in probe.values()):
-                raise TypeError('`probe` must be a batch of model inputs, such as tokenizer(text, return_tensors="pt").')
+                raise TypeError(
+                    '`probe` must be a batch of model inputs, such as tokenizer(text, return_tensors="pt").'
+                )
             require_matplotlib()
         self._per_head, self._probe, self._min_entropy, self._max_logit = per_head, probe, min_entropy, max_logit
         self._watching = contextlib.ExitStack()
@@ -112,8 +114,8 @@ class AttentionStatsCallback(TrainerCallback):
         def measure(layer: int, attention: AttentionMap) -> None:
             attention = attention.detach()  # type: ignore[assignment]
             real = real_rows(attention)
-            if unpadded.get("rows") is not None:
-                real &= unpadded["rows"].to(real.device)
+            if (labelled := unpadded.get("rows")) is not None:
+                real &= labelled.to(real.device)
             for name, values in {**row_figures(attention, real), "max_logit": readouts.max_logit(attention)}.items():
                 totals.add(layer, name, values, real)
             if pictures is not None:
@@ -125,7 +127,9 @@ class AttentionStatsCallback(TrainerCallback):
             model = transformers_model(self._model)
             if model is not None and model.config.is_encoder_decoder:  # only the labels show a decoder's padding
                 stack.enter_context(self._model.register_forward_pre_hook(note_labels, with_kwargs=True))
-            stack.enter_context(listening({module: functools.partial(measure, n) for module, n in self._layers.items()}))
+            stack.enter_context(
+                listening({module: functools.partial(measure, n) for module, n in self._layers.items()})
+            )
             yield totals
 
     def _as_logs(self, figures: Figures, prefix: str) -> dict[str, float]:
@@ -157,7 +161,9 @@ class AttentionStatsCallback(TrainerCallback):
         with torch.no_grad(), evaluating(self._model), self._measuring(pictures) as totals:
             self._model(**inputs)
         if state.is_world_process_zero:
-            figure = heat_maps({f"layer {layer}": each for layer, each in pictures.items()}, f"step {state.global_step}")
+            figure = heat_maps(
+                {f"layer {layer}": each for layer, each in pictures.items()}, f"step {state.global_step}"
+            )
             folder = Path(args.output_dir) / "attention"
             folder.mkdir(parents=True, exist_ok=True)
             figure.savefig(folder / f"step-{state.global_step}.png")

@@ -13,6 +13,7 @@ import transformers
 from torch import nn
 
 NAME = "flash_scores"
+_PAGED_NAME = f"paged|{NAME}"  # what continuous batching asks for in older releases
 TESTED_VERSIONS = "5.17.0 to 5.27.1"
 
 Function = Callable[..., Any]
@@ -75,7 +76,7 @@ def _is_flash_attention(
     original: Function, config: Any = None, requested_attention_implementation: Any = None, *args: Any, **kwargs: Any
 ) -> bool:
     name = requested_attention_implementation if config is None else config._attn_implementation
-    return name != NAME and original(config, requested_attention_implementation, *args, **kwargs)
+    return name not in (NAME, _PAGED_NAME) and original(config, requested_attention_implementation, *args, **kwargs)
 
 
 def _set_output_attentions(original: Function, config: Any, value: bool) -> None:
@@ -101,6 +102,8 @@ def intercept_choice(choose: Callable[[Any], str]) -> None:
     """`choose(model)` runs whenever a model is given our name, and returns the implementation that it gets."""
 
     def replacement(original: Function, model: Any, requested_attention: Any, *args: Any, **kwargs: Any) -> str:
+        if requested_attention == _PAGED_NAME:
+            raise ValueError(f"{NAME} is not supported for continuous batching. Use generate on a padded batch.")
         return original(model, choose(model) if requested_attention == NAME else requested_attention, *args, **kwargs)
 
     _redirect(find("modeling_utils", "PreTrainedModel.get_correct_attn_implementation"), replacement)

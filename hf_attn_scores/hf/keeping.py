@@ -65,7 +65,9 @@ def _copy_once(tensor: Tensor) -> Tensor:
     copy = _mask_copies.get(key)
     if copy is not None and copy.is_inference() == torch.is_inference_mode_enabled():
         copied_from = copy.grad_fn and copy.grad_fn.next_functions[0][0]
-        same_history = copied_from is source and copy.requires_grad == (tensor.requires_grad and torch.is_grad_enabled())
+        same_history = copied_from is source and copy.requires_grad == (
+            tensor.requires_grad and torch.is_grad_enabled()
+        )
         if same_history and torch.equal(copy, tensor):
             return copy
     copy = _mask_copies[key] = _compact_copy(tensor)

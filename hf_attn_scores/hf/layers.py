@@ -67,7 +67,9 @@ class AttentionLayers:
     def path_of(self, layer: Any) -> str:
         if isinstance(layer, str):
             if layer not in self.modules:
-                raise KeyError(f"{self._model_name} has no attention at {layer!r}. One path is {next(iter(self.modules))!r}.")
+                raise KeyError(
+                    f"{self._model_name} has no attention at {layer!r}. One path is {next(iter(self.modules))!r}."
+                )
             return layer
         return layer_path(self.numbered, layer)
 

@@ -1,4 +1,4 @@
-"""The mask function that Transformers calls once a forward pass, and the tensor that carries its result to each layer."""
+"""The mask function that Transformers calls once a forward pass, and the tensor that carries its result."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class CompactMask(Tensor):
         self.start, self.end, self.key_valid, self.allowed, self.rule = start, end, key_valid, allowed, rule
         self.values, self.slice_of = None, None
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"CompactMask(shape={list(self.shape)}, dtype={self.dtype})"
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
@@ -132,7 +132,7 @@ class CompactMask(Tensor):
         return self._like(mask, self.shape, dtype or self.dtype)
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0]
         if (result := function.decompose(*args, **kwargs)) is not NotImplemented:  # inference mode skips this step
             return result
@@ -147,7 +147,9 @@ class CompactMask(Tensor):
         aliases = function._schema.arguments[0].alias_info
         is_traced = isinstance(first, CompactMask) and type(first.start) is not Tensor
         if is_traced and aliases is not None and aliases.is_write:
-            raise NotImplementedError("This model writes to its mask, which flash_scores allows only without compiling.")
+            raise NotImplementedError(
+                "This model writes to its mask, which flash_scores allows only without compiling."
+            )
 
         def dense(mask: CompactMask) -> Tensor:
             return mask._dense(keep=aliases is not None and mask is first and not is_traced)

@@ -31,7 +31,9 @@ def register() -> None:
 
 def _implementation_for(model: PreTrainedModel) -> str:
     name = type(model).__name__
-    classes = [base for base in type(model).__mro__ if issubclass(base, PreTrainedModel) and base is not PreTrainedModel]
+    classes = [
+        base for base in type(model).__mro__ if issubclass(base, PreTrainedModel) and base is not PreTrainedModel
+    ]
     files = [sys.modules[base.__module__] for base in classes if base.__module__ in sys.modules]
     if not any(map(compat.file_routes_attention, files)) and any(map(_defines_attention, files)):
         warn(
@@ -43,7 +45,7 @@ def _implementation_for(model: PreTrainedModel) -> str:
         if compat.NAME not in table:
             table[compat.NAME] = table["eager"]
             warn(
-                f"{name} computes some attention ({table['eager'].__name__}) in its own code, not through Transformers' "
+                f"{name} computes some attention ({table['eager'].__name__}) in its own code, not through "
                 "AttentionInterface. Those layers gain nothing from flash_scores: they run as eager, in N x N memory."
             )
     if model.config.model_type == "whisper":
@@ -56,7 +58,9 @@ def _join_batches(original: compat.Function, tensor1: Tensor, tensor2: Tensor, p
     if not all(isinstance(each, AttentionMap) and each.dim() == 4 for each in (tensor1, tensor2)):
         return original(tensor1, tensor2, padding_index)
     queries, keys = map(max, tensor1.shape[2:], tensor2.shape[2:])
-    padded = (F.pad(a, (0, keys - a.shape[3], 0, queries - a.shape[2]), value=padding_index) for a in (tensor1, tensor2))
+    padded = (
+        F.pad(a, (0, keys - a.shape[3], 0, queries - a.shape[2]), value=padding_index) for a in (tensor1, tensor2)
+    )
     return torch.cat(tuple(padded))
 
 

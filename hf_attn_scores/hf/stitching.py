@@ -88,7 +88,9 @@ def _stitch_layer(steps: Sequence[Tensor], ends: list[int], beams: np.ndarray | 
             node = _follow_beams(node, beams[:, number], heads)
         planes, rows, keys = node.shape
         # A sliding cache holds the latest keys, oldest first.
-        before, after = ([nodes.zeros((planes, rows, width), node)] if width else [] for width in (end - keys, total - end))
+        before, after = (
+            [nodes.zeros((planes, rows, width), node)] if width else [] for width in (end - keys, total - end)
+        )
         parts.append(nodes.concat([*before, node, *after], COLUMNS))
     node = nodes.concat(parts, ROWS)
     lazy = Lazy.of_planes(node, (node.shape[PLANES] // heads, heads))

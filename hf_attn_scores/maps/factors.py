@@ -125,7 +125,12 @@ class Factors(Node):
 
     def block_in_one_call(self, cells: Cells) -> Tensor | None:
         """The final values, if a kernel can write them with no working memory and no copy."""
-        if self.requires_grad or self.dtype != torch.float32 or 0 in cells.shape or not isinstance(cells.columns, range):
+        if (
+            self.requires_grad
+            or self.dtype != torch.float32
+            or 0 in cells.shape
+            or not isinstance(cells.columns, range)
+        ):
             return None
         piece, *others = itertools.islice(self.pieces(cells), 2)
         if others or piece.backend is backends.REFERENCE or piece.logits.mask.rule is not None:
@@ -168,6 +173,8 @@ def _head_runs(planes: Index, heads: int, group: int) -> Iterator[tuple[slice, s
                 yield slice(batch, batch + count // heads), ALL
             else:
                 count = min(last - first, heads - head)
-                count = count // group * group if head % group == 0 and count >= group else min(count, group - head % group)
+                count = (
+                    count // group * group if head % group == 0 and count >= group else min(count, group - head % group)
+                )
                 yield slice(batch, batch + 1), slice(head, head + count)
             first += count

@@ -129,4 +129,6 @@ def over_spans(spans: list[tuple[int, int]], take_max: bool) -> Readout:
         bounds = torch.tensor(spans, dtype=torch.int32, device=piece.logits.q.device)
         return (backend.spans(piece.logits, piece.normalizer, bounds, take_max),)
 
-    return of_rows(formula, row_kernel=_fused(call) if 0 < len(spans) <= _MAX_FUSED_SPANS else None, linear=not take_max)
+    return of_rows(
+        formula, row_kernel=_fused(call) if 0 < len(spans) <= _MAX_FUSED_SPANS else None, linear=not take_max
+    )

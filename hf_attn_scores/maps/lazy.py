@@ -27,7 +27,7 @@ class NeedsDenseError(Exception):
 
 
 def handles(*functions: str | Callable[..., Any]) -> Callable[[Handler], Handler]:
-    """Registers ``handler(function, *args, **kwargs)``, with maps as `Lazy`. A name means the method and the function."""
+    """Registers ``handler(function, *args, **kwargs)``, with maps as `Lazy`. A name is a method and a function."""
 
     def register(handler: Handler) -> Handler:
         for function in functions:
@@ -60,7 +60,7 @@ class Lazy:
             compact = compact.clone(memory_format=torch.contiguous_format)
         values = compact.reshape(math.prod(compact.shape[:-2]), *compact.shape[-2:])
         node = nodes.Dense(values, (len(values), tensor.shape[axes[0]], tensor.shape[axes[1]]))
-        ids = np.arange(len(values)).reshape(compact.shape[:-2] + (1, 1))
+        ids = np.arange(len(values)).reshape(*compact.shape[:-2], 1, 1)
         ids = np.broadcast_to(np.moveaxis(ids, (-2, -1), axes), _flattened(tensor.shape, axes))
         return Lazy(node, (), axes).rearranged(ids, axes)
 
@@ -145,8 +145,13 @@ class Lazy:
     def dense(self, cause: str | None = None) -> Tensor:
         dtype = self.node.dtype
         check_fits(self.shape, dtype, self.node.device, cause)
-        source, cells = (self.node.children[0], self.node.cells) if isinstance(self.node, nodes.View) else (self.node, None)
-        if isinstance(source, Factors) and (block := source.block_in_one_call(cells or Cells.all(source.shape))) is not None:
+        source, cells = (
+            (self.node.children[0], self.node.cells) if isinstance(self.node, nodes.View) else (self.node, None)
+        )
+        if (
+            isinstance(source, Factors)
+            and (block := source.block_in_one_call(cells or Cells.all(source.shape))) is not None
+        ):
             return self._shaped(block)
         # A block of plain values is a view of them, which the caller must not be able to write through.
         copy = any(isinstance(node, nodes.Dense) for node in nodes.walk(self.node))

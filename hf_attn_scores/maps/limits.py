@@ -42,7 +42,9 @@ def _free_in_container() -> float:
         try:
             limit, used = int((root / limit_file).read_text()), int((root / usage_file).read_text())
             # Usage counts the page cache, which the kernel gives back on demand.
-            cache = re.findall(r"^(?:in)?active_file (\d+)", (root / limit_file).with_name("memory.stat").read_text(), re.M)
+            cache = re.findall(
+                r"^(?:in)?active_file (\d+)", (root / limit_file).with_name("memory.stat").read_text(), re.M
+            )
         except (OSError, ValueError):  # no such hierarchy, or a limit of "max"
             continue
         return limit - used + sum(map(int, cache))
@@ -59,7 +61,7 @@ def _free_memory(device: torch.device) -> float:
 def check_fits(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device, cause: str | None = None, extra_bytes: int = 0
 ) -> None:
-    """Raises if a dense tensor is over the limit. If the user did not ask for it, `cause` did, and a large one warns."""
+    """Raises if a dense tensor is over the limit. A large one warns if `cause`, not the user, asked for it."""
     size = math.prod(shape) * dtype.itemsize + extra_bytes
     limit = _configured_limit()
     if size <= min(QUIET_BYTES, math.inf if limit is None else limit):

@@ -1,4 +1,4 @@
-"""The nodes of a lazy expression. Each is a stack of matrices, [planes, rows, columns], that can make any block of itself.
+"""The nodes of a lazy expression. Each is [planes, rows, columns], and can make any block of itself.
 
 A node's `dtype` is what its values are rounded to when they leave. Blocks of half precision are carried in fp32.
 """
@@ -201,7 +201,7 @@ class Reduced(Branch):
 
 def view(node: Node, cells: Cells) -> Node:
     if isinstance(node, View):
-        node, cells = node.children[0], cells.within(node.cells)
+        cells, node = cells.within(node.cells), node.children[0]
     whole = cells.shape == node.shape and all(isinstance(index, range) for index in cells)
     return node if whole else View([node], cells)
 

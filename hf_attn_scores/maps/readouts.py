@@ -26,7 +26,9 @@ from .tensor import AttentionMap, unwrap
 def as_lazy(attention: Any, name: str = "attention") -> Lazy:
     """With rows and columns on the last two axes. A plain tensor is borrowed."""
     if not isinstance(attention, Tensor):
-        advice = "Call the model with output_attentions=True." if attention is None else "Pass one layer: attentions[i]."
+        advice = (
+            "Call the model with output_attentions=True." if attention is None else "Pass one layer: attentions[i]."
+        )
         raise TypeError(f"`{name}` must be an attention map or a tensor, not {type(attention).__name__}. {advice}")
     if not attention.is_floating_point() or attention.dim() < 2:
         raise ValueError(f"`{name}` must hold probabilities [..., queries, keys], but it is {describe(attention)}.")

@@ -95,7 +95,8 @@ def _fuse_sum(node: Reduced, cells: Cells, flipped: bool, readout: Readout, oper
 
 
 def _stream(node: Node, cells: Cells, readout: Readout, operand: Tensor | None) -> Results:
-    reader, results = Reader(node), []
+    reader = Reader(node)
+    results: list[Tensor] = []
     for place, block in cells.row_blocks():
         parts = readout.formula(reader(block), None if operand is None else operand[place[0]])
         if block.shape == cells.shape:
@@ -125,7 +126,7 @@ class _Recomputed(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError(
-                'Attention maps have no second derivative (create_graph=True). Use attn_implementation="eager" for that.'
+                'Attention maps have no second derivative (create_graph=True). Use attn_implementation="eager".'
             )
         # The logsumexp descends from q and k. Cutting each loose keeps that path from being counted twice.
         leaves = {id(tensor): tensor.detach().requires_grad_() for tensor in ctx.tensors}

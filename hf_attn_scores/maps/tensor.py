@@ -36,7 +36,8 @@ _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _PYTHON_FLOAT_BYTES = 32  # the object and the list's pointer to it
 _NO_GRADIENT = (
     "No gradient flows through an attention map itself: it is rebuilt from queries and keys, and the model's output "
-    'never used it. A loss on the map does train the model. For gradients with respect to it, use attn_implementation="eager".'
+    "never used it. A loss on the map does train the model. For gradients with respect to it, use "
+    'attn_implementation="eager".'
 )
 _NO_MEMORY = "An attention map has no memory of its own to point to. Call a.dense(), on a slice if it is large."
 _REFUSED: dict[Function, str] = {
@@ -69,7 +70,7 @@ class AttentionMap(Tensor):
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(self)))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         summary = f"AttentionMap(shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
         return summary if self.numel() > 1000 else f"{summary}\n{self.detach().dense()}"  # type: ignore[attr-defined]
 
@@ -95,7 +96,7 @@ class AttentionMap(Tensor):
         return _call(function, handler, name, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Only a net for calls that skip `__torch_function__`, such as those that autograd itself makes."""
         aten, kwargs = torch.ops.aten, kwargs or {}
         if function in (aten.clone.default, aten.detach.default, aten.alias.default) or (

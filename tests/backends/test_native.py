@@ -123,6 +123,10 @@ def test_the_property_suite_passes_under_address_sanitizer(tmp_path):
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0", "HF_ATTN_SCORES_KERNEL_DIR": folder}
+    environment = {
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "HF_ATTN_SCORES_KERNEL_DIR": folder,
+    }
     suite = ["tests/backends/test_properties.py", "tests/test_attention.py", "-k", "not reference and not compile"]
     subprocess.run([sys.executable, "-m", "pytest", "-qx", *suite], cwd=ROOT, env=os.environ | environment, check=True)

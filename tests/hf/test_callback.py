@@ -116,7 +116,10 @@ def test_a_probe_gives_figures_and_heat_maps(tmp_path, monkeypatch):
     eager.load_state_dict(model.state_dict())
     assert logged(trainer, "attention/probe/")[2] == from_eager(eager, sequences(3), "attention/probe/")
     assert (tmp_path / "attention/step-2.png").read_bytes().startswith(b"\x89PNG")
-    assert [image.step for image in EventAccumulator(str(tmp_path / "events")).Reload().Images("attention/probe")] == [1, 2]
+    assert [image.step for image in EventAccumulator(str(tmp_path / "events")).Reload().Images("attention/probe")] == [
+        1,
+        2,
+    ]
 
 
 def test_a_collapsed_head_is_warned_of_once(tmp_path):

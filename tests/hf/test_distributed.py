@@ -33,9 +33,13 @@ def data_parallel(folder, processes):
 
 def loss_on_maps(folder, processes):
     """Every sequence has one length, so that a mean over processes is the mean over the batch."""
-    rows = [{"input_ids": ids} for ids in torch.randint(2, 64, (4, 9), generator=torch.Generator().manual_seed(0)).tolist()]
+    rows = [
+        {"input_ids": ids} for ids in torch.randint(2, 64, (4, 9), generator=torch.Generator().manual_seed(0)).tolist()
+    ]
     options = {"optim": "sgd", "learning_rate": 0.1, "average_tokens_across_devices": False}
-    return train(folder, 4 // processes, rows=rows, trainer_class=AttentionTrainer, ddp_find_unused_parameters=True, **options)
+    return train(
+        folder, 4 // processes, rows=rows, trainer_class=AttentionTrainer, ddp_find_unused_parameters=True, **options
+    )
 
 
 def fully_sharded(folder, processes):
@@ -86,9 +90,21 @@ JOBS = [data_parallel, loss_on_maps, fully_sharded, tensor_parallel, tensor_para
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     small("gpt_oss").save_pretrained(folder / "model")
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    subprocess.run([*launch, "-m", __name__, folder], cwd=Path(__file__).parents[2], env=environment, check=True, timeout=300)
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    environment = os.environ | {
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    }
+    subprocess.run(
+        [*launch, "-m", __name__, folder], cwd=Path(__file__).parents[2], env=environment, check=True, timeout=300
+    )
     return folder
 
 

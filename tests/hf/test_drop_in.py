@@ -165,7 +165,9 @@ def test_a_forked_data_loader_worker_runs_the_model_and_sends_maps_back():
         with torch.no_grad():
             return model(**inputs, output_attentions=True).attentions
 
-    loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=attentions, multiprocessing_context="fork", timeout=60)
+    loader = torch.utils.data.DataLoader(
+        [0], num_workers=1, collate_fn=attentions, multiprocessing_context="fork", timeout=60
+    )
     assert_same_maps(next(iter(loader)), eager(**inputs, output_attentions=True).attentions)
 
 

@@ -87,7 +87,12 @@ def test_a_prompt_given_as_embeddings():
 @pytest.mark.parametrize("implementation", ["flash_scores", "eager"])
 @pytest.mark.parametrize(
     ("way", "reason"),
-    [("chunks", "prefill_chunk_size"), ("cache", "cache that was passed in"), ("assistant", "assisted"), ("none", "no attentions")],
+    [
+        ("chunks", "prefill_chunk_size"),
+        ("cache", "cache that was passed in"),
+        ("assistant", "assisted"),
+        ("none", "no attentions"),
+    ],
 )
 def test_stitch_says_why_when_rows_are_missing_or_garbled(implementation, way, reason):
     model, inputs = small("llama", implementation), {"input_ids": batch()["input_ids"][1:]}

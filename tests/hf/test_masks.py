@@ -63,7 +63,9 @@ def test_attention_under_a_mask_function_is_that_under_eager_s_mask(small_blocks
     assert_close(out.transpose(1, 2), expected_out)
     assert_close(a[..., 1:], p[..., 1:])
     assert_close(hfa.entropy(a), oracle.entropy(p))
-    gradients = (torch.autograd.grad(o.square().sum() + w.square().sum(), (q, k, v)) for o, w in ((out, a), (expected_out, p)))
+    gradients = (
+        torch.autograd.grad(o.square().sum() + w.square().sum(), (q, k, v)) for o, w in ((out, a), (expected_out, p))
+    )
     for actual, expected in zip(*gradients):
         assert_close(actual, expected, 1e-4)
 
@@ -111,7 +113,9 @@ def test_a_model_may_do_to_the_mask_what_it_does_to_eager_s(mode, statement, sta
         ours, eager = (names["m"] for names in results)
         assert torch.equal(ours, eager)
         q, k = (torch.randn(len(eager), 2, length, 8) for length in eager.shape[2:])
-        assert_close(flash_scores_attention(torch.nn.Module(), q, k, k, ours)[1], oracle.attention(q, k, k, mask=eager)[1])
+        assert_close(
+            flash_scores_attention(torch.nn.Module(), q, k, k, ours)[1], oracle.attention(q, k, k, mask=eager)[1]
+        )
         assert (type(ours) is not torch.Tensor and isinstance(unpack(ours), tuple)) == stays_compact
 
 

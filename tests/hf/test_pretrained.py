@@ -29,10 +29,10 @@ def tokenize(name, texts, side="right"):
     return tokenizer(texts, padding=True, return_tensors="pt")
 
 
-def assert_same_outputs(ours, eager, real):
-    # Logits reach 100 and more, so their tolerance is relative to the largest.
-    scale = eager.logits[real.bool()].abs().max().clamp(min=1)
-    assert_close(ours.logits[real.bool()] / scale, eager.logits[real.bool()] / scale, 1e-4)
+def assert_same_outputs(ours, eager, real, unit=1):
+    ours, eager = ours.logits[real.bool()], eager.logits[real.bool()]
+    assert_close(ours.softmax(-1), eager.softmax(-1), 1e-4)
+    assert_close(ours / unit, eager / unit, 1e-4)
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +46,8 @@ def test_decoders(name):
     models = load(name)
     for inputs in (tokenize(name, TEXTS[:1]), tokenize(name, TEXTS), tokenize(name, TEXTS, "left")):
         ours, eager = (model(**inputs, output_attentions=True) for model in models)
-        assert_same_outputs(ours, eager, inputs["attention_mask"])
+        # GPT-2's logits pass 300, where eager's own are 2e-3 from float64.
+        assert_same_outputs(ours, eager, inputs["attention_mask"], unit=1 if name == SMOLLM else 100)
         assert_same_maps(ours.attentions, eager.attentions, inputs["attention_mask"], 1e-4)
     ours, eager = (generate(model, inputs, 12) for model in models)
     assert torch.equal(ours.sequences, eager.sequences)

@@ -101,7 +101,9 @@ def test_lora():
     results, inputs = [], collate(sequences(4))
     for model in pair():
         torch.manual_seed(0)
-        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "k_proj"], init_lora_weights=False))
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(target_modules=["q_proj", "k_proj"], init_lora_weights=False)
+        )
         results.append(gradients(model, loss_with_attentions(model, inputs)))
     assert_same_gradients(*results)
 

@@ -9,7 +9,9 @@ from ..models import VOCABULARY
 
 def sequences(count=16):
     generator = torch.Generator().manual_seed(2)
-    return [{"input_ids": torch.randint(2, VOCABULARY, (6 + i % 7,), generator=generator).tolist()} for i in range(count)]
+    return [
+        {"input_ids": torch.randint(2, VOCABULARY, (6 + i % 7,), generator=generator).tolist()} for i in range(count)
+    ]
 
 
 def collate(rows, side="right"):
@@ -34,5 +36,7 @@ def trainer_for(model, folder, callbacks=(), collator=collate, trainer_class=Tra
 
 def logged(trainer, prefix="attention/"):
     """For each step that has any, its figures."""
-    entries = ((each["step"], {k: v for k, v in each.items() if k.startswith(prefix)}) for each in trainer.state.log_history)
+    entries = (
+        (each["step"], {k: v for k, v in each.items() if k.startswith(prefix)}) for each in trainer.state.log_history
+    )
     return {step: figures for step, figures in entries if figures}

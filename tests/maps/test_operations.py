@@ -24,24 +24,25 @@ a.to("cpu", torch.float32); a.type_as(rows); a.type(torch.float64); a.bool(); a 
 1 / (a + 1); a * plain; plain * a; a * plain[0, 0, 0]; a + a.flip(2); a - a.mean(1, keepdim=True); a * np.float32(2)
 a.clamp(min=0.1); a.clamp(max=plain); a.sqrt(); a.log(); torch.special.entr(a); torch.xlogy(a, a); a > 0.1; ~(a > 0.1)
 (a > 0.1) & (a < 0.5); torch.where(a > 0.1, a, 0.0); a.where(plain > 0, plain); a.masked_fill(plain > 0, -1); a.tril(-2)
-torch.triu(a, 3); torch.maximum(a, plain); torch.max(a, a * 2); F.relu(a - 0.1); torch.add(a, plain, alpha=2)
-a.mean(1); a.sum((0, 1)); torch.mean(a, axis=0); a.amax(1); a.max(1).values; a.min(dim=0)[0]; a.std(1); a.median(1)[0]
+torch.triu(a, 3); torch.maximum(a, plain); torch.max(a, a * 2); F.relu(a - 0.1); torch.add(a, plain, alpha=2); a.mean(1)
+a.sum((0, 1)); torch.mean(a, axis=0); a.amax(1); a.max(1).values; a.min(dim=0)[0]; a.std(1); a.median(1)[0]
 a.var(1, unbiased=False); a.logsumexp(1); a.prod(1); (a > 0.1).any(1); (a > 0.1).sum(1); a.norm(dim=1); a.argmax(1)
 a.sum(1, dtype=torch.float64); a[..., :20] + a[..., :20].mT; torch.mean(input=a, dim=1); a.diagonal(0, 0, 1)
 """
 PLAIN = """
-a[0, 1, 2]; a[..., -1]; a[:, :, 3, 4]; a[:, :, rows, rows]; a[0, :, 3, rows]; a[[0, 1], :, [3, 4]]; a[a > 0.4]; a[plain > 2]
-a.select(2, 3); a[:, :, :1].squeeze(2); a.unbind(2)[3]; a.diagonal(2, -2, -1); torch.diagonal(a, dim1=3, dim2=2)
-a[0, 0].diag(); a[0, 0].trace(); a.gather(-1, (plain[..., :3].abs() * 5).long()); (a > 0.4).nonzero(); torch.where(a > 0.4)
-a.sum(); a.sum(-1); a.sum(-2, keepdim=True); a.mean((1, 2)); a.mean(); a.amax((-1, -2)); a.amin(-1); a.max(); a.min()
-a.max(-1); a.max(dim=-2).values; a.argmax(-1); a.argmax(); a.topk(3); torch.topk(a, k=2, dim=-2).values; a.topk(0)
-a.topk(2, largest=False).values; a.kthvalue(28).values; a.median(-1).values; a.quantile(0.9, dim=-1); a.std(); a.var(-1)
-a.std((1, 2), keepdim=True); a.norm(); a.norm(p=1, dim=-2); torch.linalg.norm(a, dim=-1); a.logsumexp(-1); a.count_nonzero()
-(a > 0.1).sum(-1); (a > 2).any(); (a >= 0).all(-1); a.mean(1).sum(-2); a.mT.sum(-1); a.permute(2, 3, 0, 1).amax(0)
-a @ plain.mT; a @ plain[0, 0, 0]; plain[0, 0, :, 0] @ a; plain.mT @ a; torch.matmul(plain[..., :2].mT, a.mean(1, True))
-torch.bmm(a[0], plain[0].mT); a[0, 0].mv(plain[0, 0, 0]); a.flatten(); a.reshape(2, -1); a.cumsum(-1); a.softmax(-1)
-a.sort(-1).values; a @ a.mT; torch.einsum("bhqk,bhqk->bh", a, plain); F.avg_pool2d(a, 2); torch.zeros_like(a); a.new_ones(3)
-a.numpy(); np.asarray(a); np.array(a[0, 0], dtype=np.float64); a[0, 0, :2].tolist(); a[:1, :1, :1, :1].item(); plain.to(a)
+a[0, 1, 2]; a[..., -1]; a[:, :, 3, 4]; a[:, :, rows, rows]; a[0, :, 3, rows]; a[[0, 1], :, [3, 4]]; a[a > 0.4]
+a[plain > 2]; a.select(2, 3); a[:, :, :1].squeeze(2); a.unbind(2)[3]; a.diagonal(2, -2, -1)
+torch.diagonal(a, dim1=3, dim2=2); a[0, 0].diag(); a[0, 0].trace(); a.gather(-1, (plain[..., :3].abs() * 5).long())
+(a > 0.4).nonzero(); torch.where(a > 0.4); a.sum(); a.sum(-1); a.sum(-2, keepdim=True); a.mean((1, 2)); a.mean()
+a.amax((-1, -2)); a.amin(-1); a.max(); a.min(); a.max(-1); a.max(dim=-2).values; a.argmax(-1); a.argmax(); a.topk(3)
+torch.topk(a, k=2, dim=-2).values; a.topk(0); a.topk(2, largest=False).values; a.kthvalue(28).values
+a.median(-1).values; a.quantile(0.9, dim=-1); a.std(); a.var(-1); a.std((1, 2), keepdim=True); a.norm()
+a.norm(p=1, dim=-2); torch.linalg.norm(a, dim=-1); a.logsumexp(-1); a.count_nonzero(); (a > 0.1).sum(-1); (a > 2).any()
+(a >= 0).all(-1); a.mean(1).sum(-2); a.mT.sum(-1); a.permute(2, 3, 0, 1).amax(0); a @ plain.mT; a @ plain[0, 0, 0]
+plain[0, 0, :, 0] @ a; plain.mT @ a; torch.matmul(plain[..., :2].mT, a.mean(1, True)); torch.bmm(a[0], plain[0].mT)
+a[0, 0].mv(plain[0, 0, 0]); a.flatten(); a.reshape(2, -1); a.cumsum(-1); a.softmax(-1); a.sort(-1).values; a @ a.mT
+torch.einsum("bhqk,bhqk->bh", a, plain); F.avg_pool2d(a, 2); torch.zeros_like(a); a.new_ones(3); a.numpy()
+np.asarray(a); np.array(a[0, 0], dtype=np.float64); a[0, 0, :2].tolist(); a[:1, :1, :1, :1].item(); plain.to(a)
 float(a[:1, :1, -1:, :1]); torch.allclose(a, a + 1e-9); torch.equal(a, plain); a.size(-1); len(a); a.ndim; a.numel()
 plain.clone().copy_(a); plain.clone().add_(a); torch.add(a, 1, out=plain.clone()); plain[a > 0.4]; a.is_cuda; a.type()
 """
@@ -75,9 +76,9 @@ def test_gives_plain_values(expression, small_blocks):
 @pytest.mark.parametrize(
     "expression",
     cases("""
-    a[2]; a[0, 0, 0, 0, 0]; a[..., 30]; a[..., [0, 30]]; a[..., ::-1]; a[0.5]; a[[0, 1], [0, 1, 2]]; a.sum(4); a.topk(31)
-    a.sum((1, 1)); a.view(7, -1); a.permute(0, 1, 2); a + torch.ones(7); torch.cat([a, a[..., 1:]]); a @ torch.ones(7)
-    torch.stack([a, a[:1]]); a.expand(3, -1, -1, -1); a.narrow(-1, 25, 9); a.select(1, 4); bool(a)
+    a[2]; a[0, 0, 0, 0, 0]; a[..., 30]; a[..., [0, 30]]; a[..., ::-1]; a[0.5]; a[[0, 1], [0, 1, 2]]; a.sum(4)
+    a.topk(31); a.sum((1, 1)); a.view(7, -1); a.permute(0, 1, 2); a + torch.ones(7); torch.cat([a, a[..., 1:]])
+    a @ torch.ones(7); torch.stack([a, a[:1]]); a.expand(3, -1, -1, -1); a.narrow(-1, 25, 9); a.select(1, 4); bool(a)
     """),
 )
 def test_what_torch_refuses_is_refused_alike(expression):

@@ -14,7 +14,10 @@ FORMULAS = [
     (hfa.entropy, oracle.entropy),
     (hfa.varentropy, oracle.varentropy),
     (hfa.sink_mass, lambda p: 1 - p.sum(-1)),
-    (lambda a: hfa.span_mass(a, [(2, 9), (0, 4)]), lambda p: torch.stack([p[..., 2:9].sum(-1), p[..., :4].sum(-1)], -1)),
+    (
+        lambda a: hfa.span_mass(a, [(2, 9), (0, 4)]),
+        lambda p: torch.stack([p[..., 2:9].sum(-1), p[..., :4].sum(-1)], -1),
+    ),
     (lambda a: hfa.pool(a, (4, 6)), lambda p: F.adaptive_avg_pool2d(p, (4, 6))),
     (lambda a: hfa.pool(a, 50, reduce="max"), lambda p: F.adaptive_max_pool2d(p, 50)),
 ]
@@ -53,7 +56,14 @@ def test_rollout_is_a_row_of_the_product_of_the_layers(query):
     "expression",
     [
         *("hfa.entropy(a)", "hfa.varentropy(a[:, 1:])", "hfa.sink_mass(a)", "hfa.max_logit(a)", "a.sum(-2)", "a.max()"),
-        *("a.amax(-2)", "a.topk(8)", "a.argmax(-1)", "hfa.span_mass(a, [(1, 5)])", "hfa.pool(a, 4)", "hfa.rollout([a])"),
+        *(
+            "a.amax(-2)",
+            "a.topk(8)",
+            "a.argmax(-1)",
+            "hfa.span_mass(a, [(1, 5)])",
+            "hfa.pool(a, 4)",
+            "hfa.rollout([a])",
+        ),
         *("torch.ones(37) @ a", "torch.stack([a, a]).mean((0, 2)).sum(-2)", "a[..., -16:, :-16].float().mean(-2)"),
     ],
 )

@@ -92,7 +92,12 @@ def test_a_file_can_name_only_listed_operators(path):
 
 @pytest.mark.parametrize(
     ("value", "name", "error"),
-    [(None, "a", ValueError), (object(), "a", TypeError), ([], ".", IsADirectoryError), ([], "no/a", FileNotFoundError)],
+    [
+        (None, "a", ValueError),
+        (object(), "a", TypeError),
+        ([], ".", IsADirectoryError),
+        ([], "no/a", FileNotFoundError),
+    ],
 )
 def test_what_cannot_be_saved_is_refused(tmp_path, value, name, error):
     with pytest.raises(error):

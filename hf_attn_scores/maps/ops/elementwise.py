@@ -38,7 +38,7 @@ def _as_node(operand: Lazy | Tensor, shape: tuple[int, ...], like: Lazy) -> Node
 @handles(*_NAMES)
 def apply(function: Function, *args: Any, **kwargs: Any) -> Any:
     if function is torch.where and len(args) + len(kwargs) == 1:
-        return nonzero(None, *args, *kwargs.values(), as_tuple=True)
+        return nonzero(None, (*args, *kwargs.values())[0], as_tuple=True)
     if function.__name__ == "masked_fill" and not kwargs and isinstance(args[2], Tensor):
         if args[2].dim() or args[2].requires_grad:
             raise NeedsDenseError

@@ -49,7 +49,7 @@ def _in_range(index: Any, size: int, dim: int) -> Any:
 def _one_per_dimension(a: Lazy, index: tuple[Any, ...]) -> list[Any]:
     entries = [_parse(entry) for entry in index]
     widths = [
-        0 if entry is None or entry is Ellipsis else entry.ndim if getattr(entry, "dtype", None) == bool else 1
+        0 if entry is None or entry is Ellipsis else entry.ndim if getattr(entry, "dtype", None) == np.bool_ else 1
         for entry in entries
     ]
     if sum(widths) > a.ndim:
@@ -72,15 +72,18 @@ def _one_per_dimension(a: Lazy, index: tuple[Any, ...]) -> list[Any]:
     return expanded
 
 
+def _is_more_than_a_number(item: Any) -> bool:
+    return not isinstance(item, int | np.integer | np.bool_)
+
+
 @handles(Tensor.__getitem__)
 def _getitem(function: Function, a: Lazy | Tensor, index: Any) -> Lazy | Tensor:
     if not isinstance(a, Lazy):
         raise NeedsDenseError
     if isinstance(index, Lazy):
         return _masked_select(function, a, index)
-    if isinstance(index, list) and not all(isinstance(item, int | np.integer) for item in index):
-        if any(getattr(item, "ndim", 1) for item in index) or len(index) < 32:
-            index = tuple(index)  # as torch reads a short list of sequences
+    if isinstance(index, list) and len(index) < 32 and any(_is_more_than_a_number(item) for item in index):
+        index = tuple(index)  # as torch reads such a list
     entries = _one_per_dimension(a, index if isinstance(index, tuple) else (index,))
 
     # As in torch, integers and slices go first, and arrays then index what is left.
@@ -88,7 +91,7 @@ def _getitem(function: Function, a: Lazy | Tensor, index: Any) -> Lazy | Tensor:
     picked: dict[int, Index] = {}
     moved: dict[int, int] = {}
     arrays: dict[int, np.ndarray] = {}
-    dropped = []
+    dropped: list[int] = []
     dim = kept = 0
     for entry in entries:
         if isinstance(entry, np.ndarray):
@@ -124,7 +127,8 @@ def index_with_arrays(a: Lazy, arrays: dict[int, np.ndarray]) -> Lazy | Tensor:
     untouched = [dim for dim in range(a.ndim) if dim not in arrays]
     place = min(arrays) if max(arrays) - min(arrays) + 1 == len(arrays) else 0  # where the joint dimensions go
 
-    axes, picked = [], []
+    axes: list[int] = []
+    picked: list[Index | None] = []
     for axis in a.axes:
         if axis not in arrays:
             position = untouched.index(axis)
@@ -242,7 +246,9 @@ def _index_select(function: Function, a: Lazy, dim: int, index: Tensor) -> Lazy:
 
 @handles("repeat_interleave")
 def _repeat_interleave(function: Function, a: Lazy, repeats: int | Tensor, dim: Any = None) -> Lazy:
-    return _take(a, dim, _positions(a, dim).repeat_interleave(repeats.cpu() if isinstance(repeats, Tensor) else repeats))
+    return _take(
+        a, dim, _positions(a, dim).repeat_interleave(repeats.cpu() if isinstance(repeats, Tensor) else repeats)
+    )
 
 
 @handles("split", "split_with_sizes", "chunk", "tensor_split")

@@ -57,7 +57,7 @@ def _reduce(a: Lazy, operator: str, dims: list[int], keepdim: bool, dtype: torch
     return (result if keepdim else result.squeeze(dims)).to(dtype)
 
 
-def _along(a: Lazy, dim: int, keepdim: bool, readout: Readout) -> tuple[Tensor, ...]:
+def _along(a: Lazy, dim: int, keepdim: bool, readout: Readout) -> Any:
     results = (r.to(a.node.dtype) if r.is_floating_point() else r for r in a.read(dim, readout))
     return tuple(result if keepdim else result.squeeze(dim) for result in results)
 

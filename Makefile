@@ -1,0 +1,48 @@
+# Each target sets up what it needs in $(VENV). It takes Python 3.10+ and a C++ compiler.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+OLDEST_TRANSFORMERS = 5.17.0
+BIN = $(VENV)/bin
+KERNELS = $(wildcard csrc/*.h csrc/*.cpp csrc/builds/*.cpp) setup.py
+
+.PHONY: demo test test-slow test-models test-oldest lint bench
+
+demo: $(VENV)/.installed
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -q -m slow
+
+test-models: $(VENV)/.dev
+	$(BIN)/pytest -q -m zoo
+
+# The oldest release goes in a folder of its own, in front of the newest.
+test-oldest: $(VENV)/.dev
+	$(BIN)/pip install -q --upgrade --target $(VENV)/oldest transformers==$(OLDEST_TRANSFORMERS) numpy==$$($(BIN)/python -c "import numpy; print(numpy.__version__)")
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -q -m "not slow" tests/hf tests/zoo
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks $(SECTIONS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml $(KERNELS) | $(BIN)/pip
+	$(BIN)/pip install -q $(TORCH)
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml $(KERNELS) | $(BIN)/pip
+	$(BIN)/pip install -q $(TORCH)
+	$(BIN)/pip install -q -e ".[dev]"
+	@touch $@ $(VENV)/.installed

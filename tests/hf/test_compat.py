@@ -1,0 +1,129 @@
+"""A canary for each private name of Transformers that we use, and proof that other implementations are untouched."""
+
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig, PreTrainedConfig, masking_utils
+from transformers.models.llama import modeling_llama
+from transformers.trainer_pt_utils import nested_concat
+from transformers.utils.generic import is_flash_attention_requested
+
+import hf_attn_scores as hfa
+from hf_attn_scores.hf import compat, intervals
+
+from ..models import batch, config_of, small
+
+
+def test_only_our_name_stops_counting_as_flash_attention():
+    config = config_of("llama", attn_implementation="flash_scores")
+    assert not is_flash_attention_requested(config)
+    assert not is_flash_attention_requested(requested_attention_implementation="flash_scores")
+    assert is_flash_attention_requested(config_of("llama", attn_implementation="flash_attention_2"))
+    assert is_flash_attention_requested(None, "flash_attention_3", version=3)
+    assert not is_flash_attention_requested(None, "flash_attention_3", 2)
+    with pytest.raises(ValueError, match="ambiguous"):
+        is_flash_attention_requested(config_of("llama"), "sdpa")
+
+
+def test_other_implementations_still_refuse_attentions_in_the_config():
+    config = small("llama", "sdpa").config
+    with pytest.raises(ValueError, match="set it to 'eager'"):
+        config.output_attentions = True
+    config._output_attentions = True
+    with pytest.raises(ValueError, match="set it to 'eager'"):
+        config.validate_output_attentions()
+
+
+def test_other_implementations_are_chosen_and_run_as_before():
+    assert small("llama", None).config._attn_implementation == "sdpa"
+    assert type(small("llama", "eager")(**batch(), output_attentions=True).attentions[0]) is torch.Tensor
+    assert nested_concat(torch.ones(1, 1), torch.ones(1, 2)).tolist() == [[1, -100], [1, 1]]
+    assert vars(masking_utils.sliding_window_overlay(3)) == {}
+
+
+def test_config_classes_can_still_be_defined():
+    from huggingface_hub.dataclasses import strict
+
+    @strict
+    class Later(PreTrainedConfig):
+        pass
+
+    assert Later(attn_implementation="flash_scores", output_attentions=True).output_attentions
+
+
+def test_the_collector_and_its_hook_are_where_we_look():
+    model, seen = small(), []
+    attention = model.model.layers[0].self_attn
+    attention.register_forward_pre_hook(lambda *_: seen.append(compat.is_collecting_attentions()))
+    model(**batch(), output_attentions=True)
+    model(**batch())
+    assert [*seen, compat.is_collecting_attentions()] == [True, False, None]
+    assert attention._forward_hooks and not compat.has_own_hooks(attention)
+    assert compat.implementation_of(attention) == "flash_scores"
+
+
+def test_routing_is_recognised():
+    assert compat.file_routes_attention(modeling_llama) and compat.routes_attention(
+        modeling_llama.LlamaAttention.forward
+    )
+    assert not compat.routes_attention(modeling_llama.LlamaMLP.forward)
+
+
+def test_every_mask_closure_of_this_release_is_recognised():
+    present = {kind for kind in compat.MASK_KINDS if hasattr(masking_utils, kind)}
+    assert {kind for _, kind in compat._CLOSURE_CODES} == present >= set(list(compat.MASK_KINDS)[:-1])
+
+
+def test_a_closure_that_changed_its_meaning_is_caught(monkeypatch):
+    original = masking_utils.sliding_window_overlay
+
+    def one_wider(sliding_window):
+        return lambda b, h, q, kv: original(sliding_window + 1)(b, h, q, kv)
+
+    monkeypatch.setattr(masking_utils, "sliding_window_overlay", one_wider)
+    monkeypatch.setattr(
+        compat, "recognise_mask", lambda f: ("sliding_window_overlay", [2]) if f.__name__ == "<lambda>" else (None, [])
+    )
+    with pytest.raises(ImportError, match=r"changed the meaning of masking_utils\.sliding_window_overlay"):
+        intervals.check_known_closures()
+
+
+def test_a_name_that_moved_gives_a_message_with_the_versions():
+    script = "import transformers.utils.output_capturing as m; del m._active_collector; import hf_attn_scores"
+    error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert f"transformers {transformers.__version__} has no utils.output_capturing._active_collector" in error
+    assert compat.TESTED_VERSIONS in error
+
+
+def test_a_model_with_attention_of_its_own_gets_one_message_at_the_user_s_line():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = small("bloom")
+    (warning,) = (each for each in caught if each.category is hfa.PerformanceWarning)
+    assert "BloomForCausalLM computes attention in its own code" in str(warning.message)
+    assert warning.filename.endswith("tests/models.py") and model.config._attn_implementation == "eager"
+
+
+def test_a_user_s_subclass_keeps_flash_scores():
+    class Mine(modeling_llama.LlamaForCausalLM):
+        pass
+
+    assert Mine(config_of("llama", attn_implementation="flash_scores")).config._attn_implementation == "flash_scores"
+
+
+def test_continuous_batching_is_refused():
+    with pytest.raises(ValueError, match="flash_scores is not supported for continuous batching"):
+        small().init_continuous_batching()
+
+
+def test_whisper_s_config_can_be_switched_outside_generate():
+    from hf_attn_scores.hf import whisper
+
+    whisper.keep_flash_scores_for_timestamps()
+    config = AutoConfig.for_model("whisper", attn_implementation="flash_scores")
+    config._attn_implementation = "eager"
+    assert config._attn_implementation == "eager"

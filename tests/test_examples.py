@@ -1,0 +1,60 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    def run_example(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        with torch.enable_grad():  # restores the mode, which a script may turn off
+            runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run_example
+
+
+def test_every_example_has_a_test():
+    assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} <= set(globals())
+
+
+def test_demo(run):
+    output = run("demo", "--tokens", "1000")
+    assert len(re.findall(r"\d%  token", output)) == 3 and "All 270 heads' attention, on the cpu kernel" in output
+
+
+def test_induction_heads(run):
+    induction, previous = (line.split(": ")[1].split() for line in run("induction_heads").splitlines())
+    assert set(induction) == {"5.5", "5.1", "7.10", "6.9", "7.2"} and previous == ["4.11"]
+
+
+def test_key_scores(run):
+    shares = re.findall(r"hold (\d+)%", run("key_scores"))
+    assert len(shares) == 2 and all(70 < int(share) <= 100 for share in shares)
+
+
+def test_lookback_ratios(run):
+    ratios = [float(line.split()[0]) for line in run("lookback_ratios").splitlines()]
+    assert len(ratios) > 5 and all(0 < ratio < 1 for ratio in ratios)
+
+
+def test_image_overlay(run, tmp_path):
+    assert "2,304 patches" in run("image_overlay")
+    assert (tmp_path / "overlay.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_whisper_timestamps(run):
+    times = {word: float(seconds) for seconds, word in re.findall(r"([\d.]+) s ' (\w+)'", run("whisper_timestamps"))}
+    assert 0 < times["brown"] < times["over"] < times["lazy"] < 3.7
+
+
+def test_watch_training(run, tmp_path):
+    assert "2 steps of 30 layers" in run("watch_training", "--steps", "2")
+    assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,47 @@
+"""Each way of installing gives a package that runs the demo on the native kernel, away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.slow
+
+
+def run(*command, **options):
+    result = subprocess.run(command, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
+    assert result.returncode == 0, result.stdout[-5000:]
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    """A repository of the files that git sees, and the distributions built from it."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    for command in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "."],
+    ):
+        run("git", *command, cwd=folder)
+    run(sys.executable, "-m", "build", cwd=folder)
+    (wheel,), (sdist,) = (folder.glob(f"dist/*{suffix}") for suffix in (".whl", ".tar.gz"))
+    return {"wheel": wheel, "sdist": sdist, "git": f"git+file://{folder}"}
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_an_install_runs_the_demo_on_the_native_kernel(sources, source, tmp_path):
+    log = run(sys.executable, "-m", "pip", "install", "-v", "--no-deps", "--target", tmp_path / "site", sources[source])
+    assert "Collecting torch" not in log and (source == "wheel" or "Collecting setuptools" in log)
+    script = "import runpy, hf_attn_scores; print(hf_attn_scores.__file__); runpy.run_path('demo.py')"
+    shutil.copy(ROOT / "examples/demo.py", tmp_path)
+    output = run(sys.executable, "-c", script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
+    assert str(tmp_path / "site/hf_attn_scores/__init__.py") in output and "on the cpu kernel" in output
