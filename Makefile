@@ -23,7 +23,7 @@ test-models: $(VENV)/.dev
 # The oldest release goes in a folder of its own, in front of the newest.
 test-oldest: $(VENV)/.dev
 	$(BIN)/pip install -q --upgrade --target $(VENV)/oldest transformers==$(OLDEST_TRANSFORMERS) numpy==$$($(BIN)/python -c "import numpy; print(numpy.__version__)")
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -q -m "not slow" tests/hf tests/zoo
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -q -m "not slow and not gpu" tests/hf tests/zoo
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -32,7 +32,7 @@ def causal_row(name: str, tokens: int, dtype: torch.dtype, with_backward: bool) 
     times = race({"ours": lambda: finish(ours(*inputs)), "sdpa": lambda: finish(sdpa(*inputs))})
     heads, _, size = SHAPES[name]
     flops = heads * tokens * (tokens + 1) * size * (7 if with_backward else 2)  # products over half the square
-    shares = (f"{flops / times[each] / peak:.0%}" for peak in [peak_flops()] for each in ("ours", "sdpa"))
+    shares = (f"{flops / times[each] / peak_flops():.0%}" for each in ("ours", "sdpa"))
     return [name, f"{tokens:,}", str(dtype).removeprefix("torch."), f"{times['sdpa'] / times['ours']:.2f}", *shares]
 
 

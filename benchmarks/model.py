@@ -4,6 +4,7 @@ import concurrent.futures
 import functools
 import multiprocessing
 import re
+import statistics
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -83,6 +84,9 @@ def short() -> None:
         "A decoding step after 16 tokens": lambda name: decoding_steps(name, text(16)),
         "A decoding step after 4,096 tokens": lambda name: decoding_steps(name, text(4096)),
     }
-    races = ((case, race({name: make(name) for name in names}, seconds=6)) for case, make in cases.items())
+    races = (
+        (case, race({name: make(name) for name in names}, seconds=6, summary=statistics.median))
+        for case, make in cases.items()
+    )
     rows = ([case, f"{times['flash_scores'] / times['sdpa']:.2f}"] for case, times in races)
     table("SmolLM2-135M, short calls with all attentions", ("case", "time / SDPA's"), rows)

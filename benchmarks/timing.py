@@ -2,9 +2,9 @@
 
 import concurrent.futures
 import ctypes
+import functools
 import platform
 import re
-import statistics
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -17,8 +17,10 @@ from hf_attn_scores.backends.cpu import library
 Contestant = Callable[[], object]
 
 
-def race(contestants: dict[str, Contestant], seconds: float = 3.0, rounds: int = 3) -> dict[str, float]:
-    """Each one's median seconds. They take turns, so that a noisy neighbour slows all alike."""
+def race(
+    contestants: dict[str, Contestant], seconds: float = 3.0, rounds: int = 3, summary: Callable[..., float] = min
+) -> dict[str, float]:
+    """Each one's best time, in seconds. They take turns, so that a noisy neighbour slows all alike."""
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for run in contestants.values():
         run()
@@ -29,16 +31,17 @@ def race(contestants: dict[str, Contestant], seconds: float = 3.0, rounds: int =
             run()
             times[name].append(time.perf_counter() - start)
         done += 1
-    return {name: statistics.median(each) for name, each in times.items()}
+    return {name: summary(each) for name, each in times.items()}
 
 
+@functools.cache
 def peak_flops() -> float:
     """Multiply-adds that never leave the registers, on all of torch's threads at once."""
     function = library.load().functions.hfa_peak_flops
     function.argtypes, function.restype = [ctypes.c_int64], ctypes.c_double
     threads, rates = torch.get_num_threads(), []
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-        for _ in range(5):
+        for _ in range(40):
             start = time.perf_counter()
             flops = sum(pool.map(function, [20_000_000] * threads))
             rates.append(flops / (time.perf_counter() - start))

@@ -46,7 +46,7 @@ def attention(
         softcap: Scaled dot products become ``softcap * tanh(x / softcap)``, before the mask.
         mask: Broadcasts to [B, H, Q, K]. Boolean, where True attends, or floats to add to the logits.
         dropout: Probability of dropping a weight. The map holds the weights before dropout.
-        backend: "cpu" or "reference". By default the fastest that takes these inputs.
+        backend: "cpu", "triton", "flash_attn", "torch" or "reference". By default the fastest that takes these inputs.
     """
     for name, tensor in (("q", q), ("k", k), ("v", v), ("sinks", sinks), ("mask", mask)):
         if not isinstance(tensor, Tensor) and (tensor is not None or name in "qkv"):
@@ -61,7 +61,7 @@ def attention(
         check_broadcasts("sinks", sinks, (heads,), q.device)
         sinks = sinks.reshape(1, heads, 1, 1)
     scale = max(size, 1) ** -0.5 if scale is None else float(scale)
-    band = Mask.band(queries, k.shape[2], causal, None if window is None else int(window), q.device)
+    band = Mask.banded(queries, k.shape[2], causal, None if window is None else int(window), q.device)
     logits = Logits(q, k, scale, None if softcap is None else float(softcap), band)
     if mask is not None:
         logits = with_dense_mask(logits, "mask", mask)
@@ -102,7 +102,7 @@ def with_dense_mask(logits: Logits, name: str, mask: Tensor) -> Logits:
 
 
 def factors_of(logits: Logits, attended: Attended, dtype: torch.dtype, backend: str | None) -> Factors:
-    name = backends.choose(logits, attended.out.shape[3], backend).name
+    name = backends.choose_forward(logits, attended.out.shape[3], backend, attended.is_plain).name
     return Factors(logits, attended.normalizer, dtype, name, attended.moments)
 
 

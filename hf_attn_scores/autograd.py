@@ -9,13 +9,14 @@ from torch import Tensor
 
 from . import backends
 from .backends.interface import Backend, Forward, empty_output
-from .spec import ALL, Dropout, Logits, Mask, Normalizer, Rule, compute_dtype, select, select_optional
+from .spec import ALL, Band, Dropout, Logits, Mask, Normalizer, Rule, compute_dtype, select, select_optional
 
 
 class Attended(NamedTuple):
     out: Tensor
     normalizer: Normalizer
     moments: Tensor | None
+    is_plain: bool  # with no dropout and no moments
 
 
 def attend(
@@ -28,7 +29,8 @@ def attend(
     seeds = None
     if dropout:
         seeds = torch.randint(-(2**31), 2**31 - 1, (*q.shape[:3], 2), dtype=torch.int32, device=q.device)
-    arguments = (q, k, v, bias, sinks, seeds, *mask[:4], scale, softcap, dropout, backend, with_moments)
+    band = None if mask.band is None else [-1 if reach is None else reach for reach in mask.band]
+    arguments = (q, k, v, bias, sinks, seeds, *mask[:4], band, scale, softcap, dropout, backend, with_moments)
     # The dispatcher costs as much as a small attention call, so the operator is kept for tracing.
     if mask.rule is None and (torch.compiler.is_compiling() or type(q) is not Tensor or _is_transformed(q)):
         results = _attend_op(*arguments)
@@ -37,27 +39,27 @@ def attend(
     else:
         results = _forward(*arguments, mask.rule)
     out, lse, residual, moments = results
-    return Attended(out, Normalizer(lse, residual), moments if with_moments else None)
+    return Attended(out, Normalizer(lse, residual), moments if with_moments else None, not (dropout or with_moments))
 
 
 def _is_transformed(q: Tensor) -> bool:
     return q.is_meta or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
-def _choose(logits: Logits, v: Tensor, name: str | None) -> Backend:
-    chosen = backends.choose(logits, v.shape[3], name)
-    return backends.REFERENCE if 0 in logits.shape else chosen
+def _unpack(arguments: tuple[Any, ...]) -> tuple[Logits, Tensor, Tensor | None, Dropout | None, str | None, bool]:
+    q, k, v, bias, sinks, seeds, *mask, band, scale, softcap, probability, name, with_moments, rule = arguments
+    band = band and Band._make(None if reach < 0 else reach for reach in band)
+    logits = Logits(q, k, scale, softcap, Mask._make((*mask, rule, band)), bias)
+    return logits, v, sinks, None if seeds is None else Dropout(probability, seeds), name, with_moments
 
 
-def _unpack(arguments: tuple[Any, ...]) -> tuple[Logits, Tensor, Tensor | None, Dropout | None, Backend, bool]:
-    q, k, v, bias, sinks, seeds, *mask, scale, softcap, probability, name, with_moments, rule = arguments
-    logits = Logits(q, k, scale, softcap, Mask._make((*mask, rule)), bias)
-    dropout = None if seeds is None else Dropout(probability, seeds)
-    return logits, v, sinks, dropout, _choose(logits, v, name), with_moments
+def _unless_empty(backend: Backend, logits: Logits) -> Backend:
+    return backends.REFERENCE if 0 in logits.shape else backend
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    logits, v, sinks, dropout, backend, with_moments = _unpack(arguments)
+    logits, v, sinks, dropout, name, with_moments = _unpack(arguments)
+    backend = _unless_empty(backends.choose_forward(logits, v.shape[3], name, not (dropout or with_moments)), logits)
     if logits.mask.rule is None:
         result = backend.forward(logits, v, sinks, dropout, with_moments)
     else:
@@ -82,7 +84,8 @@ def _backward(
     grad_out: Tensor, grad_lse: Tensor, out: Tensor, lse: Tensor, residual: Tensor, with_bias: bool, *arguments: Any
 ) -> list[Tensor]:
     """Gradients of q, k, v, the bias and the sinks. One that is not needed is empty."""
-    logits, v, sinks, dropout, backend, _ = _unpack(arguments)
+    logits, v, sinks, dropout, name, _ = _unpack(arguments)
+    backend = _unless_empty(backends.choose_after(logits, v.shape[3], name), logits)
     q, k, bias, normalizer = logits.q, logits.k, logits.bias, Normalizer(lse, residual)
     delta = (grad_out.to(lse.dtype) * out).sum(-1, keepdim=True) - grad_lse
     grad_bias, grad_sinks = q.new_empty(0), q.new_empty(0)
@@ -150,7 +153,8 @@ class _Attend(torch.autograd.Function):
 
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? seeds, Tensor? start, Tensor? end, "
-    "Tensor? key_valid, Tensor? allowed, float scale, float? softcap, float dropout, str? backend, bool with_moments"
+    "Tensor? key_valid, Tensor? allowed, SymInt[]? band, float scale, "
+    "float? softcap, float dropout, str? backend, bool with_moments"
 )
 _NO_RULE: Rule | None = None
 

@@ -59,6 +59,13 @@ class Rule(NamedTuple):
         return allowed[(None,) * (4 - allowed.dim())]
 
 
+class Band(NamedTuple):
+    """How many keys before and after its own a query sees, with the last query on the last key. None is all."""
+
+    behind: int | None
+    ahead: int | None
+
+
 class Mask(NamedTuple):
     """A key is visible to a query if every part that is present says so."""
 
@@ -67,15 +74,22 @@ class Mask(NamedTuple):
     key_valid: Tensor | None = None  # bool [B,1,1,K]
     allowed: Tensor | None = None  # bool [B,H,Q,K]
     rule: Rule | None = None
+    band: Band | None = None  # says again what `start` and `end` say, for kernels that take no intervals
 
     @staticmethod
-    def band(queries: int, keys: int, causal: bool, window: int | None, device: torch.device) -> Mask:
+    def banded(queries: int, keys: int, causal: bool, window: int | None, device: torch.device) -> Mask:
         """The last query sits on the last key. Without `causal`, a window reaches as far ahead as behind."""
         if window is None and (not causal or queries == 1):
             return Mask()
         position = torch.arange(keys - queries, keys, dtype=torch.int32, device=device).view(1, 1, queries, 1)
         reach = keys + queries if window is None else min(window, keys + queries)
-        return Mask(position + (1 - reach), position + (1 if causal else reach))
+        band = Band(None if window is None else reach - 1, 0 if causal else reach - 1)
+        return Mask(position + (1 - reach), position + (1 if causal else reach), band=band)
+
+    def narrowed(self, start: Tensor, end: Tensor) -> Mask:
+        if self.start is not None and self.end is not None:
+            start, end = torch.maximum(start, self.start), torch.minimum(end, self.end)
+        return self._replace(start=start, end=end, band=None)
 
     def select(self, batches: slice, heads: slice, rows: Selector, columns: Selector) -> Mask:
         """`columns` must not decrease, so that an interval of keys stays an interval."""
@@ -116,7 +130,7 @@ class Mask(NamedTuple):
 
     def map_tensors(self, function: Callable[[Tensor], Tensor]) -> Mask:
         start, end, key_valid, allowed = (None if part is None else function(part) for part in self[:4])
-        return Mask(start, end, key_valid, allowed, self.rule)
+        return Mask(start, end, key_valid, allowed, self.rule, self.band)
 
 
 class Logits(NamedTuple):
@@ -184,6 +198,11 @@ class Dropout(NamedTuple):
 
     def select(self, rows: slice) -> Dropout:
         return Dropout(self.probability, self.seeds[:, :, rows])
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    """Whether a CUDA graph is being captured, during which nothing may wait for a tensor's values."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def describe(tensor: Tensor) -> str:

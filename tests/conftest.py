@@ -1,19 +1,30 @@
+import os
+
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from hf_attn_scores import backends, errors
 from hf_attn_scores.backends.cpu import CpuBackend, library
 
-settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+from .gpu.device import TritonOnDevice
+
+# Examples are seeds, which shrinking cannot make simpler.
+settings.register_profile("seeded", derandomize=True, phases=[Phase.generate], deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
 # This raises if the native library did not load, so that no run can pass on the reference alone.
 INSTRUCTION_SETS = library.runnable_instruction_sets()
+UNDER_TEST = os.environ.get("HF_ATTN_SCORES_TEST_BACKENDS", "").split() or [*INSTRUCTION_SETS, "reference"]
+
+
+def examples(count):
+    """On a GPU nearly every example compiles kernels of its own, so that check takes a share of them."""
+    return settings(max_examples=max(1, int(count * float(os.environ.get("HF_ATTN_SCORES_TEST_SHARE", 1)))))
 
 
 def pytest_report_header():
-    return f"native kernels under test: {', '.join(INSTRUCTION_SETS)}"
+    return f"backends under test: {', '.join(UNDER_TEST)}"
 
 
 @pytest.fixture(autouse=True)
@@ -22,13 +33,15 @@ def _fresh_start():
     errors._already_said.clear()
 
 
-@pytest.fixture(params=[*INSTRUCTION_SETS, "reference"])
+@pytest.fixture(params=UNDER_TEST)
 def backend(request, monkeypatch):
-    """A value for `backend=`: once for each build that runs here, and once for the reference."""
-    if request.param == "reference":
-        return "reference"
-    monkeypatch.setitem(backends.BACKENDS, "cpu", CpuBackend(request.param))
-    return "cpu"
+    """A value for `backend=`: by default once for each build that runs here, and once for the reference."""
+    if request.param == "triton":
+        monkeypatch.setitem(backends.BACKENDS, "triton", TritonOnDevice())
+    elif request.param != "reference":
+        monkeypatch.setitem(backends.BACKENDS, "cpu", CpuBackend(request.param))
+        return "cpu"
+    return request.param
 
 
 @pytest.fixture

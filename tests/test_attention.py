@@ -174,7 +174,7 @@ def test_the_operator_is_fit_to_compile():
         v,
         bias,
         sinks.detach().view(1, 4, 1, 1).requires_grad_(),
-        *[None] * 5,
+        *[None] * 6,
         0.25,
         None,
         0.0,

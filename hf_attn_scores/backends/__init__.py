@@ -2,36 +2,59 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ..errors import warn_once
 from ..spec import Logits
+from .checked import Checked
 from .cpu import CpuBackend
+from .fused import FlashAttnBackend, TorchBackend
 from .interface import Backend
 from .reference import ReferenceBackend
+from .triton import TritonBackend
 
-REFERENCE = ReferenceBackend()
-BACKENDS: dict[str, Backend] = {"cpu": CpuBackend(), "reference": REFERENCE}  # in order of preference
+_FEW_QUERIES = 16  # up to here our own kernel splits the keys among processors, and needs no plan for each length
 
 
-def choose(logits: Logits, value_size: int = 0, name: str | None = None) -> Backend:
-    """The named backend, or else the first that takes these inputs."""
-    if name is not None:
-        if not isinstance(name, str) or name not in BACKENDS:
-            raise ValueError(f"`backend` is {name!r}; the choices are {', '.join(map(repr, BACKENDS))} and None.")
-        if reason := BACKENDS[name].declines(logits, value_size):
-            raise ValueError(f"`backend` {name!r} cannot run this: {reason} Pass backend=None to let one be chosen.")
-        return BACKENDS[name]
+def choose(logits: Logits, value_size: int = 0) -> Backend:
+    """The first backend with every primitive that takes these inputs."""
     reasons = ""
     for backend in BACKENDS.values():
         if backend is REFERENCE:
             break
         if (reason := backend.declines(logits, value_size)) is None:
             return backend
-        reasons += f" The {backend.name} kernel declined: {reason}"
+        if (backend.name == "cpu") == logits.q.is_cpu:
+            reasons += f" The {backend.name} kernel declined: {reason}"
     warn_once(f"Attention is running in plain torch, which is exact and linear in memory, but slow.{reasons}")
     return REFERENCE
 
 
-def choose_for_reading(logits: Logits, ran: str) -> Backend:
-    """The backend that ran the forward pass, unless the map has since moved out of its reach."""
-    backend = BACKENDS.get(ran)
-    return backend if backend is not None and backend.declines(logits, 0) is None else choose(logits)
+REFERENCE = ReferenceBackend()
+BACKENDS: dict[str, Any] = {"cpu": CpuBackend(), "triton": Checked(TritonBackend(), choose), "reference": REFERENCE}
+FORWARD_ONLY: dict[str, Any] = {each.name: Checked(each, choose) for each in (TorchBackend(), FlashAttnBackend())}
+
+
+def choose_forward(logits: Logits, value_size: int, name: str | None, is_plain: bool) -> Backend:
+    """The named backend, or else the fastest. `is_plain` means no dropout and no moments."""
+    if name is None:
+        if is_plain and logits.q.is_cuda and logits.shape[2] > _FEW_QUERIES:
+            for backend in sorted(FORWARD_ONLY.values(), key=lambda each: not each.is_faster_than_sdpa):
+                if backend.declines(logits, value_size) is None:
+                    return backend
+        return choose(logits, value_size)
+    named = BACKENDS | FORWARD_ONLY
+    if not isinstance(name, str) or name not in named:
+        raise ValueError(f"`backend` is {name!r}; the choices are {', '.join(map(repr, named))} and None.")
+    reason = (
+        "it takes no dropout." if name in FORWARD_ONLY and not is_plain else named[name].declines(logits, value_size)
+    )
+    if reason:
+        raise ValueError(f"`backend` {name!r} cannot run this: {reason} Pass backend=None to let one be chosen.")
+    return named[name]
+
+
+def choose_after(logits: Logits, value_size: int, ran: str | None) -> Backend:
+    """For the backward pass and for reading: the backend of the forward pass, if it can."""
+    backend = BACKENDS.get(ran or "")
+    return backend if backend and backend.declines(logits, value_size) is None else choose(logits, value_size)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from ..spec import Dropout, Logits, Normalizer, compute_dtype
 
+PRIMITIVES = ("forward", "backward", "block", "top_k", "spans", "columns")
+MAX_HEAD_SIZE = 512
+
 
 class Forward(NamedTuple):
-    out: Tensor | None  # [B,H,Q,Dv], laid out by `empty_output`
+    out: Tensor | None  # [B,H,Q,Dv], laid out by `empty_output`; it may already have the dtype of v
     normalizer: Normalizer
     # [B,H,Q,4], over the keys alone: the largest logit m, the sum of exp(logit - m), and the mean and variance of
     # logit - m under those weights. Every row statistic follows from these and the normalizer.
@@ -51,11 +54,6 @@ class Backend(Protocol):
     def block(self, logits: Logits, normalizer: Normalizer | None) -> Tensor:
         """All probabilities [B,H,Q,K], or the logits if there is no normalizer."""
 
-
-@runtime_checkable
-class FusedReadouts(Protocol):
-    """Optional. Without these, readouts stream over blocks."""
-
     def top_k(self, logits: Logits, normalizer: Normalizer, count: int) -> tuple[Tensor, Tensor]:
         """Probabilities and keys [B,H,Q,count], largest first."""
 
@@ -66,8 +64,19 @@ class FusedReadouts(Protocol):
         """Each column's maximum, or its sum with `weights` [B,H,Q,1]: [B,H,1,K]."""
 
 
-def empty_output(q: Tensor, size: int) -> Tensor:
+def kernel_declines(logits: Logits, value_size: int) -> str | None:
+    """The limits that our own kernels share."""
+    if logits.q.dtype == torch.float64:
+        return "it takes float32, bfloat16 and float16, not float64."
+    if (size := max(logits.q.shape[3], value_size)) > MAX_HEAD_SIZE:
+        return f"it takes head sizes up to {MAX_HEAD_SIZE}, not {size}."
+    return None
+
+
+def empty_output(q: Tensor, size: int, dtype: torch.dtype | None = None) -> Tensor:
     """[B,H,Q,size] with heads and tokens in the order that `q` has, which spares a model its copy after attention."""
     batch, heads, queries, _ = q.shape
     order = (0, 2, 1, 3) if q.stride(1) < q.stride(2) else (0, 1, 2, 3)
-    return torch.empty_permuted((batch, heads, queries, size), order, dtype=compute_dtype(q.dtype), device=q.device)
+    return torch.empty_permuted(
+        (batch, heads, queries, size), order, dtype=dtype or compute_dtype(q.dtype), device=q.device
+    )

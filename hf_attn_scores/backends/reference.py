@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -83,6 +85,11 @@ def _moments(scores: Tensor) -> Tensor:
     return torch.cat([peak, total, mean, (weights * (shifted - mean) ** 2).sum(-1, keepdim=True)], dim=-1)
 
 
+def over_spans(p: Tensor, spans: Sequence[Sequence[int]], take_max: bool) -> Tensor:
+    reduce = torch.amax if take_max else torch.sum
+    return torch.stack([reduce(p[..., start:end], -1) for start, end in spans], dim=-1) if spans else p[..., :0]
+
+
 class ReferenceBackend:
     name = "reference"
 
@@ -143,3 +150,22 @@ class ReferenceBackend:
                 grad_q[:, :, rows] = _grouped_matmul(grad, k) * logits.scale
                 grad_k += _by_kv_head(grad, kv_heads).mT @ _by_kv_head(block.q.to(k.dtype), kv_heads) * logits.scale
         return Gradients(grad_q, grad_k, grad_v, grad_logits)
+
+    def _blocks(self, logits: Logits, normalizer: Normalizer) -> Iterator[tuple[slice, Tensor]]:
+        return ((rows, self.block(block, normalizer.select(rows=rows))) for rows, block in logits.row_blocks())
+
+    def top_k(self, logits: Logits, normalizer: Normalizer, count: int) -> tuple[Tensor, Tensor]:
+        values, keys = zip(*(p.topk(count) for _, p in self._blocks(logits, normalizer)))
+        return torch.cat(values, 2), torch.cat(keys, 2)
+
+    def spans(self, logits: Logits, normalizer: Normalizer, spans: Tensor, take_max: bool) -> Tensor:
+        bounds = spans.tolist()
+        return torch.cat([over_spans(p, bounds, take_max) for _, p in self._blocks(logits, normalizer)], 2)
+
+    def columns(self, logits: Logits, normalizer: Normalizer, weights: Tensor | None, take_max: bool) -> Tensor:
+        reduce, merge = (torch.amax, torch.maximum) if take_max else (torch.sum, torch.add)
+        parts = (
+            reduce(p if weights is None else p * select(weights, ALL, ALL, rows), 2, keepdim=True)
+            for rows, p in self._blocks(logits, normalizer)
+        )
+        return functools.reduce(merge, parts)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..spec import ALL, BLOCK_CELLS, Mask, Rule, select
+from ..spec import ALL, BLOCK_CELLS, Band, Mask, Rule, select
 from . import compat
 
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -47,6 +47,16 @@ def known_intervals(function: MaskFunction, queries: Tensor, packing: Tensor | N
         case "and_masks" | "or_masks":
             return _combined(captured[0], kind == "and_masks", queries, packing)
     return None
+
+
+def known_band(function: MaskFunction) -> Band | None:
+    """For a causal mask, with or without a sliding window."""
+    kind, captured = compat.recognise_mask(function)
+    if kind == "and_masks" and len(captured[0]) == 2:
+        (first, window), (second, _) = [compat.recognise_mask(part) for part in captured[0]]
+        if first == "sliding_window_overlay" and second == "causal_mask_function" and window[0] > 0:
+            return Band(window[0] - 1, 0)
+    return Band(None, 0) if kind == "causal_mask_function" else None
 
 
 def _holds(condition: Tensor) -> bool:

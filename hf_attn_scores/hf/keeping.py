@@ -15,7 +15,7 @@ from .. import backends
 from ..attention import factors_of
 from ..autograd import Attended
 from ..maps.factors import Factors, KeyBuffer
-from ..spec import Logits
+from ..spec import Logits, is_capturing
 
 _SPARE_KEYS = 32  # a growing cache copies its keys at every step; this copies them at every 32nd
 
@@ -41,8 +41,8 @@ def take_ownership(module: nn.Module, factors: Factors) -> None:
     logits = factors.logits
     q, k, scale, softcap, mask, bias = logits
     with _lock:
-        # Keys with a history cannot be shared, and those on the meta device cannot be compared.
-        keys = KeyBuffer(_compact_copy(k)) if factors.requires_grad or k.is_meta else _shared_keys(module, logits)
+        can_share = _can_compare(k) and not factors.requires_grad
+        keys = _shared_keys(module, logits) if can_share else KeyBuffer(_compact_copy(k))
         if keys is None:
             factors.hold(_as_dense_rows(logits, factors.backend))
             return
@@ -52,14 +52,18 @@ def take_ownership(module: nn.Module, factors: Factors) -> None:
     factors.hold(Logits(_compact_copy(q), k, scale, softcap, mask, bias), keys)
 
 
+def _can_compare(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or is_capturing(tensor))
+
+
 def _compact_copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _copy_once(tensor: Tensor) -> Tensor:
     """Layers that are given the same dense mask or bias share one copy."""
-    if tensor.is_meta:
-        return tensor
+    if not _can_compare(tensor) or (not tensor.is_cpu and tensor.shape[2] == 1):  # one row is not worth a wait
+        return _compact_copy(tensor)
     source = tensor.grad_fn if torch.is_grad_enabled() else None
     key = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
     copy = _mask_copies.get(key)
@@ -119,6 +123,6 @@ def _starts_alike(kept: Tensor, k: Tensor, count: int) -> bool:
 
 def _as_dense_rows(logits: Logits, backend: str) -> Logits:
     """The same logits, held as a bias on queries and keys that have no width."""
-    rows = backends.choose_for_reading(logits, backend).block(logits.without_rule(), None)
+    rows = backends.choose_after(logits, 0, backend).block(logits.without_rule(), None)
     q, k = (factor.new_empty(*factor.shape[:3], 0) for factor in (logits.q, logits.k))
     return Logits(q, k, 1.0, bias=rows)

@@ -61,7 +61,7 @@ def _model_type(module: nn.Module) -> str:
 def _masked(logits: Logits, mask: Tensor | None, is_causal: bool) -> Logits:
     shape, device = logits.shape, logits.q.device
     if mask is None:
-        return logits._replace(mask=Mask.band(shape[2], shape[3], is_causal, None, device))
+        return logits._replace(mask=Mask.banded(shape[2], shape[3], is_causal, None, device))
     if mask.dim() == 4 and mask.shape[3] > shape[3]:
         mask = mask[:, :, :, : shape[3]]
     if isinstance(mask, CompactMask):
@@ -82,10 +82,7 @@ def _within_sequences(mask: Mask, boundaries: Tensor, q: Tensor) -> Mask:
     edges = F.pad(boundaries.flatten().to(q.device, torch.int32), (0, 1), value=length)
     position = torch.arange(length, dtype=torch.int32, device=q.device).view(1, 1, length, 1)
     sequence = torch.searchsorted(edges, position, right=True)
-    start, end = edges[sequence - 1], edges[sequence]
-    if mask.start is not None and mask.end is not None:
-        start, end = torch.maximum(start, mask.start), torch.minimum(end, mask.end)
-    return mask._replace(start=start, end=end)
+    return mask.narrowed(edges[sequence - 1], edges[sequence])
 
 
 def _only_chosen_keys(indices: Tensor, logits: Logits) -> Rule:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..errors import warn_once
 from ..maps.limits import QUIET_BYTES
-from ..spec import ALL, Mask, Rule
+from ..spec import ALL, Band, Mask, Rule, is_capturing
 from . import intervals
 
 aten = torch.ops.aten
@@ -46,14 +46,21 @@ def build_mask(
         mask = intervals.scan(mask_function, batch_size, queries, torch.arange(kv_length, device=device) + kv_offset)
     else:
         mask = intervals.as_mask(interval, kv_offset, kv_length)
-    shape = (batch_size, 1, q_length, kv_length)
-    return CompactMask(mask.start, mask.end, key_valid, mask.allowed, mask.rule, shape, dtype)
+    ends_on_last_key = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
+    band = intervals.known_band(mask_function) if ends_on_last_key else None
+    return _carrying(mask._replace(key_valid=key_valid, band=band), (batch_size, 1, q_length, kv_length), dtype)
+
+
+def _carrying(mask: Mask, shape: Any, dtype: torch.dtype) -> CompactMask:
+    band = None if mask.band is None else (mask.band.behind, mask.band.ahead)  # a graph takes only plain tuples
+    return CompactMask((mask.start, mask.end, mask.key_valid, mask.allowed), (mask.rule, band), shape, dtype)
 
 
 def _valid_keys(padding: Tensor, first: int, count: int) -> Tensor | None:
     valid = padding[:, first : first + count].bool()
     valid = F.pad(valid, (0, count - valid.shape[1]))  # a static cache has more slots than tokens; this also copies
-    if valid.is_cpu and not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and valid.all():
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or valid.is_meta or is_capturing(valid)
+    if not is_traced and valid.all():  # waits for a GPU once a forward pass, as Transformers does for SDPA
         return None
     return valid[:, None, None, :]
 
@@ -69,31 +76,29 @@ class CompactMask(Tensor):
     key_valid: Tensor | None
     allowed: Tensor | None
     rule: Rule | None
+    band: tuple[int | None, int | None] | None
     values: Tensor | None  # type: ignore[assignment]
     slice_of: tuple[CompactMask, tuple[Any, ...]] | None
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, start: Any, end: Any, key_valid: Any, allowed: Any, rule: Any, shape: Any, dtype: Any) -> Any:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=start.device)
+    def __new__(cls, tensors: Any, others: Any, shape: Any, dtype: torch.dtype) -> Any:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=tensors[0].device)
 
-    def __init__(self, start: Any, end: Any, key_valid: Any, allowed: Any, rule: Any, shape: Any, dtype: Any) -> None:
-        self.start, self.end, self.key_valid, self.allowed, self.rule = start, end, key_valid, allowed, rule
+    def __init__(self, tensors: Any, others: Any, shape: Any, dtype: torch.dtype) -> None:
+        self.start, self.end, self.key_valid, self.allowed = tensors
+        self.rule, self.band = others
         self.values, self.slice_of = None, None
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"CompactMask(shape={list(self.shape)}, dtype={self.dtype})"
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return [name for name in _PARTS if getattr(self, name) is not None], (self.rule, self.dtype)
+        return [name for name in _PARTS if getattr(self, name) is not None], ((self.rule, self.band), self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], options: Any, shape: Any, strides: Any) -> CompactMask:
-        start, end, key_valid, allowed = map(parts.get, _PARTS)
-        return CompactMask(start, end, key_valid, allowed, options[0], shape, options[1])
-
-    def _like(self, mask: Mask, shape: Any, dtype: torch.dtype) -> CompactMask:
-        return CompactMask(mask.start, mask.end, mask.key_valid, mask.allowed, mask.rule, shape, dtype)
+        return CompactMask(tuple(map(parts.get, _PARTS)), options[0], shape, options[1])
 
     def _kept_values(self) -> Tensor | None:
         if self.slice_of is None:
@@ -121,7 +126,7 @@ class CompactMask(Tensor):
             return None
         index = [slice(kept.start, kept.stop) if axis == dim % 4 else ALL for axis in range(4)]
         shape = [len(kept) if axis == dim % 4 else size for axis, size in enumerate(self.shape)]
-        part = self._like(_description(self).select(*index), shape, self.dtype)
+        part = _carrying(_description(self).select(*index), shape, self.dtype)
         part.slice_of = self, tuple(index)
         return part
 
@@ -129,7 +134,7 @@ class CompactMask(Tensor):
         if dtype is not None and not dtype.is_floating_point:
             return None
         mask = _description(self).map_tensors(lambda part: part.to(device or self.device, copy=True))
-        return self._like(mask, self.shape, dtype or self.dtype)
+        return _carrying(mask, self.shape, dtype or self.dtype)
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -159,7 +164,9 @@ class CompactMask(Tensor):
 
 
 def _description(mask: CompactMask) -> Mask:
-    return Mask(mask.start, mask.end, mask.key_valid, mask.allowed, mask.rule)
+    return Mask(
+        mask.start, mask.end, mask.key_valid, mask.allowed, mask.rule, None if mask.band is None else Band(*mask.band)
+    )
 
 
 def unpack(mask: CompactMask) -> Mask | Tensor:

@@ -46,10 +46,7 @@ def mass_at(attention: AttentionMap, keys: Tensor) -> Tensor:
     """Each row's probability at its own one of `keys` [B,Q]. [B,H,Q]. The kernel skips all other keys."""
     factors = _factors(attention)
     logits, start = factors.logits, keys.int()[:, None, :, None]
-    end = start + 1
-    if logits.mask.start is not None and logits.mask.end is not None:
-        start, end = torch.maximum(start, logits.mask.start), torch.minimum(end, logits.mask.end)
-    narrowed = logits._replace(mask=logits.mask._replace(start=start, end=end))
+    narrowed = logits._replace(mask=logits.mask.narrowed(start, start + 1))
     return map_of(Factors(narrowed, factors.normalizer, torch.float32, factors.backend)).sum(-1)
 
 

@@ -180,4 +180,6 @@ class _Decoder:
             if fields[name] is not None:
                 check_broadcasts(name, fields[name], (*q.shape[:3], max(k.shape[2], 1)), q.device)
         normalizer = Normalizer(fields["lse"], fields["residual"])
-        return Factors(logits, normalizer, fields["dtype"], fields["backend"], keys=KeyBuffer(buffer))
+        factors = Factors(logits, normalizer, fields["dtype"], fields["backend"], keys=KeyBuffer(buffer))
+        factors.reader = None
+        return factors

@@ -48,6 +48,7 @@ class Factors(Node):
         batch, heads, queries, key_count = logits.shape
         super().__init__((batch * heads, queries, key_count), dtype, logits.q.device, False)
         self.normalizer, self.backend, self.gives_logits = normalizer, backend, gives_logits
+        self.reader: str | None = backend  # None once the map is somewhere that another may suit better
         self.moments = moments  # of every whole row, once known
         self.hold(logits, keys)
         self.requires_grad = any(tensor.requires_grad for tensor in self.tensors())
@@ -95,6 +96,7 @@ class Factors(Node):
         normalizer = Normalizer(*map(convert, self.normalizer))
         moments = None if self.moments is None else self.moments.to(logits.q.device)
         factors = Factors(logits, normalizer, self.dtype, self.backend, moments, buffer, self.gives_logits)
+        factors.reader = self.reader if factors.device == self.device else None
         return factors.borrow() if self.is_borrowed else factors
 
     def as_logits(self) -> Factors:
@@ -105,7 +107,7 @@ class Factors(Node):
         """In the order of `cells.planes`. The columns are sorted."""
         logits = self.logits
         differentiating = self.requires_grad and torch.is_grad_enabled()
-        backend = backends.REFERENCE if differentiating else backends.choose_for_reading(logits, self.backend)
+        backend = backends.REFERENCE if differentiating else backends.choose_after(logits, 0, self.reader)
         rows, columns = (
             ALL if isinstance(index, range) and len(index) == size else selector(index)
             for index, size in zip(cells[1:], self.shape[1:])

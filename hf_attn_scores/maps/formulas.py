@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends.interface import FusedReadouts
+from ..backends import reference
+from ..backends.interface import Backend
 from .cells import Cells
 from .factors import Factors, Piece, join_planes
 from .streaming import Kernel, Readout, Results
@@ -27,19 +29,11 @@ def of_rows(function: Callable[[Tensor], Any], **kernels: Any) -> Readout:
     return Readout(formula, **kernels)
 
 
-def _fusing_backend(piece: Piece) -> FusedReadouts | None:
-    backend = piece.backend
-    return backend if piece.logits.shape[2] > _FEW_ROWS and isinstance(backend, FusedReadouts) else None
-
-
-def _fused(call: Callable[[FusedReadouts, Piece], Results]) -> Kernel:
+def _fused(call: Callable[[Backend, Piece], Results]) -> Kernel:
     def kernel(factors: Factors, cells: Cells, _: Tensor | None) -> Results | None:
-        results = []
-        for piece in factors.pieces(cells):
-            if (backend := _fusing_backend(piece)) is None:
-                return None
-            results.append(call(backend, piece))
-        return tuple(map(join_planes, zip(*results)))
+        if len(cells.rows) <= _FEW_ROWS:
+            return None
+        return tuple(map(join_planes, zip(*(call(piece.backend, piece) for piece in factors.pieces(cells)))))
 
     return kernel
 
@@ -80,23 +74,21 @@ def _columns(take_max: bool) -> Kernel:
 
 def _weighted_columns(factors: Factors, cells: Cells, weights: Tensor | None) -> Results | None:
     assert weights is not None
-    if not 0 < weights.shape[2] <= _MAX_FUSED_WEIGHTS:
+    if not 0 < weights.shape[2] <= _MAX_FUSED_WEIGHTS or len(cells.rows) <= _FEW_ROWS:
         return None
     results, done = [], 0
     for piece in factors.pieces(cells):
-        if (backend := _fusing_backend(piece)) is None:
-            return None
         batch, heads, _, _ = piece.logits.shape
         own = weights[done : done + batch * heads].unflatten(0, (batch, heads)).float()
-        sums = [backend.columns(piece.logits, piece.normalizer, each, False) for each in own.split(1, dim=-1)]
+        sums = [piece.backend.columns(piece.logits, piece.normalizer, each, False) for each in own.split(1, dim=-1)]
         results.append(torch.cat(sums, dim=2).mT)
         done += batch * heads
     return (join_planes(results),)
 
 
-def _row_max(backend: FusedReadouts, piece: Piece) -> Results:
+def _row_max(backend: Backend, piece: Piece) -> Results:
     # Not from the moments, whose rounding differs: `a == a.amax()` must hold somewhere.
-    whole_row = torch.tensor([[0, piece.logits.shape[3]]], dtype=torch.int32, device=piece.logits.q.device)
+    whole_row = torch.arange(2, dtype=torch.int32, device=piece.logits.q.device)[None] * piece.logits.shape[3]
     return (backend.spans(piece.logits, piece.normalizer, whole_row, True),)
 
 
@@ -121,11 +113,9 @@ def top_k(count: int) -> Readout:
 
 
 def over_spans(spans: list[tuple[int, int]], take_max: bool) -> Readout:
-    def formula(p: Tensor) -> Tensor:
-        reduce = torch.amax if take_max else torch.sum
-        return torch.stack([reduce(p[..., start:end], -1) for start, end in spans], dim=-1) if spans else p[..., :0]
+    formula = functools.partial(reference.over_spans, spans=spans, take_max=take_max)
 
-    def call(backend: FusedReadouts, piece: Piece) -> Results:
+    def call(backend: Backend, piece: Piece) -> Results:
         bounds = torch.tensor(spans, dtype=torch.int32, device=piece.logits.q.device)
         return (backend.spans(piece.logits, piece.normalizer, bounds, take_max),)
 

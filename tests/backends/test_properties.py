@@ -3,16 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import hf_attn_scores as hfa
 
 from .. import oracle
+from ..conftest import examples
 from ..oracle import Problem, assert_close, converted, problems
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(problem=problems)
 def test_output_and_probabilities(backend, problem):
     inputs = problem.inputs()
@@ -25,7 +26,7 @@ def test_output_and_probabilities(backend, problem):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@settings(max_examples=40)
+@examples(40)
 @given(problem=problems)
 def test_half_precision_errs_at_most_twice_as_much_as_torch(backend, dtype, problem):
     inputs = problem.inputs(dtype)
@@ -37,7 +38,7 @@ def test_half_precision_errs_at_most_twice_as_much_as_torch(backend, dtype, prob
     assert_close(a.float(), exact[1])  # the map is rounded only when it leaves
 
 
-@settings(max_examples=80)
+@examples(80)
 @given(problem=problems, count=st.integers(1, 40))
 def test_readouts(backend, problem, count):
     inputs = problem.inputs()
@@ -75,7 +76,7 @@ def gradients(attention, inputs, with_map):
     return torch.autograd.grad(loss, leaves)
 
 
-@settings(max_examples=80)
+@examples(80)
 @given(problem=problems, with_map=st.booleans())
 def test_gradients(backend, problem, with_map):
     inputs = problem.inputs()
@@ -98,7 +99,7 @@ def test_half_precision_gradients_err_at_most_twice_as_much_as_torch(backend, dt
         assert (actual - truth).abs().max() <= 2 * (theirs - truth).abs().max()
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(problem=problems)
 def test_dropout_drops_the_same_cells_forwards_and_backwards(backend, problem):
     problem.value_size = problem.keys

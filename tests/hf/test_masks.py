@@ -73,7 +73,7 @@ def test_attention_under_a_mask_function_is_that_under_eager_s_mask(small_blocks
 @pytest.mark.parametrize("name", KNOWN)
 def test_known_masks_are_intervals_without_being_evaluated(monkeypatch, name):
     monkeypatch.delattr(intervals, "scan")
-    assert unpack(build_mask(**arguments(KNOWN[name])))[2:] == (None, None, None)
+    assert unpack(build_mask(**arguments(KNOWN[name])))[2:5] == (None, None, None)
 
 
 def test_an_unknown_mask_keeps_its_function_only_if_it_has_holes(small_blocks):

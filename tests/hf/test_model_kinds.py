@@ -67,7 +67,7 @@ def test_an_image_in_the_prompt(make):
     assert_close(ours.logits[real], eager.logits[real], 1e-4)
     assert_same_maps(ours.attentions, eager.attentions, real, 1e-4)
     assert bool(ours.attentions[1].triu(1).any()) == (make is gemma3)  # its image tokens see each other
-    assert ours.attentions[1]._held.node.logits.mask[3:] == (None, None)
+    assert ours.attentions[1]._held.node.logits.mask[3:5] == (None, None)
     assert torch.equal(*(generate(model, inputs).sequences for model in models))
 
 

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from ...spec import Dropout, Logits, Normalizer
-from ..interface import Forward, Gradients, empty_output
+from ..interface import Forward, Gradients, empty_output, kernel_declines
 from . import library
 from .abi import FLOATS, INT32, INT64, Call
 
-MAX_HEAD_SIZE = 512
 _MAX_GRADIENT_COPIES = 16
 
 
@@ -58,11 +57,7 @@ class CpuBackend:
         q = logits.q
         if not q.is_cpu:
             return f"it takes CPU tensors, and these are on {q.device.type}."
-        if q.dtype not in FLOATS:
-            return f"it takes float32, bfloat16 and float16, not {q.dtype}."
-        if max(q.shape[3], value_size) > MAX_HEAD_SIZE:
-            return f"it takes head sizes up to {MAX_HEAD_SIZE}, not {max(q.shape[3], value_size)}."
-        return self._load_failure
+        return kernel_declines(logits, value_size) or self._load_failure
 
     def forward(
         self, logits: Logits, v: Tensor | None, sinks: Tensor | None, dropout: Dropout | None, with_moments: bool

@@ -34,7 +34,7 @@ class Call:
         _, kv_heads, keys, _ = logits.k.shape
         if min(batch, heads, kv_heads, queries, keys) < 1 or heads % kv_heads or queries + keys > MAX_LENGTH:
             raise ValueError(f"The CPU kernel cannot take q {describe(logits.q)} with k {describe(logits.k)}.")
-        start, end, key_valid, allowed, rule = logits.mask
+        start, end, key_valid, allowed, rule, _ = logits.mask
         if rule is not None or (start is None) != (end is None):
             raise ValueError("The CPU kernel needs a mask with no rule, and with both or neither of start and end.")
         self._rows, self._keys = (batch, heads, queries), (batch, kv_heads, keys)

@@ -1,0 +1,122 @@
+"""Other people's forward kernels that return the logsumexp: flash-attn, and the ones behind torch's SDPA.
+
+They take plain, causal or windowed attention. Our own kernels do the backward pass and read the maps.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from ..spec import Band, Dropout, Logits, Normalizer
+from .interface import Forward, empty_output
+
+aten = torch.ops.aten
+
+
+def _declines(logits: Logits, value_size: int) -> str | None:
+    mask, (_, _, queries, keys) = logits.mask, logits.shape
+    if logits.bias is not None or any(part is not None for part in (mask.key_valid, mask.allowed, mask.rule)):
+        return "it takes no mask, padding or bias."
+    if mask.start is not None and (mask.band is None or queries > keys):
+        return "it takes only causal and sliding-window masks under which every query sees a key."
+    if value_size != logits.q.shape[3] or value_size % 8 or not 0 < value_size <= 256:
+        return "it takes equal key and value sizes that are a multiple of 8, up to 256."
+    return None if logits.scale > 0 else "it takes only a positive scale."
+
+
+def _with_sinks(logits: Logits, out: Tensor, lse: Tensor, sinks: Tensor | None) -> Forward:
+    """A sink only adds to each row's total: ``L' = logaddexp(L, sink)`` and ``out' = out * exp(L - L')``."""
+    lse = lse.reshape(*logits.shape[:3], 1).contiguous()
+    result = empty_output(logits.q, out.shape[3], out.dtype)
+    if sinks is not None:
+        out, lse = torch.mul(out, torch.sigmoid(lse - sinks), out=result), torch.logaddexp(lse, sinks)
+    elif out.stride() != result.stride():  # a compiled graph relies on the layout
+        out = result.copy_(out)
+    return Forward(out, Normalizer(lse, torch.zeros_like(lse)), None)
+
+
+def _adjacent(*tensors: Tensor) -> list[Tensor]:
+    return [each.detach() if each.stride(3) == 1 else each.detach().contiguous() for each in tensors]
+
+
+class TorchBackend:
+    name = "torch"
+    is_faster_than_sdpa = False
+
+    def declines(self, logits: Logits, value_size: int) -> str | None:
+        q, band = logits.q, logits.mask.band
+        if not (q.is_cpu or q.is_cuda) or q.dtype == torch.float64 or (q.is_cuda and q.dtype == torch.float32):
+            return f"it has no fused kernel for {q.dtype} on {q.device.type}."
+        if reason := _declines(logits, value_size):
+            return reason
+        if logits.softcap is not None or band not in (None, Band(None, 0)) or (band and q.shape[2] != logits.shape[3]):
+            return "it takes no softcap or window, and is causal only with as many queries as keys."
+        if q.is_cuda and _sdpa_choice(logits) not in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION):
+            return "SDPA would use neither its flash nor its cuDNN kernel here."
+        return None
+
+    def forward(
+        self, logits: Logits, v: Tensor, sinks: Tensor | None, dropout: Dropout | None, with_moments: bool
+    ) -> Forward:
+        q, k, v = _adjacent(logits.q, logits.k, v)
+        options = {"is_causal": logits.mask.band is not None, "scale": logits.scale}
+        if q.is_cpu:
+            results = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, **options)
+        elif _sdpa_choice(logits) == SDPBackend.CUDNN_ATTENTION:
+            results = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, **options)
+        else:
+            results = aten._scaled_dot_product_flash_attention(q, k, v, **options)
+        return _with_sinks(logits, results[0], results[1], sinks)
+
+
+def _sdpa_choice(logits: Logits) -> SDPBackend:
+    q, k = _adjacent(logits.q, logits.k)
+    return SDPBackend(torch._fused_sdp_choice(q, k, k, is_causal=logits.mask.band is not None, enable_gqa=True))
+
+
+class FlashAttnBackend:
+    name = "flash_attn"
+
+    @functools.cached_property
+    def _installed(self) -> tuple[int, Any] | None:
+        """The newest generation that imports, and its function."""
+        for generation, module in ((4, "flash_attn.cute"), (2, "flash_attn")):
+            try:
+                return generation, importlib.import_module(module).flash_attn_func
+            except (ImportError, AttributeError, OSError):
+                continue
+        return None
+
+    @property
+    def is_faster_than_sdpa(self) -> bool:
+        """torch has the second generation built in, and takes cuDNN where that is faster."""
+        return self._installed is not None and self._installed[0] == 4
+
+    def declines(self, logits: Logits, value_size: int) -> str | None:
+        if not logits.q.is_cuda or logits.q.dtype not in (torch.float16, torch.bfloat16):
+            return f"it takes half precision on CUDA, not {logits.q.dtype} on {logits.q.device.type}."
+        return "flash-attn is not installed." if self._installed is None else _declines(logits, value_size)
+
+    def forward(
+        self, logits: Logits, v: Tensor, sinks: Tensor | None, dropout: Dropout | None, with_moments: bool
+    ) -> Forward:
+        assert self._installed is not None
+        generation, function = self._installed
+        inputs = (each.transpose(1, 2) for each in _adjacent(logits.q, logits.k, v))
+        band = logits.mask.band or Band(None, None)
+        options: dict[str, Any] = {"softmax_scale": logits.scale, "causal": band.ahead == 0, "softcap": logits.softcap or 0.0}
+        if generation == 2:
+            window = tuple(-1 if reach is None else reach for reach in band)
+            out, lse, _ = function(*inputs, **options, window_size=window, return_attn_probs=True)
+        else:
+            if sinks is not None and sinks.shape == (1, logits.shape[1], 1, 1):  # its logsumexp then includes them
+                options["learnable_sink"], sinks = sinks.detach().flatten(), None
+            reaches = (None, None) if band.behind is None else (band.behind, band.ahead)
+            out, lse = function(*inputs, **options, window_size=reaches, return_lse=True)
+        return _with_sinks(logits, out.transpose(1, 2), lse, sinks)

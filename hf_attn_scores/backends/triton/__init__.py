@@ -1,0 +1,40 @@
+"""Triton kernels for every primitive. Triton itself is imported on first use."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import os
+from typing import Any
+
+import torch
+
+from ...spec import Logits
+from ..interface import PRIMITIVES, kernel_declines
+
+
+class TritonBackend:
+    name = "triton"
+
+    @functools.cached_property
+    def _is_installed(self) -> bool:
+        return importlib.util.find_spec("triton") is not None
+
+    def declines(self, logits: Logits, value_size: int) -> str | None:
+        q = logits.q
+        if not q.is_cuda and not (q.is_cpu and os.environ.get("TRITON_INTERPRET") == "1"):
+            return f"it takes CUDA tensors, and these are on {q.device.type}."
+        if not self._is_installed:
+            return "triton is not installed (pip install triton)."
+        if q.is_cuda and not torch.version.hip and _compute_capability(q.device) < (8, 0):
+            return "it needs a GPU of the Ampere generation or later."
+        return kernel_declines(logits, value_size)
+
+    def __getattr__(self, primitive: str) -> Any:
+        if primitive not in PRIMITIVES:
+            raise AttributeError(primitive)
+        return getattr(importlib.import_module(f"{__name__}.launch"), primitive)
+
+
+_compute_capability = functools.cache(torch.cuda.get_device_capability)

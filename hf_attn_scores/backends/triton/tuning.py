@@ -1,0 +1,83 @@
+"""Tile sizes for each kernel and architecture. They follow from the head size and the dtype, never from a length."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+
+class Chip(NamedTuple):
+    architecture: str
+    shared_memory: int  # bytes that one program may use
+    processors: int
+
+    @property
+    def is_amd(self) -> bool:
+        return self.architecture.startswith("gfx")
+
+
+CHIPS = {
+    chip.architecture: chip
+    for chip in (
+        Chip("sm_80", 163 << 10, 108),
+        Chip("sm_86", 99 << 10, 84),  # and sm_89, and any other NVIDIA chip
+        Chip("sm_90", 227 << 10, 132),
+        Chip("sm_100", 227 << 10, 148),
+        Chip("gfx942", 64 << 10, 304),  # and any other AMD chip
+    )
+}
+_INTERPRETER = Chip("interpreter", 1 << 30, 6)  # few processors, so that small inputs take every path
+
+
+@functools.cache
+def chip_of(device: torch.device) -> Chip:
+    if device.type != "cuda":
+        return _INTERPRETER
+    properties = torch.cuda.get_device_properties(device)
+    known = "gfx942" if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+    return CHIPS.get(known, CHIPS["sm_86"])._replace(processors=properties.multi_processor_count)
+
+
+class Tiling(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+FEW_ROWS = 16
+
+# For half precision at head sizes up to 128.
+_TILINGS = {
+    "forward": Tiling(128, 64, 8, 3),
+    "merge": Tiling(16, 16, 4, 1),
+    "query_gradients": Tiling(128, 32, 8, 2),
+    "key_gradients": Tiling(32, 64, 8, 2),
+    "block": Tiling(64, 32, 4, 1),
+    "top_k": Tiling(64, 32, 4, 2),
+    "spans": Tiling(64, 64, 4, 2),
+    "columns": Tiling(64, 128, 8, 2),
+}
+_FEWEST_KEYS = {"top_k": 32}  # it keeps its candidates in one tile
+
+
+@functools.cache
+def tiling_for(kernel: str, chip: Chip, padded_size: int, itemsize: int, has_few_rows: bool, is_dense: bool) -> Tiling:
+    """`is_dense` means that a mask or a bias is read for every cell."""
+    rows, keys, warps, stages = _TILINGS[kernel]
+    if chip.is_amd:  # its waves are twice as wide
+        warps, stages = 4, min(stages, 2)
+    if is_dense or chip.shared_memory < 128 << 10:
+        stages = min(stages, 2)
+    if is_dense and chip is not _INTERPRETER:
+        keys = min(keys, 32)
+    # fp32 is multiplied as three products of split operands, which take twice the room again.
+    row_bytes = padded_size * (2 if itemsize == 2 else 8)
+    shrink = max(1, row_bytes // 256)
+    if shrink > 1 and chip is not _INTERPRETER:
+        rows, keys, stages = rows // shrink, keys // max(1, shrink // 2), 1 if shrink > 2 else min(stages, 2)
+    if has_few_rows and kernel not in ("key_gradients", "columns"):
+        rows, warps = FEW_ROWS, 4
+    return Tiling(max(rows, 16), max(keys, _FEWEST_KEYS.get(kernel, 16)), warps, stages)

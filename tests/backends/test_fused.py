@@ -1,0 +1,58 @@
+"""A forward pass from someone else's kernel, with sinks added by rescaling. Torch's CPU kernel stands for them all."""
+
+import pytest
+import torch
+from transformers import masking_utils
+
+import hf_attn_scores as hfa
+from hf_attn_scores.hf.mask import build_mask, unpack
+from hf_attn_scores.spec import Mask
+
+from .. import oracle
+from ..oracle import Problem, assert_close, converted
+from .test_properties import gradients
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "tokens first", "strided"])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("sinks", [False, True])
+def test_values_and_gradients(layout, causal, sinks):
+    inputs = Problem(queries=70, keys=70 if causal else 33, causal=causal, sinks=sinks, layout=layout).inputs()
+    ours, exact = {**converted(inputs, requires_grad=True), "backend": "torch"}, converted(inputs, torch.float64, True)
+    assert hfa.attention(**ours)[1].backend == "torch"
+    for actual, expected in zip(hfa.attention(**ours), oracle.attention(**exact)):
+        assert_close(actual, expected)
+    for actual, expected in zip(
+        gradients(hfa.attention, ours, True), gradients(oracle.attention, exact, True), strict=True
+    ):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("problem", "options", "reason"),
+    [
+        (Problem(mask="holes"), {}, "no mask"),
+        (Problem(window=5), {}, "no softcap or window"),
+        (Problem(softcap=5.0), {}, "no softcap or window"),
+        (Problem(queries=20), {}, "as many queries as keys"),
+        (Problem(queries=50), {}, "every query sees a key"),
+        (Problem(value_size=8), {}, "equal key and value sizes"),
+        (Problem(), {"dropout": 0.1}, "no dropout"),
+        (Problem(), {"backend": "flash_attn"}, "half precision on CUDA"),
+    ],
+)
+def test_what_it_would_get_wrong_is_declined(problem, options, reason):
+    with pytest.raises(ValueError, match=reason):
+        hfa.attention(**problem.inputs(), **{"backend": "torch", **options})
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_a_model_s_mask_is_called_a_band_only_where_it_is_one(window):
+    function = (
+        masking_utils.sliding_window_causal_mask_function(window) if window else masking_utils.causal_mask_function
+    )
+    sizes = {"batch_size": 1, "q_length": 4, "kv_length": 9, "mask_function": function}
+    mask, banded = build_mask(**sizes, q_offset=8, kv_offset=3), Mask.banded(4, 9, True, window, "cpu")
+    assert unpack(mask).band == banded.band and torch.equal(unpack(mask).visible(9, "cpu"), banded.visible(9, "cpu"))
+    assert unpack(build_mask(**sizes)).band is None  # a static cache, with slots to spare
+    assert unpack(mask[:, :, :2]).band is None and banded.narrowed(banded.start, banded.end - 1).band is None
