@@ -84,30 +84,30 @@ class FlashAttnBackend:
     name = "flash_attn"
 
     @functools.cached_property
-    def _installed(self) -> tuple[int, Any] | None:
-        """The newest generation that imports, and its function."""
+    def _installed(self) -> tuple[str | None, int, Any]:
+        """Why none imports, or else the newest generation that does and its function."""
+        reasons = []
         for generation, module in ((4, "flash_attn.cute"), (2, "flash_attn")):
             try:
-                return generation, importlib.import_module(module).flash_attn_func
-            except (ImportError, AttributeError, OSError):
-                continue
-        return None
+                return None, generation, importlib.import_module(module).flash_attn_func
+            except (ImportError, AttributeError, OSError) as error:
+                reasons.append(str(error))
+        return f"flash-attn does not import ({'; '.join(dict.fromkeys(reasons))}).", 0, None
 
     @property
     def is_faster_than_sdpa(self) -> bool:
         """torch has the second generation built in, and takes cuDNN where that is faster."""
-        return self._installed is not None and self._installed[0] == 4
+        return self._installed[1] == 4
 
     def declines(self, logits: Logits, value_size: int) -> str | None:
         if not logits.q.is_cuda or logits.q.dtype not in (torch.float16, torch.bfloat16):
             return f"it takes half precision on CUDA, not {logits.q.dtype} on {logits.q.device.type}."
-        return "flash-attn is not installed." if self._installed is None else _declines(logits, value_size)
+        return self._installed[0] or _declines(logits, value_size)
 
     def forward(
         self, logits: Logits, v: Tensor, sinks: Tensor | None, dropout: Dropout | None, with_moments: bool
     ) -> Forward:
-        assert self._installed is not None
-        generation, function = self._installed
+        _, generation, function = self._installed
         inputs = (each.transpose(1, 2) for each in _adjacent(logits.q, logits.k, v))
         band = logits.mask.band or Band(None, None)
         options: dict[str, Any] = {"softmax_scale": logits.scale, "causal": band.ahead == 0, "softcap": logits.softcap or 0.0}

@@ -31,10 +31,10 @@ def _a_hopper_chip(monkeypatch):
 )
 def test_flash_attn_4_takes_our_call(causal, window, softcap, sink_shape, expected):
     backend, calls = FlashAttnBackend(), []
-    generation, function = backend._installed
-    backend._installed = generation, lambda *inputs, **options: calls.append(options) or function(*inputs, **options)
+    generation, function = backend._installed[1:]
+    backend._installed = None, generation, lambda *inputs, **options: calls.append(options) or function(*inputs, **options)
     with FakeTensorMode():
-        q, k = (torch.empty(2, heads, 300, 64, dtype=torch.bfloat16, device="cuda") for heads in (8, 2))
+        q, k = (torch.empty(2, 300, heads, 64, dtype=torch.bfloat16, device="cuda").transpose(1, 2) for heads in (8, 2))
         logits = Logits(q, k, 0.125, softcap, Mask.banded(300, 300, causal, window, q.device))
         assert backends.choose_forward(logits, 64, None, is_plain=True).name == "flash_attn"
         out, (lse, residual), _ = backend.forward(
