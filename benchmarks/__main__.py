@@ -2,7 +2,7 @@ import argparse
 
 import transformers
 
-from . import kernel, model, readouts, training
+from . import kernel, model, readouts, tracing, training
 from .timing import machine
 
 _ALL = (
@@ -14,6 +14,9 @@ _ALL = (
     kernel.decoding,
     kernel.skipping,
     readouts.readouts,
+    tracing.accuracy,
+    tracing.tracing_cost,
+    tracing.sampling,
 )
 SECTIONS = {each.__name__: each for each in _ALL}
 

@@ -73,9 +73,7 @@ def recorded(tokens: int, device: str, **sizes: int) -> None:
     with hfa.record(model, hfa.entropy) as results:
         model(torch.randint(1024, (1, tokens), device=device))
     peak = f", {torch.cuda.max_memory_allocated() / GIB:.1f} GiB at peak" if device == "cuda" else ""
-    print(
-        f"\n`record` on {len(results)} layers at {tokens:,} tokens: mean entropy {results[-1][0].mean():.2f}{peak}."
-    )
+    print(f"\n`record` on {len(results)} layers at {tokens:,} tokens: mean entropy {results[-1][0].mean():.2f}{peak}.")
 
 
 @torch.no_grad()

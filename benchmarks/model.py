@@ -39,6 +39,10 @@ def one_pass(implementation: str, ids: Tensor) -> Contestant:
 
 def _peak_of_one_pass(implementation: str, tokens: int) -> int:
     one_pass(implementation, text(tokens))()
+    return own_peak()
+
+
+def own_peak() -> int:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 

@@ -18,11 +18,15 @@ Contestant = Callable[[], object]
 
 
 def race(
-    contestants: dict[str, Contestant], seconds: float = 3.0, rounds: int = 3, summary: Callable[..., float] = min
+    contestants: dict[str, Contestant],
+    seconds: float = 3.0,
+    rounds: int = 3,
+    summary: Callable[..., float] = min,
+    warm_up: bool = True,
 ) -> dict[str, float]:
     """Each one's best time, in seconds. They take turns, so that a noisy neighbour slows all alike."""
     times: dict[str, list[float]] = {name: [] for name in contestants}
-    for run in contestants.values():
+    for run in contestants.values() if warm_up else ():
         run()
     deadline, done = time.perf_counter() + seconds, 0
     while done < rounds or time.perf_counter() < deadline:

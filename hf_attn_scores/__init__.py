@@ -1,11 +1,13 @@
 """Exact attention weights in linear memory. Importing this registers ``attn_implementation="flash_scores"``."""
 
 from .analysis.heads import profile_heads
+from .analysis.tracing import trace
 from .attention import attention
 from .errors import PerformanceWarning
 from .hf.callback import AttentionStatsCallback
 from .hf.recording import record
 from .hf.registration import register as _register
+from .hf.sampling import EntropySampler
 from .hf.stitching import stitch
 from .maps.readouts import entropy, max_logit, pool, rollout, sink_mass, span_mass, varentropy
 from .maps.storage import load, save
@@ -15,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AttentionMap",
     "AttentionStatsCallback",
+    "EntropySampler",
     "PerformanceWarning",
     "attention",
     "entropy",
@@ -28,6 +31,7 @@ __all__ = [
     "sink_mass",
     "span_mass",
     "stitch",
+    "trace",
     "varentropy",
 ]
 

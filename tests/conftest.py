@@ -10,7 +10,9 @@ from hf_attn_scores.backends.cpu import CpuBackend, library
 from .gpu.device import TritonOnDevice
 
 # Examples are seeds, which shrinking cannot make simpler.
-settings.register_profile("seeded", derandomize=True, phases=[Phase.generate], deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, phases=[Phase.generate], deadline=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 # This raises if the native library did not load, so that no run can pass on the reference alone.

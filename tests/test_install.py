@@ -43,5 +43,17 @@ def test_an_install_runs_the_demo_on_the_native_kernel(sources, source, tmp_path
     assert "Collecting torch" not in log and (source == "wheel" or "Collecting setuptools" in log)
     script = "import runpy, hf_attn_scores; print(hf_attn_scores.__file__); runpy.run_path('demo.py')"
     shutil.copy(ROOT / "examples/demo.py", tmp_path)
-    output = run(sys.executable, "-c", script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
+    length = "8000" if source == "wheel" else "1000"
+    output = run(
+        sys.executable,
+        "-c",
+        script,
+        "--tokens",
+        length,
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+    )
+    assert (tmp_path / "site/bin/hf-attn-scores").exists() and (
+        tmp_path / "site/hf_attn_scores/viewer/page.js"
+    ).exists()
     assert str(tmp_path / "site/hf_attn_scores/__init__.py") in output and "on the cpu kernel" in output

@@ -110,7 +110,11 @@ class FlashAttnBackend:
         _, generation, function = self._installed
         inputs = (each.transpose(1, 2) for each in _adjacent(logits.q, logits.k, v))
         band = logits.mask.band or Band(None, None)
-        options: dict[str, Any] = {"softmax_scale": logits.scale, "causal": band.ahead == 0, "softcap": logits.softcap or 0.0}
+        options: dict[str, Any] = {
+            "softmax_scale": logits.scale,
+            "causal": band.ahead == 0,
+            "softcap": logits.softcap or 0.0,
+        }
         if generation == 2:
             window = tuple(-1 if reach is None else reach for reach in band)
             out, lse, _ = function(*inputs, **options, window_size=window, return_attn_probs=True)

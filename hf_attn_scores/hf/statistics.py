@@ -33,6 +33,11 @@ def real_rows(attention: AttentionMap) -> Tensor:
     return real
 
 
+def is_windowed(attention: AttentionMap) -> bool:
+    band = _factors(attention).logits.mask.band
+    return band is not None and band.behind is not None
+
+
 def first_tokens(attention: AttentionMap, real: Tensor) -> Tensor:
     """[B,Q]. Where each row's own sequence starts, past any padding and within a packed row."""
     position = torch.arange(real.shape[1], device=real.device)

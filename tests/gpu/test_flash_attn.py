@@ -32,7 +32,11 @@ def _a_hopper_chip(monkeypatch):
 def test_flash_attn_4_takes_our_call(causal, window, softcap, sink_shape, expected):
     backend, calls = FlashAttnBackend(), []
     generation, function = backend._installed[1:]
-    backend._installed = None, generation, lambda *inputs, **options: calls.append(options) or function(*inputs, **options)
+    backend._installed = (
+        None,
+        generation,
+        lambda *inputs, **options: calls.append(options) or function(*inputs, **options),
+    )
     with FakeTensorMode():
         q, k = (torch.empty(2, 300, heads, 64, dtype=torch.bfloat16, device="cuda").transpose(1, 2) for heads in (8, 2))
         logits = Logits(q, k, 0.125, softcap, Mask.banded(300, 300, causal, window, q.device))

@@ -30,7 +30,7 @@ class Verdict(enum.Enum):
     AS_SDPA = "Agrees with SDPA where eager sees the future, and warns"
     REFUSED = "Refused, with the reason"
     NO_ATTENTION = "Returns no attentions under eager either"
-    UNCHECKED = "Not checked: no small config runs under eager"
+    UNCHECKED = "Not checked: this test cannot shrink it"
 
 
 def _batches(kind):

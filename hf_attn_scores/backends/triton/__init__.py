@@ -12,6 +12,7 @@ import torch
 
 from ...spec import Logits
 from ..interface import PRIMITIVES, kernel_declines
+from .tuning import chip_of
 
 
 class TritonBackend:
@@ -29,6 +30,8 @@ class TritonBackend:
             return "triton is not installed (pip install triton)."
         if q.is_cuda and not torch.version.hip and _compute_capability(q.device) < (8, 0):
             return "it needs a GPU of the Ampere generation or later."
+        if q.dtype == torch.float32 and max(q.shape[3], value_size) > (widest := chip_of(q.device).widest_fp32_head):
+            return f"on this chip it takes float32 head sizes up to {widest}."
         return kernel_declines(logits, value_size)
 
     def __getattr__(self, primitive: str) -> Any:

@@ -77,7 +77,8 @@ class _Launcher:
         self.start, self.end = start, end
         dense = _operand(None if allowed is None else allowed.view(torch.uint8)), _operand(logits.bias)
         self._fields = (_rows_operand(logits.q), _rows_operand(logits.k), start, end, key_valid, *dense)
-        self._is_dense = allowed is not None or logits.bias is not None
+        is_dense = allowed is not None or logits.bias is not None
+        self._masks: tuning.Masks = "dense" if is_dense else "intervals" if key_valid is None else "padding"
 
     def _without_outer_padding(self, start: Any, end: Any, key_valid: Tensor) -> tuple[Any, Any]:
         if self.queries <= tuning.FEW_ROWS:  # these few launches would cost more than the tiles that they skip
@@ -93,7 +94,7 @@ class _Launcher:
         q = self.logits.q
         has_few_rows = self.queries * self.heads // self.kv_heads <= tuning.FEW_ROWS
         size = _padded(max(q.shape[3], self.value_size))
-        return tuning.tiling_for(kernel.__name__, self.chip, size, q.itemsize, has_few_rows, self._is_dense)
+        return tuning.tiling_for(kernel.__name__, self.chip, size, q.itemsize, has_few_rows, self._masks)
 
     def row_tiles(self, kernel: Any) -> int:
         return (
@@ -127,8 +128,9 @@ class _Launcher:
         constants = map(tl.constexpr, (self.heads // groups, *sizes, tiling.rows, tiling.keys, precision))
         softcap = None if self.logits.softcap is None else float(self.logits.softcap)
         problem = Problem._make((*self._fields, float(self.logits.scale), softcap, groups, *constants))
+        options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": True}
         with torch.cuda.device(self.device) if q.is_cuda else contextlib.nullcontext():
-            kernel[grid](problem, self.queries, self.keys, *arguments, num_warps=tiling.warps, num_stages=tiling.stages)
+            kernel[grid](problem, self.queries, self.keys, *arguments, **options)
 
 
 def _per_row(tensors: Any) -> Any:
@@ -187,7 +189,7 @@ def backward(
 
 def block(logits: Logits, normalizer: Normalizer | None) -> Tensor:
     launcher, kernel = _Launcher(logits), readouts.block
-    out = launcher.empty(launcher.keys)
+    out = launcher.empty(launcher.keys).fill_(-torch.inf if normalizer is None else 0)
     launcher.run(kernel, (launcher.row_tiles(kernel), launcher.splits(kernel)), _per_row(normalizer), out)
     return out
 

@@ -21,21 +21,19 @@ from .tiles import (
 
 @triton.jit(do_not_specialize=["queries", "keys"])
 def block(P, queries, keys, normalizer, out):
-    """The programs along axis 1 take turns at the tiles of keys."""
+    """The programs along axis 1 take turns at the tiles of keys. `out` comes filled with a hidden cell's value."""
     batch, kv_head, first_row = own_row_tile(P, queries)
     head, query, place, exists, start, end = rows_at(P, batch, kv_head, first_row, queries, keys)
     q = load_queries(P, batch, head, query)
     low, high = seen_by_any(start, end, keys)
-    for tile in range(tl.program_id(1), tl.cdiv(keys, P.KEYS), tl.num_programs(1)):
+    for tile in range(low // P.KEYS + tl.program_id(1), tl.cdiv(high, P.KEYS), tl.num_programs(1)):
         key, valid = keys_at(P, batch, tile * P.KEYS, keys)
-        cells = tl.full([P.ROWS, P.KEYS], HIDDEN, tl.float32)
-        if (tile * P.KEYS < high) & ((tile + 1) * P.KEYS > low):
-            k = load_keys(P, batch, kv_head, key, valid)
-            cells, _ = logits_by_row(P, q, k, batch, head, query, start, end, key, valid)
+        k = load_keys(P, batch, kv_head, key, valid)
+        cells, _ = logits_by_row(P, q, k, batch, head, query, start, end, key, valid)
         if normalizer is not None:
             lse, residual = load_normalizer(normalizer, place, exists)
             cells = tl.exp(cells - lse[:, None] - residual[:, None])
-        tl.store(out + place[:, None] * keys + key[None, :], cells, mask=exists[:, None] & (key < keys)[None, :])
+        tl.store(out + place[:, None] * keys + key[None, :], cells, mask=exists[:, None] & valid[None, :])
 
 
 @triton.jit(do_not_specialize=["queries", "keys", "count"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -16,6 +16,14 @@ class Chip(NamedTuple):
     @property
     def is_amd(self) -> bool:
         return self.architecture.startswith("gfx")
+
+    @property
+    def is_cramped(self) -> bool:
+        return self.shared_memory < 128 << 10
+
+    @property
+    def widest_fp32_head(self) -> int:
+        return 256 if self.is_cramped else 512
 
 
 CHIPS = {
@@ -47,6 +55,7 @@ class Tiling(NamedTuple):
     stages: int
 
 
+Masks = Literal["intervals", "padding", "dense"]  # dense: a mask or a bias is read for every cell
 FEW_ROWS = 16
 
 # For half precision at head sizes up to 128.
@@ -55,29 +64,34 @@ _TILINGS = {
     "merge": Tiling(16, 16, 4, 1),
     "query_gradients": Tiling(128, 32, 8, 2),
     "key_gradients": Tiling(32, 64, 8, 2),
-    "block": Tiling(64, 32, 4, 1),
-    "top_k": Tiling(64, 32, 4, 2),
+    "block": Tiling(64, 64, 8, 1),
+    "top_k": Tiling(128, 32, 8, 2),
     "spans": Tiling(64, 64, 4, 2),
     "columns": Tiling(64, 128, 8, 2),
 }
+_OWNS_KEYS = ("key_gradients", "columns")
 _FEWEST_KEYS = {"top_k": 32}  # it keeps its candidates in one tile
 
 
 @functools.cache
-def tiling_for(kernel: str, chip: Chip, padded_size: int, itemsize: int, has_few_rows: bool, is_dense: bool) -> Tiling:
-    """`is_dense` means that a mask or a bias is read for every cell."""
+def tiling_for(kernel: str, chip: Chip, padded_size: int, itemsize: int, has_few_rows: bool, masks: Masks) -> Tiling:
     rows, keys, warps, stages = _TILINGS[kernel]
+    is_dense = masks == "dense"
+    if masks == "padding" and kernel == "forward" and padded_size > 64 and chip.architecture in ("sm_80", "sm_86"):
+        keys = 32  # these chips hold both operands of a product in registers
     if chip.is_amd:  # its waves are twice as wide
         warps, stages = 4, min(stages, 2)
-    if is_dense or chip.shared_memory < 128 << 10:
+    if is_dense or chip.is_cramped:
         stages = min(stages, 2)
-    if is_dense and chip is not _INTERPRETER:
-        keys = min(keys, 32)
+    if is_dense and chip is not _INTERPRETER:  # fewer cells at a time, along the axis that the kernel walks
+        rows, keys = (rows // 2, keys) if kernel in _OWNS_KEYS else (rows, min(keys, 32))
     # fp32 is multiplied as three products of split operands, which take twice the room again.
     row_bytes = padded_size * (2 if itemsize == 2 else 8)
     shrink = max(1, row_bytes // 256)
     if shrink > 1 and chip is not _INTERPRETER:
         rows, keys, stages = rows // shrink, keys // max(1, shrink // 2), 1 if shrink > 2 else min(stages, 2)
-    if has_few_rows and kernel not in ("key_gradients", "columns"):
+        if chip.is_cramped:
+            keys, stages = keys // 2, 1
+    if has_few_rows and kernel not in _OWNS_KEYS:
         rows, warps = FEW_ROWS, 4
     return Tiling(max(rows, 16), max(keys, _FEWEST_KEYS.get(kernel, 16)), warps, stages)

@@ -1,0 +1,120 @@
+"""What each command of hf-attn-scores does. Its arguments are in hf_attn_scores_cli.py."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from . import __version__, backends
+from .analysis import views
+from .analysis.heads import profile_heads
+from .analysis.tracing import trace as trace_answer
+from .hf.compat import NAME
+from .maps.storage import load
+from .plots import require_matplotlib
+from .spec import Logits
+from .terminal import printable
+from .text_files import import_datasets, read_rows, read_text
+
+
+def _load_model(name: str, must_generate: bool = True) -> tuple[Any, Any]:
+    print(f"Loading {printable(name)}", file=sys.stderr)
+    transformers.logging.disable_progress_bar()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    auto = transformers.AutoModelForCausalLM if must_generate else transformers.AutoModel
+    model = auto.from_pretrained(name, attn_implementation=NAME, dtype="auto" if device == "cuda" else torch.float32)
+    return model.to(device), transformers.AutoTokenizer.from_pretrained(name)
+
+
+def _check_writable(path: Path | None, source: Path) -> None:
+    """Before the model runs, so that its work is not lost."""
+    if path is None:
+        return
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"Cannot write to {path}. Give a file's name in a folder that exists and is writable.")
+    if path.exists() and source.exists() and path.samefile(source):
+        raise ValueError(f"{path} is the input. Give another name for the output.")
+
+
+def _write_page(path: Path, html: str) -> None:
+    path.write_text(html, encoding="utf-8")
+    print(f"Wrote {printable(str(path))}", file=sys.stderr)
+
+
+def trace(arguments: Namespace) -> None:
+    context = read_text(arguments.file)
+    _check_writable(arguments.html, arguments.file)
+    options = {"answer": arguments.answer, "max_new_tokens": arguments.max_new_tokens, "overview": bool(arguments.html)}
+    result = trace_answer(*_load_model(arguments.model), context, arguments.question, progress=True, **options)
+    if arguments.json:
+        print(json.dumps({"answer": result.answer, "sources": [source._asdict() for source in result.sources]}))
+    else:
+        in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        bold, marked, plain = ("\x1b[1m", "\x1b[30;103m", "\x1b[0m") if in_colour else ("", "", "")
+        print(f"{bold}{printable(result.answer)}{plain}\n")
+        for text, start, _, score in result.sources:
+            line = context.count("\n", 0, start) + 1
+            print(f"{score:4.0%}  line {line}  {marked}{printable(' '.join(text.split()))}{plain}")
+        if not result.sources:
+            print("no clear source")
+    if arguments.html:
+        _write_page(arguments.html, result.to_html())
+
+
+def view(arguments: Namespace) -> None:
+    source, target = arguments.file, arguments.html or Path(f"{arguments.file.stem}.attention.html")
+    _check_writable(target, source)
+    if source.suffix.lower() == ".safetensors":
+        page = views.page_of_saved(load(source), source.name)
+    else:
+        text = read_text(source)
+        page = views.page_of_text(*_load_model(arguments.model), text, source.name)
+    _write_page(target, page.html())
+
+
+def heads(arguments: Namespace) -> None:
+    path = Path(arguments.dataset)
+    _check_writable(arguments.plot, path)
+    if arguments.plot:
+        require_matplotlib()
+    if path.is_file() or path.suffix.lower() in (".txt", ".md", ".jsonl", ".csv", ".tsv", ".parquet"):
+        rows = read_rows(path)
+    else:
+        rows = import_datasets().load_dataset(
+            arguments.dataset, arguments.config, split=arguments.split, streaming=True
+        )
+    rows = list(itertools.islice(rows, arguments.limit))
+    profile = profile_heads(*_load_model(arguments.model, must_generate=False), rows, column=arguments.column)
+    finite = [{name: value if value == value else None for name, value in row._asdict().items()} for row in profile]
+    print(json.dumps(finite) if arguments.json else profile)
+    if arguments.plot:
+        profile.plot().savefig(arguments.plot)
+
+
+def doctor(arguments: Namespace) -> None:
+    print(f"hf_attn_scores {__version__}, torch {torch.__version__}, transformers {transformers.__version__}")
+    for device in ("cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))):
+        q = torch.ones(1, 2, 32, 64, dtype=torch.bfloat16, device=device)
+        logits = Logits(q, q, 0.125)
+        print(f"\nOn {device}:")
+        for name, backend in (backends.BACKENDS | backends.FORWARD_ONLY).items():
+            if backend.declines(logits, 64) is None:
+                backend.forward(logits, q, None, None, False)  # a failed first-use check shows in the next line
+            reason = backend.declines(logits, 64)
+            detail = (
+                f" ({backend.library.instruction_set}, {torch.get_num_threads()} threads)"
+                if name == "cpu" and not reason
+                else ""
+            )
+            print(f"  {name:<11}{f'does not run: {reason}' if reason else f'runs{detail}'}")
+        print(f"  Models will use {backends.choose_forward(logits, 64, None, is_plain=True).name}.")
+    if not torch.cuda.is_available():
+        print("\ntorch sees no GPU.")

@@ -1,0 +1,90 @@
+"""hf_attn_scores.EntropySampler: sampling that knows how the model is attending."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessor
+
+from ..maps import readouts
+from .layers import AttentionLayers
+from .recording import listening
+
+
+class StepStatistics(NamedTuple):
+    """Of the token that is about to be chosen. Each is [batch], and entropies are in nats."""
+
+    logit_entropy: Tensor
+    logit_varentropy: Tensor
+    attention_entropy: Tensor  # the mean over heads
+    attention_varentropy: Tensor
+    head_agreement: Tensor  # 1 - the mean total-variation distance of a head from its layer's mean
+
+
+Policy = Callable[[Tensor, StepStatistics], Tensor]
+
+
+def default_policy(scores: Tensor, statistics: StepStatistics) -> Tensor:
+    """A temperature from 0.5, when the heads agree and the logits are sure, to 1.5 when neither is so."""
+    doubt = torch.tanh(statistics.logit_entropy / 2) + (1 - statistics.head_agreement)
+    return scores / (0.5 + doubt / 2)[:, None].to(scores.dtype)
+
+
+class EntropySampler(LogitsProcessor):
+    """Lets a policy reshape each step's logits from the model's attention and the logits' own entropy.
+
+    Pass it to ``model.generate(..., do_sample=True, logits_processor=[sampler])``. It watches the model for as long as
+    it exists. Where the likeliest token is one of the generation config's end tokens, the policy is overruled.
+
+    Args:
+        model: A model that was loaded with ``attn_implementation="flash_scores"``.
+        policy: ``policy(scores, statistics)`` returns new scores [batch, vocabulary]. By default it sets a temperature.
+        layers: Layer numbers or module paths. By default the last layer.
+    """
+
+    def __init__(self, model: Any, policy: Policy | None = None, *, layers: Iterable[int | str] = (-1,)) -> None:
+        if policy is not None and not callable(policy):
+            raise TypeError(f"`policy` must be a function of (scores, statistics), not {policy!r}.")
+        found = AttentionLayers(model)
+        paths = found.running_flash_scores(list(dict.fromkeys(map(found.path_of, layers))))
+        if not paths:
+            raise ValueError("`layers` is empty. Name at least one, or leave it out for the last.")
+        self._model, self._policy, self._layer_count = model, policy or default_policy, len(paths)
+        self._latest = threading.local()
+        watching = contextlib.ExitStack()
+        watching.enter_context(
+            listening({found.modules[path]: functools.partial(_note, self._latest, path) for path in paths})
+        )
+        weakref.finalize(self, watching.close)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        noted = vars(self._latest)
+        if len(noted) < self._layer_count or any(len(each) != len(scores) for each in noted.values()):
+            raise RuntimeError(
+                "EntropySampler needs one forward pass of its own model before each token. It cannot serve another "
+                "model, or assisted decoding."
+            )
+        attention = torch.stack([noted.pop(path).to(scores.device) for path in list(noted)]).mean(0)
+        p = scores.float().softmax(-1)
+        statistics = StepStatistics(readouts.entropy(p), readouts.varentropy(p), *attention.unbind(1))
+        changed = self._policy(scores.clone(), statistics)
+        if not isinstance(changed, Tensor) or changed.shape != scores.shape:
+            raise ValueError(f"`policy` must return scores of shape {list(scores.shape)}, not {changed!r:.80}.")
+        ends = self._model.generation_config.eos_token_id
+        ends = torch.tensor([] if ends is None else ends, dtype=torch.int64, device=scores.device)
+        return torch.where(torch.isin(scores.argmax(-1, keepdim=True), ends), scores, changed)
+
+
+@torch.no_grad()
+def _note(latest: threading.local, path: str, attention: Tensor) -> None:
+    rows = attention.float()[:, :, -1]
+    distance = (rows - rows.mean(1, keepdim=True)).abs().sum(-1) / 2
+    figures = readouts.entropy(rows), readouts.varentropy(rows), 1 - distance
+    vars(latest)[path] = torch.stack(figures, dim=1).mean(2)
