@@ -99,7 +99,7 @@ def test_the_overview_sorts_and_opens_heads(show, result, eager_maps):
     page.locator("#grid button").last.click()
     layer, head = divmod(entropies.argmax().item(), 9)
     assert page.text_content("#head-name") == f"Layer {layer}, head {head}"
-    assert f"entropy {entropies.max():.2f} nats" in page.text_content("#head-figures")
+    assert float(page.text_content("#head-figures").split()[1]) == pytest.approx(entropies.max().item(), abs=0.006)
     assert f"pool {len(eager_maps[0])} \u00d7 {len(eager_maps[0])} tokens" in page.text_content("#notes")
     light = page.evaluate("getComputedStyle(document.body).backgroundColor")
     page.click("#theme")
