@@ -52,7 +52,7 @@ def test_image_overlay(run, tmp_path):
 
 def test_whisper_timestamps(run):
     times = {word: float(seconds) for seconds, word in re.findall(r"([\d.]+) s ' (\w+)'", run("whisper_timestamps"))}
-    assert 0 < times["brown"] < times["over"] < times["lazy"] < 3.7
+    assert 0 < times["morning"] < times["test"] < times["system"] < 4
 
 
 def test_watch_training(run, tmp_path):
