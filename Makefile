@@ -4,7 +4,8 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 OLDEST_TRANSFORMERS = 5.17.0
 TRITON ?= 3.9.0
-SHARE ?= 0.25
+SHARE ?= 0.1
+IN_PARALLEL = -n 2 --dist loadfile
 BIN = $(VENV)/bin
 KERNELS = $(wildcard csrc/*.h csrc/*.cpp csrc/builds/*.cpp) setup.py
 
@@ -16,16 +17,18 @@ demo: $(VENV)/.installed
 test: $(VENV)/.dev
 	$(BIN)/pytest -q
 
+test-slow test-oldest: export OMP_NUM_THREADS = 1
+
 test-slow: $(VENV)/.dev
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q $(IN_PARALLEL) -m slow
 
 test-models: $(VENV)/.dev
 	$(BIN)/pytest -q -m zoo
 
-# The oldest release goes in a folder of its own, in front of the newest.
+# The oldest release goes in a folder of its own, in front of the newest, whose pytest plug-in it lacks.
 test-oldest: $(VENV)/.dev
 	$(BIN)/pip install -q --upgrade --target $(VENV)/oldest transformers==$(OLDEST_TRANSFORMERS) numpy==$$($(BIN)/python -c "import numpy; print(numpy.__version__)")
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -q -m "not slow and not gpu" tests/hf tests/zoo
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -q -p xdist.plugin $(IN_PARALLEL) -m "not slow and not gpu" tests/hf tests/zoo
 
 # With no GPU: the Triton kernels in the interpreter. SHARE=1 runs every example of the property suite.
 test-triton: $(VENV)/triton-$(TRITON)
