@@ -1,5 +1,6 @@
 """The GPU kernels against SDPA, FlexAttention, flash-attn and eager: causal, at Llama-3.1-8B's shape."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
@@ -40,11 +41,9 @@ def contestants(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Contestant]:
         "Triton top 8": lambda: a.topk(8),
         "FlexAttention": lambda: flex(q, k, v, block_mask=blocks, enable_gqa=True),
     }
-    try:
+    with contextlib.suppress(ValueError):  # `hf-attn-scores doctor` says why it does not run
         ours(backend="flash_attn")
         runs["flash-attn"] = lambda: ours(backend="flash_attn")
-    except ValueError as reason:
-        print(reason)
     if tokens <= 4096:
         mask = torch.full((tokens, tokens), -torch.inf, dtype=q.dtype, device=q.device).triu(1)
         runs["eager"] = lambda: eager(q, k, v, mask)

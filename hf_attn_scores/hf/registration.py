@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from ..errors import warn
+from ..errors import warn, warn_once
 from ..maps.tensor import AttentionMap
 from . import compat, intervals, whisper
 from .forward import flash_scores_attention
@@ -42,12 +42,10 @@ def _implementation_for(model: PreTrainedModel) -> str:
         )
         return "eager"
     for table in (table for file in files for table in compat.attention_class_tables(file)):
-        if compat.NAME not in table:
-            table[compat.NAME] = table["eager"]
-            warn(
-                f"{name} computes some attention ({table['eager'].__name__}) in its own code, not through "
-                "AttentionInterface. Those layers gain nothing from flash_scores: they run as eager, in N x N memory."
-            )
+        warn_once(
+            f"{table.setdefault(compat.NAME, table['eager']).__name__} computes attention in its own code, not through "
+            "AttentionInterface. Those layers gain nothing from flash_scores: they run as eager, in N x N memory."
+        )
     if model.config.model_type == "whisper":
         whisper.keep_flash_scores_for_timestamps()
     return compat.NAME

@@ -127,7 +127,7 @@ def test_a_large_mask_that_a_model_makes_dense_is_warned_of():
 
 @pytest.mark.parametrize("use_cache", [False, True])
 def test_packed_sequences_do_not_see_each_other(use_cache):
-    (model, eager), ids = pair("gpt_oss"), torch.arange(2, 14)[None]
+    (model, eager), ids = pair("mistral"), torch.arange(2, 14)[None]
     positions = torch.cat([torch.arange(5), torch.arange(7)])[None]
     # With a cache Transformers does not look for packing, and only the collator's keyword tells of it.
     keywords = {"cu_seq_lens_q": torch.tensor([0, 5, 12])} if use_cache else {}

@@ -91,7 +91,7 @@ def test_autocast_errs_at_most_twice_as_much_as_under_eager():
 
 @pytest.mark.parametrize("keywords", [False, True])
 def test_packed_sequences_train_as_padded_ones_do(keywords):
-    (model, eager), rows = pair("gpt_oss"), sequences(4)
+    (model, eager), rows = pair("mistral"), sequences(4)
     packed = DataCollatorWithFlattening(return_flash_attn_kwargs=keywords)(rows)
     ours = gradients(model, model(**packed, use_cache=keywords).loss)
     assert_same_gradients(ours, gradients(eager, eager(**collate(rows)).loss))
@@ -110,6 +110,7 @@ def test_lora():
 
 def test_a_training_step_compiles_as_one_graph():
     (model, eager), inputs = pair("gpt_oss"), collate(sequences(4))
+    model.set_experts_implementation("batched_mm")  # the default does not compile on every release
     torch.compiler.reset()
     ours = gradients(model, torch.compile(model.train(), fullgraph=True, backend="aot_eager")(**inputs).loss)
     assert_same_gradients(ours, gradients(eager, eager.train()(**inputs).loss))
