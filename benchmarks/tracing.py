@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import copy
 import multiprocessing
 import re
 import statistics
@@ -72,11 +73,11 @@ def _peak_of_answering(implementation: str) -> int:
 
 
 def sampling_step(with_sampler: bool, tokens: int) -> Contestant:
-    model, prompt = load("flash_scores"), text(tokens)
+    model, prompt = copy.deepcopy(load("flash_scores")), text(tokens)  # a sampler watches its model while it lives
+    sampler = hfa.EntropySampler(model) if with_sampler else None
     cache = DynamicCache(config=model.config)
 
     def step(ids: torch.Tensor = prompt[:, -1:]) -> None:
-        sampler = hfa.EntropySampler(model) if with_sampler else None  # a new one, since it watches while it lives
         scores = model(ids, None, None, cache, use_cache=True, logits_to_keep=1).logits[:, -1]
         torch.multinomial((sampler(ids, scores) if sampler else scores).softmax(-1), 1)
 

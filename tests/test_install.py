@@ -20,12 +20,10 @@ def run(*command, **options):
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    """A repository of the files that git sees, and the distributions built from it."""
+    """A repository of the project's files, and the distributions built from it."""
     folder = tmp_path_factory.mktemp("repository")
-    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
-        if (ROOT / name).is_file():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name)
+    ignored = shutil.ignore_patterns(".git", *(line.rstrip("/") for line in (ROOT / ".gitignore").read_text().split()))
+    shutil.copytree(ROOT, folder, ignore=ignored, dirs_exist_ok=True)
     for command in (
         ["init"],
         ["add", "."],

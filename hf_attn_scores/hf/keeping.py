@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import mmap
 import threading
 import weakref
 from collections.abc import Hashable
@@ -17,6 +18,7 @@ from ..autograd import Attended
 from ..maps.factors import Factors, KeyBuffer
 from ..spec import Logits, is_capturing
 
+_OWN_PAGES_BYTES = 4 << 20
 _SPARE_KEYS = 32  # a growing cache copies its keys at every step; this copies them at every 32nd
 
 
@@ -57,7 +59,11 @@ def _can_compare(tensor: Tensor) -> bool:
 
 
 def _compact_copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
+    if not tensor.is_cpu or tensor.requires_grad or tensor.nbytes < _OWN_PAGES_BYTES or type(tensor) is not Tensor:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    # In malloc's heap a long-lived copy pins the freed activations around it, which can double the peak.
+    pages = mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def _copy_once(tensor: Tensor) -> Tensor:

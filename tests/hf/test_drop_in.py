@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, StaticCache
 
 import hf_attn_scores as hfa
 
-from ..models import assert_same_maps, batch, build, config_of, pair, small
+from ..models import assert_same_maps, batch, build, config_of, generate, pair, small
 from ..oracle import assert_close
 
 
@@ -173,3 +173,14 @@ def test_a_forked_data_loader_worker_runs_the_model_and_sends_maps_back():
 
 def test_a_copied_model_keeps_flash_scores():
     assert copy.deepcopy(small())(**batch(), output_attentions=True).attentions[0].backend == "cpu"
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_copies_in_pages_of_their_own_hold_the_same_values(monkeypatch, mode, dtype):
+    model = small().to(dtype)
+    with mode():
+        usual = hfa.stitch(generate(model, batch()))
+        monkeypatch.setattr("hf_attn_scores.hf.keeping._OWN_PAGES_BYTES", 1)
+        paged = hfa.stitch(generate(model, batch()))
+    assert all(torch.equal(copy.deepcopy(a), b) for a, b in zip(paged, usual, strict=True))
