@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
-from ..maps import readouts
 from .layers import AttentionLayers
 from .recording import listening
 
@@ -72,8 +71,7 @@ class EntropySampler(LogitsProcessor):
                 "model, or assisted decoding."
             )
         attention = torch.stack([noted.pop(path).to(scores.device) for path in list(noted)]).mean(0)
-        p = scores.float().softmax(-1)
-        statistics = StepStatistics(readouts.entropy(p), readouts.varentropy(p), *attention.unbind(1))
+        statistics = StepStatistics(*_entropies(scores.float().softmax(-1)), *attention.unbind(1))
         changed = self._policy(scores.clone(), statistics)
         if not isinstance(changed, Tensor) or changed.shape != scores.shape:
             raise ValueError(f"`policy` must return scores of shape {list(scores.shape)}, not {changed!r:.80}.")
@@ -82,9 +80,16 @@ class EntropySampler(LogitsProcessor):
         return torch.where(torch.isin(scores.argmax(-1, keepdim=True), ends), scores, changed)
 
 
+def _entropies(p: Tensor) -> tuple[Tensor, Tensor]:
+    """Entropy and varentropy from one logarithm. On a single row the general readouts are mostly overhead."""
+    log_p = p.clamp(min=1e-37).log()
+    entropy = -(p * log_p).sum(-1)
+    return entropy, (p * (log_p + entropy[..., None]).square()).sum(-1)
+
+
 @torch.no_grad()
 def _note(latest: threading.local, path: str, attention: Tensor) -> None:
-    rows = attention.float()[:, :, -1]
+    rows = attention[:, :, -1] if attention.dtype == torch.float32 else attention.float()[:, :, -1]
     distance = (rows - rows.mean(1, keepdim=True)).abs().sum(-1) / 2
-    figures = readouts.entropy(rows), readouts.varentropy(rows), 1 - distance
+    figures = *_entropies(rows), 1 - distance
     vars(latest)[path] = torch.stack(figures, dim=1).mean(2)
