@@ -28,9 +28,8 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if name != "doctor":
-            added.add_argument(
-                "--model", default=DEFAULT_MODEL, metavar="NAME", help="a name or a folder (default: %(default)s)"
-            )
+            kinds = "a name, a folder or a .gguf file" if name == "trace" else "a name or a folder"
+            added.add_argument("--model", default=DEFAULT_MODEL, metavar="NAME", help=f"{kinds} (default: %(default)s)")
         return added
 
     trace = command("trace", "answer a question about a text, and show the sentences that the answer came from")

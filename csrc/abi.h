@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-constexpr int64_t kAbiVersion = 1;
+constexpr int64_t kAbiVersion = 2;
 
 enum DType : int64_t { kFloat32, kBFloat16, kFloat16, kBool, kInt32, kInt64 };
 

@@ -158,7 +158,7 @@ class DecodeWorker {
  private:
   void drop(RowId row, Interval keys, float* weights) const {
     RowDropout dropout(args_.dropout);
-    for (int lane = 0; lane < kLanes; ++lane) dropout.set_lane(lane, args_.dropout, row);
+    dropout.set_every_lane(args_.dropout, row);
     for (int64_t j = 0; j < keys.size(); j += kLanes)
       store(weights + j, load(weights + j) * dropout.factor(lane_index() + int32_t(keys.first + j)));
   }

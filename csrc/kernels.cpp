@@ -2,6 +2,7 @@
 #include "backward.h"
 #include "decode.h"
 #include "forward.h"
+#include "graph_filter.h"
 #include "readouts.h"
 
 #if defined(__x86_64__)
@@ -52,6 +53,10 @@ HFA_EXPORT int hfa_columns(Job* job, const ColumnArgs* args) {
   const int64_t threads = useful_threads(*job, args->logits);
   const ColumnPlan plan(args->logits, threads);
   return run_tasks<ColumnWorker>(*job, threads, plan.rows.groups * plan.stripes, *args, plan);
+}
+
+HFA_EXPORT bool hfa_filter_node(const char* node, bool is_asking, GraphFilter* filter) {
+  return filter_node(node, is_asking, *filter);
 }
 
 // Multiply-adds that never leave the registers, for benchmarks to measure the chip's limit. Returns the FLOPs done.

@@ -212,6 +212,9 @@ struct RowDropout {
   void set_lane(int lane, const Dropout& dropout, RowId row) {
     offset[lane] = row.at<int32_t>(dropout.seeds, 0), step[lane] = row.at<int32_t>(dropout.seeds, 1) | 1;
   }
+  void set_every_lane(const Dropout& dropout, RowId row) {
+    offset = BitVec{} + row.at<uint32_t>(dropout.seeds, 0), step = BitVec{} + (row.at<uint32_t>(dropout.seeds, 1) | 1);
+  }
   HFA_INLINE Vec factor(IntVec key) const {
     BitVec x = offset + step * (BitVec)key;
     x = (x ^ (x >> 16)) * 0x7feb352du;

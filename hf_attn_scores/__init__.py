@@ -1,13 +1,16 @@
 """Exact attention weights in linear memory. Importing this registers ``attn_implementation="flash_scores"``."""
 
+import importlib
+from types import ModuleType
+
 from .analysis.heads import profile_heads
+from .analysis.sampling import EntropySampler
 from .analysis.tracing import trace
 from .attention import attention
 from .errors import PerformanceWarning
 from .hf.callback import AttentionStatsCallback
 from .hf.recording import record
 from .hf.registration import register as _register
-from .hf.sampling import EntropySampler
 from .hf.stitching import stitch
 from .maps.readouts import entropy, max_logit, pool, rollout, sink_mass, span_mass, varentropy
 from .maps.storage import load, save
@@ -36,3 +39,9 @@ __all__ = [
 ]
 
 _register()
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in ("vllm", "llama_cpp"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f".{name}", __name__)

@@ -18,6 +18,7 @@ from .analysis import views
 from .analysis.heads import profile_heads
 from .analysis.tracing import trace as trace_answer
 from .hf.compat import NAME
+from .llama_cpp.engine import load as load_gguf
 from .maps.storage import load
 from .plots import require_matplotlib
 from .spec import Logits
@@ -25,7 +26,13 @@ from .terminal import printable
 from .text_files import import_datasets, read_rows, read_text
 
 
+def _is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
 def _load_model(name: str, must_generate: bool = True) -> tuple[Any, Any]:
+    if _is_gguf(name):
+        raise ValueError("Only `trace` takes a GGUF model. Give a Transformers model's name or folder.")
     print(f"Loading {printable(name)}", file=sys.stderr)
     transformers.logging.disable_progress_bar()
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -53,7 +60,12 @@ def trace(arguments: Namespace) -> None:
     context = read_text(arguments.file)
     _check_writable(arguments.html, arguments.file)
     options = {"answer": arguments.answer, "max_new_tokens": arguments.max_new_tokens, "overview": bool(arguments.html)}
-    result = trace_answer(*_load_model(arguments.model), context, arguments.question, progress=True, **options)
+    if _is_gguf(arguments.model):
+        text = f"{context} {arguments.question} {arguments.answer or ''}"
+        model, tokenizer = load_gguf(Path(arguments.model).expanduser(), text, arguments.max_new_tokens), None
+    else:
+        model, tokenizer = _load_model(arguments.model)
+    result = trace_answer(model, tokenizer, context, arguments.question, progress=True, **options)
     if arguments.json:
         print(json.dumps({"answer": result.answer, "sources": [source._asdict() for source in result.sources]}))
     else:

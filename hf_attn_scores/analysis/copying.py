@@ -18,17 +18,24 @@ from ..maps.tensor import AttentionMap
 
 Head = tuple[int, int]
 
-_PERIOD, _COUNT = 100, 8
+_PERIOD = 100
+COUNT = 8
+
+
+def context_length(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+
+
+def repeated_tokens(vocabulary: int, most: int) -> Tensor:
+    generator, period = torch.Generator().manual_seed(0), min(_PERIOD, most // 2)
+    # The two ends of a vocabulary are bytes, control tokens and rare words.
+    return torch.randint(vocabulary // 50, vocabulary // 2, (period,), generator=generator, device="cpu").repeat(2)
 
 
 def copying_heads(model: Any, layers: AttentionLayers, vocabulary: int) -> list[Head]:
     """On random tokens repeated, they look at the token that followed the current one the first time."""
-    period = min(
-        _PERIOD, (getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2 * _PERIOD) // 2
-    )
-    generator = torch.Generator().manual_seed(0)
-    # The two ends of a vocabulary are bytes, control tokens and rare words.
-    ids = torch.randint(vocabulary // 50, vocabulary // 2, (1, period), generator=generator, device="cpu").repeat(1, 2)
+    ids = repeated_tokens(vocabulary, context_length(model))[None]
+    period = ids.shape[1] // 2
     scores: dict[Head, tuple[bool, float]] = {}
 
     def score(layer: int, attention: AttentionMap) -> None:
@@ -38,18 +45,16 @@ def copying_heads(model: Any, layers: AttentionLayers, vocabulary: int) -> list[
 
     with listening({layers.modules[path]: functools.partial(score, layer) for layer, path in layers.numbered.items()}):
         model.base_model(input_ids=ids.to(model.device), use_cache=False, output_attentions=False)
-    return sorted(scores, key=scores.__getitem__, reverse=True)[:_COUNT]
+    return sorted(scores, key=scores.__getitem__, reverse=True)[:COUNT]
 
 
-def checked_heads(heads: Any, layers: AttentionLayers) -> list[Head]:
+def checked_heads(heads: Any) -> list[Head]:
     try:
         pairs = [(int(layer), int(head)) for layer, head in heads]
     except (TypeError, ValueError):
         pairs = []
     if not pairs:
         raise TypeError(f"`heads` must be pairs of numbers, [(layer, head), ...], not {heads!r}.")
-    for layer, _ in pairs:
-        layer_path(layers.numbered, layer)
     return pairs
 
 

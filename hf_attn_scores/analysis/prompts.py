@@ -30,12 +30,8 @@ def build_prompt(tokenizer: Any, context: str, question: str) -> Prompt:
             "This tokenizer's chat template rewrites the user's text, so no offset into it would be right."
         )
     # A document that quotes a control token must not end the user's turn.
-    special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
-    parts = (
-        [(before, False), (content, True), (after, False)]
-        if any(each in content for each in special)
-        else [(text, False)]
-    )
+    quotes_one = encode(tokenizer, content)[0] != encode(tokenizer, content, is_only_text=False)[0]
+    parts = [(before, False), (content, True), (after, False)] if quotes_one else [(text, False)]
     ids: list[int] = []
     offsets: list[Span] = []
     position = len(context) - len(context.lstrip()) - len(before)

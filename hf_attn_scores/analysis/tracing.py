@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from ..hf.layers import AttentionLayers, evaluating
+from ..engines.interface import is_instance
+from ..llama_cpp.engine import LlamaEngine
 from ..terminal import printable
 from ..viewer.page import Page, text_pieces
+from ..vllm.offline import VllmEngine
 from . import copying, prompts
-from .overview import LayerSummary, summarising
+from .engine_reading import EngineReader
+from .reading import ModelReader, Task, room_after
 from .sentences import Span, sentence_spans
 
 CLEAR_SHARE = 0.05  # where the fact is absent, the best sentence mostly gets less
@@ -77,37 +78,29 @@ def trace(
     """Answer `question` about `context`, greedily, and find the sentences that the answer was read from.
 
     Args:
-        model: A causal language model that was loaded with ``attn_implementation="flash_scores"``.
-        tokenizer: Its tokenizer. The chat template is applied, if there is one.
+        model: A causal language model that was loaded with ``attn_implementation="flash_scores"``, a ``vllm.LLM`` with
+            our worker extension, or a ``llama_cpp.Llama``.
+        tokenizer: Its tokenizer, or None for an engine's own. The chat template is applied, if there is one.
         context: The document. Offsets in the result refer to this string.
         question: What to ask.
         answer: Trace this answer instead of generating one.
         heads: The ``(layer, head)`` pairs to read. By default the 8 that copy most, found by one short pass.
         max_new_tokens: The longest reply, thinking included.
         overview: Also summarise every head for the page. That costs half as much again as the prompt's attention.
-        progress: Show a progress bar.
+        progress: Show a progress bar, for a Transformers model.
     """
     for name, text in (("context", context), ("question", question), ("answer", "none" if answer is None else answer)):
         if not isinstance(text, str) or not text.strip():
             raise ValueError(f"`{name}` must be a string with some text in it, not {text!r:.60}.")
-    layers = decoder_layers(model)
+    reader = _reader_for(model)
+    tokenizer = reader.own_tokenizer() if tokenizer is None else tokenizer
     prompt = prompts.build_prompt(tokenizer, context, question)
     given = [] if answer is None else prompts.encode(tokenizer, answer)[0]
     bridge = [] if answer is None else prompts.encode(tokenizer, prompt.before_answer, is_only_text=False)[0]
-    room = room_after(model, len(prompt.ids) + len(bridge) + len(given))
-    with torch.no_grad(), evaluating(model), contextlib.ExitStack() as stack:
-        chosen = (
-            copying.copying_heads(model, layers, len(tokenizer))
-            if heads is None
-            else copying.checked_heads(heads, layers)
-        )
-        kept = stack.enter_context(copying.keeping(layers, chosen, slice(-max(1, len(given)), None)))
-        summaries: dict[int, LayerSummary] = stack.enter_context(summarising(layers)) if overview else {}
-        stack.enter_context(progress_bar(layers, len(prompt.ids), progress))
-        ids = torch.tensor([prompt.ids + bridge + given[:-1]], device=model.device)
-        reply = given or _generate(model, tokenizer, ids, min(max_new_tokens, room))
-        if given:
-            model.base_model(input_ids=ids, use_cache=False, output_attentions=False)
+    room = room_after(reader.context_length, len(prompt.ids) + len(bridge) + len(given))
+    named = None if heads is None else copying.checked_heads(heads)
+    task = Task(prompt.ids + bridge + given[:-1], given, min(max_new_tokens, room), named, overview, progress)
+    reply, chosen, all_rows, summaries = reader.read(task, tokenizer)
 
     marked = prompts.pieces_of(tokenizer, reply, skip_special_tokens=False)
     first = 0 if given else prompts.final_answer_begins(marked, prompt.is_thinking)
@@ -115,14 +108,14 @@ def trace(
         raise RuntimeError(f"The model was still thinking after {len(reply)} tokens. Raise `max_new_tokens`.")
     pieces = prompts.pieces_of(tokenizer, reply[first:], skip_special_tokens=not given)
     shown = [number for number, piece in enumerate(pieces) if piece]
-    rows = copying.mean_rows(kept, ids.shape[1])[first:][shown, : len(prompt.ids)]
+    rows = all_rows[first:][shown, : len(prompt.ids)]
     spans = sentence_spans(context)
     by_sentence = sum_by_sentence(rows, prompt.offsets, spans)
     tokens = [AnswerToken(pieces[number], _ranked(row, spans, context)) for number, row in zip(shown, by_sentence)]
     sources = _ranked(_importance([each.text for each in tokens]) @ by_sentence, spans, context)
     texts, owners = text_pieces(context, prompt.offsets)
     weights = rows.new_zeros(len(rows), len(texts) + 1).index_add_(1, owners, rows)[:, :-1]
-    page = Page(question, _name_of(model), texts, [each.text for each in tokens], weights, chosen, sources, summaries)
+    page = Page(question, reader.name, texts, [each.text for each in tokens], weights, chosen, sources, summaries)
     return Trace(
         question,
         "".join(pieces).strip(),
@@ -134,49 +127,10 @@ def trace(
     )
 
 
-def _name_of(model: Any) -> str:
-    return model.name_or_path or type(model).__name__
-
-
-def decoder_layers(model: Any) -> AttentionLayers:
-    layers = AttentionLayers(model)
-    layers.running_flash_scores(list(layers.numbered.values()))
-    if model.config.is_encoder_decoder or not model.can_generate() or layers.head_shards > 1:
-        raise TypeError(
-            "`model` must be a causal language model (AutoModelForCausalLM) with all its heads in one process."
-        )
-    return layers
-
-
-def room_after(model: Any, tokens: int) -> int:
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
-    if tokens >= limit:
-        raise ValueError(
-            f"The text comes to {tokens:,} tokens, and this model reads {limit:,}. Shorten it, or use another model."
-        )
-    return limit - tokens
-
-
-@contextlib.contextmanager
-def progress_bar(layers: AttentionLayers, tokens: int, shown: bool) -> Iterator[None]:
-    """Counts layers while the prompt is read, which is where the time goes."""
-    modules = [layers.modules[path] for path in layers.numbered.values()] if shown else []
-    bar = tqdm(total=len(modules), desc=f"Reading {tokens:,} tokens", unit="layer", disable=not shown, leave=False)
-
-    def advance(*_: Any) -> None:
-        bar.update(int(bar.n < len(modules)))
-
-    with bar, contextlib.ExitStack() as stack:
-        for module in modules:
-            stack.enter_context(module.register_forward_pre_hook(advance))
-        yield
-
-
-def _generate(model: Any, tokenizer: Any, ids: Tensor, most: int) -> list[int]:
-    one_row_a_step = {"do_sample": False, "num_beams": 1, "use_cache": True, "output_attentions": False}
-    options = {"pad_token_id": tokenizer.pad_token_id or 0, "return_dict_in_generate": True, **one_row_a_step}
-    output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=most, **options)
-    return output.sequences[0, ids.shape[1] :].tolist()
+def _reader_for(model: Any) -> ModelReader | EngineReader:
+    if is_instance(model, "vllm", "LLM"):
+        return EngineReader(VllmEngine(model))
+    return EngineReader(LlamaEngine(model)) if is_instance(model, "llama_cpp", "Llama") else ModelReader(model)
 
 
 def sum_by_sentence(rows: Tensor, offsets: list[Span], spans: list[Span]) -> Tensor:

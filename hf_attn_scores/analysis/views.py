@@ -12,7 +12,7 @@ from ..hf.layers import evaluating
 from ..viewer.page import Page, text_pieces
 from . import copying, prompts
 from .overview import summarise, summarising
-from .tracing import decoder_layers, progress_bar, room_after
+from .reading import decoder_layers, progress_bar, room_after
 
 _KEYS_A_TOKEN = 8
 
@@ -22,7 +22,7 @@ def page_of_text(model: Any, tokenizer: Any, text: str, title: str) -> Page:
     ids, offsets = prompts.encode(tokenizer, text)
     if tokenizer.bos_token_id is not None:
         ids, offsets = [tokenizer.bos_token_id, *ids], [(-1, -1), *offsets]
-    room_after(model, len(ids) - 1)
+    room_after(copying.context_length(model), len(ids) - 1)
     with torch.no_grad(), evaluating(model):
         heads = copying.copying_heads(model, layers, len(tokenizer))
         with (

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ import psutil
 import torch
 
 from ..errors import warn
+from ..settings import size_setting
 
 QUIET_BYTES = 64 << 20
 SETTING = "HF_ATTN_SCORES_DENSE_LIMIT"
@@ -23,17 +23,6 @@ def format_bytes(count: float) -> str:
     power = min(4, int(math.log(max(count, 1), 1024)))
     value = count / 1024**power
     return f"{value:.{1 if power and value < 100 else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
-def _configured_limit() -> float | None:
-    text = os.environ.get(SETTING)
-    if not text:
-        return None
-    match = re.fullmatch(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
-    if match is None:
-        raise ValueError(f"{SETTING} is {text!r}. Write a size such as 8GiB or 500MB, or a number of bytes.")
-    number, prefix, binary = match.groups()
-    return float(number) * (1024 if binary else 1000) ** (" kmgt".index(prefix) if prefix else 0)
 
 
 def _free_in_container() -> float:
@@ -63,7 +52,7 @@ def check_fits(
 ) -> None:
     """Raises if a dense tensor is over the limit. A large one warns if `cause`, not the user, asked for it."""
     size = math.prod(shape) * dtype.itemsize + extra_bytes
-    limit = _configured_limit()
+    limit = size_setting(SETTING)
     if size <= min(QUIET_BYTES, math.inf if limit is None else limit):
         return
     limit = _free_memory(device) / 2 if limit is None else limit

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import uuid
 from collections.abc import Mapping
@@ -89,3 +90,15 @@ def load(path: str | os.PathLike[str]) -> Any:
         raise ValueError(f"Cannot load {path}: {error}. Upgrade hf_attn_scores.") from None
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
         raise ValueError(f"Cannot load {path}: it is damaged ({error!r}). Copy or save it again.") from error
+
+
+def to_bytes(attentions: Any) -> bytes:
+    """What `save` would write."""
+    description, tensors = encoding.encode(_convert(attentions, AttentionMap, unwrap))
+    return safetensors.torch.save(_separate(tensors), metadata={_METADATA_KEY: description})
+
+
+def from_bytes(content: bytes) -> Any:
+    tensors = safetensors.torch.load(content)
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return _convert(encoding.decode(header["__metadata__"][_METADATA_KEY], tensors), Lazy, wrap)

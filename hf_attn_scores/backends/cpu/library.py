@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 _REINSTALL = "Install a C++ compiler (g++ or clang++) and reinstall hf_attn_scores."
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -13,8 +11,9 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
-from .layers import AttentionLayers
-from .recording import listening
+from ..engines.interface import is_instance
+from ..hf.watching import ModelWatcher
+from ..llama_cpp.watching import LlamaWatcher
 
 
 class StepStatistics(NamedTuple):
@@ -39,11 +38,12 @@ def default_policy(scores: Tensor, statistics: StepStatistics) -> Tensor:
 class EntropySampler(LogitsProcessor):
     """Lets a policy reshape each step's logits from the model's attention and the logits' own entropy.
 
-    Pass it to ``model.generate(..., do_sample=True, logits_processor=[sampler])``. It watches the model for as long as
-    it exists. Where the likeliest token is one of the generation config's end tokens, the policy is overruled.
+    Pass it to ``model.generate(..., do_sample=True, logits_processor=[sampler])``, or to a Llama's methods as
+    ``logits_processor=[sampler]``. It watches the model for as long as it exists. Where the likeliest token is one of
+    the model's end tokens, the policy is overruled.
 
     Args:
-        model: A model that was loaded with ``attn_implementation="flash_scores"``.
+        model: A model that was loaded with ``attn_implementation="flash_scores"``, or a ``llama_cpp.Llama``.
         policy: ``policy(scores, statistics)`` returns new scores [batch, vocabulary]. By default it sets a temperature.
         layers: Layer numbers or module paths. By default the last layer.
     """
@@ -51,33 +51,21 @@ class EntropySampler(LogitsProcessor):
     def __init__(self, model: Any, policy: Policy | None = None, *, layers: Iterable[int | str] = (-1,)) -> None:
         if policy is not None and not callable(policy):
             raise TypeError(f"`policy` must be a function of (scores, statistics), not {policy!r}.")
-        found = AttentionLayers(model)
-        paths = found.running_flash_scores(list(dict.fromkeys(map(found.path_of, layers))))
-        if not paths:
-            raise ValueError("`layers` is empty. Name at least one, or leave it out for the last.")
-        self._model, self._policy, self._layer_count = model, policy or default_policy, len(paths)
-        self._latest = threading.local()
-        watching = contextlib.ExitStack()
-        watching.enter_context(
-            listening({found.modules[path]: functools.partial(_note, self._latest, path) for path in paths})
-        )
+        self._policy, watching = policy or default_policy, contextlib.ExitStack()
+        watcher = LlamaWatcher if is_instance(model, "llama_cpp", "Llama") else ModelWatcher
+        self._watcher = watcher(model, layers, _figures, watching)
         weakref.finalize(self, watching.close)
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        noted = vars(self._latest)
-        if len(noted) < self._layer_count or any(len(each) != len(scores) for each in noted.values()):
-            raise RuntimeError(
-                "EntropySampler needs one forward pass of its own model before each token. It cannot serve another "
-                "model, or assisted decoding."
-            )
-        attention = torch.stack([noted.pop(path).to(scores.device) for path in list(noted)]).mean(0)
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        return self._watcher.process(self._reshape, input_ids, scores)
+
+    def _reshape(self, scores: Tensor, figures: list[Tensor]) -> Tensor:
+        attention = torch.stack([each.to(scores.device) for each in figures]).mean(0)
         statistics = StepStatistics(*_entropies(scores.float().softmax(-1)), *attention.unbind(1))
         changed = self._policy(scores.clone(), statistics)
         if not isinstance(changed, Tensor) or changed.shape != scores.shape:
             raise ValueError(f"`policy` must return scores of shape {list(scores.shape)}, not {changed!r:.80}.")
-        ends = self._model.generation_config.eos_token_id
-        ends = torch.tensor([] if ends is None else ends, dtype=torch.int64, device=scores.device)
-        return torch.where(torch.isin(scores.argmax(-1, keepdim=True), ends), scores, changed)
+        return torch.where(self._watcher.is_end(scores.argmax(-1, keepdim=True)), scores, changed)
 
 
 def _entropies(p: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,8 +76,8 @@ def _entropies(p: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
-def _note(latest: threading.local, path: str, attention: Tensor) -> None:
+def _figures(attention: Tensor) -> Tensor:
+    """[batch, 3], of one layer's last row."""
     rows = attention[:, :, -1] if attention.dtype == torch.float32 else attention.float()[:, :, -1]
     distance = (rows - rows.mean(1, keepdim=True)).abs().sum(-1) / 2
-    figures = *_entropies(rows), 1 - distance
-    vars(latest)[path] = torch.stack(figures, dim=1).mean(2)
+    return torch.stack((*_entropies(rows), 1 - distance), dim=1).mean(2)

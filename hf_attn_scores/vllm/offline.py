@@ -1,0 +1,116 @@
+"""hf_attn_scores.vllm.generate: LLM.generate, with attentions."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..engines.interface import is_instance
+from ..engines.patching import replaced
+from ..engines.selection import Heads, Layers, Readout, Rows, Selection
+from ..errors import warn
+from . import protocol
+
+
+def generate(
+    llm: Any,
+    prompts: Any,
+    sampling_params: Any = None,
+    *,
+    layers: Layers = None,
+    heads: Heads = None,
+    rows: Rows = None,
+    readout: Readout = None,
+    **options: Any,
+) -> list[Any]:
+    """``llm.generate(prompts, sampling_params, **options)``, where each completion also has `attentions`.
+
+    ``outputs[i].outputs[j].attentions[layer]`` is an AttentionMap [1, heads, rows, tokens] over the prompt and the
+    reply, less its last token. If a request's capture fails, it keeps its text, and reading `attentions` raises.
+
+    Args:
+        llm: A ``vllm.LLM`` that was made with ``worker_extension_cls="hf_attn_scores.vllm.Worker"``.
+        prompts: As for `LLM.generate`.
+        sampling_params: As for `LLM.generate`.
+        layers: Layer numbers. By default all.
+        heads: Head numbers, for each of `layers`, or ``(layer, head)`` pairs. By default all.
+        rows: A slice of positions, or "generated" for the rows that produced a token. By default all.
+        readout: What the workers reduce each map to: "entropy", "varentropy", "sink_mass", "max_logit", "column_sum"
+            or "column_max". With a list of these, each layer gives a dict.
+    """
+    selection = _model_of(llm).select(layers=layers, heads=heads, rows=rows, readout=readout)
+    return _generate(llm, prompts, sampling_params, selection, options)
+
+
+def _model_of(llm: Any) -> protocol.Model:
+    if not is_instance(llm, "vllm", "LLM"):
+        raise TypeError(f"`llm` must be a vllm.LLM, not {type(llm).__name__}. For a server, see vllm.fetch.")
+    protocol.require_worker(llm.llm_engine.vllm_config)
+    return protocol.Model(llm.collective_rpc("hfa_describe"))
+
+
+def _generate(llm: Any, prompts: Any, params: Any, selection: Selection, options: dict[str, Any]) -> list[Any]:
+    order = protocol.Order(uuid.uuid4().hex, selection)
+    params = llm.get_default_sampling_params() if params is None else params
+    params = [order.attach_to(each) for each in params] if isinstance(params, Sequence) else order.attach_to(params)
+
+    def step(original: Callable[[], list[Any]]) -> list[Any]:
+        # Each request is collected as it ends, so the workers hold the running ones alone.
+        outputs = original()
+        for output in (each for each in outputs if each.finished):
+            for choice in output.outputs:
+                pattern = protocol.sequence_pattern(output.request_id, choice.index, len(output.outputs))
+                replies = llm.collective_rpc("hfa_collect", args=(order.ticket, pattern, len(choice.token_ids)))
+                try:
+                    choice.attentions = protocol.merge(replies, selection)
+                except RuntimeError as error:
+                    choice.attentions = _Failed(str(error))
+        return outputs
+
+    try:
+        with replaced(llm.llm_engine, "step", step):
+            outputs = llm.generate(prompts, params, **options)
+    finally:
+        llm.collective_rpc("hfa_discard", args=(order.ticket,))
+    failed = [each.attentions for output in outputs for each in output.outputs if isinstance(each.attentions, _Failed)]
+    if failed:
+        warn(f"{len(failed)} of the completions have no attentions. {failed[0].reason}", UserWarning)
+    return outputs
+
+
+class _Failed(Mapping[int, Any]):
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def __getitem__(self, layer: int) -> Any:
+        raise RuntimeError(self.reason)
+
+    def __iter__(self) -> Iterator[int]:
+        raise RuntimeError(self.reason)
+
+    def __len__(self) -> int:
+        raise RuntimeError(self.reason)
+
+    def __repr__(self) -> str:
+        return f"<{self.reason}>"
+
+
+class VllmEngine:
+    def __init__(self, llm: Any) -> None:
+        self._llm, model = llm, _model_of(llm)
+        self.heads = {layer: count for layer, count in model.heads.items() if layer not in model.refusals}
+        self.mask_kinds = model.mask_kinds
+        self.name, self.context_length = llm.model_config.model, llm.model_config.max_model_len
+
+    def own_tokenizer(self) -> Any:
+        return self._llm.get_tokenizer()
+
+    def generate(self, ids: list[int], most: int, selection: Selection) -> tuple[list[int], Mapping[int, Tensor]]:
+        from vllm import SamplingParams
+
+        params = SamplingParams(temperature=0, max_tokens=most, detokenize=False)
+        (output,) = _generate(self._llm, {"prompt_token_ids": ids}, params, selection, {"use_tqdm": False})
+        return list(output.outputs[0].token_ids), output.outputs[0].attentions

@@ -1,0 +1,101 @@
+"""The modes of vLLM in which queries and keys would not reach us, or would not be the ones that it uses."""
+
+from __future__ import annotations
+
+import logging
+import re
+from typing import Any
+
+from ..engines.scoring import Scoring
+
+_PLAIN_CACHES = ("auto", "float32", "float16", "bfloat16")
+_ROPE_FUSIONS = ("fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")  # these write rotated keys to the cache alone
+_KNOWN_LAYERS = ("Attention", "ChunkedLocalAttention")
+
+logger = logging.getLogger("vllm.hf_attn_scores")
+
+
+def _refuse(mode: str, way_out: str) -> None:
+    raise ValueError(f"hf_attn_scores cannot capture attention with {mode}. {way_out}")
+
+
+def _check_cache(dtype: str) -> None:
+    if dtype not in _PLAIN_CACHES:
+        _refuse(f"a KV cache in {dtype}", 'Set kv_cache_dtype to "auto", or to "bfloat16" if the checkpoint picks it.')
+
+
+def adapt(config: Any) -> None:
+    """Changes what can be changed, and refuses the rest."""
+    from vllm.config import CUDAGraphMode
+
+    model, parallel, compilation = config.model_config, config.parallel_config, config.compilation_config
+    _check_cache(config.cache_config.cache_dtype)
+    if model.use_mla:
+        _refuse("latent attention", "Set VLLM_MLA_DISABLE=1, which runs it as ordinary attention.")
+    if model.is_encoder_decoder or model.is_mm_prefix_lm or model.runner_type != "generate":
+        _refuse("a model whose attention is not causal throughout", 'Use Transformers, with "flash_scores".')
+    settings = {
+        "speculative_config": config.speculative_config is not None,
+        "kv_sharing_fast_prefill": config.cache_config.kv_sharing_fast_prefill,
+        "data_parallel_size": parallel.data_parallel_size > 1,
+        "decode_context_parallel_size": parallel.decode_context_parallel_size > 1,
+        "prefill_context_parallel_size": parallel.prefill_context_parallel_size > 1,
+        "enable_dbo or ubatch_size": parallel.use_ubatching,
+    }
+    for setting in (name for name, is_set in settings.items() if is_set):
+        _refuse(f"`{setting}` set", "Leave it out. Tensor and pipeline parallelism do work.")
+    if (graphs := compilation.cudagraph_mode) is not None and graphs.has_full_cudagraphs():
+        compilation.cudagraph_mode = (
+            CUDAGraphMode.PIECEWISE if graphs.has_piecewise_cudagraphs() else CUDAGraphMode.NONE
+        )
+        logger.warning("A full CUDA graph hides attention, so cudagraph_mode is now %s.", compilation.cudagraph_mode)
+    for fusion in _ROPE_FUSIONS:
+        if getattr(compilation.pass_config, fusion, False):
+            setattr(compilation.pass_config, fusion, False)
+
+
+class Layer:
+    """This rank's share of one attention layer."""
+
+    def __init__(self, module: Any, rank: int, ranks: int) -> None:
+        _check_cache(module.kv_cache_dtype)
+        self.module, self.group = module, module.num_heads // module.num_kv_heads
+        self.own_heads = range(rank * module.num_heads, (rank + 1) * module.num_heads)
+        self.all_heads = ranks * module.num_heads
+        self.window: int | None = module.sliding_window if (module.sliding_window or 0) > 0 else None
+        self.chunk: int | None = getattr(module, "attention_chunk_size", None)
+        self.refusal = _refusal(module)
+
+    def scoring(self) -> Scoring:
+        impl = self.module.impl
+        found = (getattr(impl, name, None) for name in ("sinks", "alibi_slopes"))
+        sinks, slopes = (None if each is None else each.detach().float() for each in found)
+        return Scoring(float(impl.scale), getattr(impl, "logits_soft_cap", None) or None, sinks, slopes)
+
+
+def _refusal(module: Any) -> str | None:
+    if type(module).__name__ not in _KNOWN_LAYERS:
+        return f"it is a {type(module).__name__}, whose mask is not known"
+    if module.kv_sharing_target_layer_name:
+        return f"it reads the keys of {module.kv_sharing_target_layer_name}"
+    if module.use_alibi_sqrt or getattr(module.impl, "chunk_lookback", -1) > -1:
+        return "its bias or its mask is not known"
+    if getattr(module.impl, "dual_chunk_attention_config", None):
+        return "it uses dual-chunk attention"
+    if module.has_sink and getattr(module.impl, "sinks", None) is None:
+        return f"{type(module.impl).__name__} does not show its sinks"
+    return None
+
+
+def decoder_layers(config: Any) -> dict[int, Layer]:
+    from vllm.distributed import get_tensor_model_parallel_rank
+    from vllm.model_executor.layers.attention import Attention
+
+    layers: dict[int, Layer] = {}
+    for name, module in config.compilation_config.static_forward_context.items():
+        found = re.search(r"(?<![^.])\d+(?![^.])", name)
+        if found and isinstance(module, Attention) and module.attn_type == "decoder":
+            layer = Layer(module, get_tensor_model_parallel_rank(), config.parallel_config.tensor_parallel_size)
+            if layers.setdefault(int(found[0]), layer) is not layer:
+                layers[int(found[0])].refusal = "it has more than one attention module"
+    return layers
