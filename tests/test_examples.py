@@ -22,7 +22,8 @@ def run(monkeypatch, capsys, tmp_path):
 
 
 def test_every_example_has_a_test():
-    assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} <= set(globals())
+    untested = {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} - set(globals())
+    assert untested == {"test_vllm_client"}  # it needs a server, so tests/engines has it
 
 
 def test_demo(run):

@@ -124,8 +124,11 @@ class GraphReader:
         if q.ne[3] != 1 or k.ne[3] != 1 or q.ne[2] % k.ne[2]:
             raise unknown_graph(f"its queries are {q.ne[:]} and its keys {k.ne[:]}")
         queries, cache = self._ggml.values(q)[0].swapaxes(0, 1), self._caches.get(k.view_src)
-        if cache is None:  # an encoder has only the tokens at hand
-            keys = self._ggml.values(k)[0].swapaxes(0, 1)
+        first = self._first + self.tokens_read[layer]
+        if cache is None:  # an encoder has only the tokens at hand, and padding
+            if first:
+                raise unknown_graph(f"layer {layer} has no cache, and the text does not fit one batch")
+            keys = self._ggml.values(k)[0].swapaxes(0, 1)[: len(queries)]
         elif len(cells := cache.latest) == 1:
             keys = self._ggml.cached_keys(k, int(cells[0]), 1)
         else:
@@ -133,7 +136,7 @@ class GraphReader:
             keys = np.concatenate([self._ggml.cached_keys(k, int(run[0]), len(run)) for run in runs])
         if len(keys) != len(queries):
             raise unknown_graph(f"layer {layer} has {len(queries)} new queries and {len(keys)} new keys")
-        return _Product(ctypes.addressof(node), layer, self._first + self.tokens_read[layer], queries, keys, cache)
+        return _Product(ctypes.addressof(node), layer, first, queries, keys, cache)
 
     def _finish_softmax(self, node: Node, product: _Product) -> None:
         if product.layer not in self._scorings:
@@ -178,7 +181,7 @@ class GraphReader:
             raise unknown_graph("it has a mask for each head")
         values = values[0, 0, :tokens]
         if product.cache is None:
-            positions = product.first + np.arange(tokens)
+            positions = np.arange(values.shape[1])
         elif listed_cells is None:
             positions = product.cache.position_of[: values.shape[1]]
         else:

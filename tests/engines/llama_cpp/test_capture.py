@@ -1,0 +1,179 @@
+import ctypes
+import gc
+import signal
+import weakref
+
+import llama_cpp
+import numpy as np
+import pytest
+import torch
+
+import hf_attn_scores as hfa
+from hf_attn_scores.llama_cpp import capture, ggml, recording
+
+from ... import oracle
+from ...oracle import assert_close
+from ...texts import SMOLLM
+from ..checkpoints import MINILM, assert_like_eager, eager, gguf, tokens
+from .conftest import F32
+
+
+def run(llama, ids, steps=4):
+    """A prompt, then single steps. Returns the last logits."""
+    llama.eval(ids[:-steps])
+    for token in ids[-steps:]:
+        llama.eval([token])
+    return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(llama.ctx, -1), (llama.n_vocab(),)).copy()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "tolerance"),
+    [
+        (SMOLLM, F32, 1e-4),
+        (SMOLLM, {}, 5e-3),
+        (SMOLLM, {"flash_attn": True}, 5e-3),
+        ("gpt_oss", F32, 1e-2),
+        ("gpt_oss", {"flash_attn": True}, 1e-2),
+        ("gemma2", F32, 1e-3),
+        ("gemma2", {"flash_attn": True}, 5e-3),
+        ("bloom", F32, 1e-4),
+        ("bloom", {"flash_attn": True}, 5e-3),
+    ],
+)
+def test_maps_are_eager_s_and_logits_are_untouched(load, name, options, tolerance):
+    llama, ids = load(name, n_batch=48, n_ubatch=32, **options), tokens(100)
+    plain = run(llama, ids)
+    llama.reset()
+    with capture(llama) as attentions:
+        assert np.array_equal(run(llama, ids), plain)
+    assert_like_eager(attentions, name, ids, tolerance)
+
+
+@pytest.mark.parametrize("flash_attn", [False, True])
+def test_columns_are_positions_when_a_sliding_cache_wraps_around(load, flash_attn):
+    llama = load("gemma2", n_ctx=1024, n_batch=24, swa_full=False, flash_attn=flash_attn)
+    with capture(llama) as attentions:
+        run(llama, ids := tokens(700), steps=300)
+    assert_like_eager(attentions, "gemma2", ids, 5e-3)
+
+
+@pytest.mark.parametrize("flash_attn", [False, True])
+def test_a_quantised_cache(load, flash_attn):
+    llama = load("gpt_oss", type_k=llama_cpp.GGML_TYPE_Q8_0, flash_attn=flash_attn)
+    with capture(llama) as attentions:
+        run(llama, ids := tokens(60))
+    assert_like_eager(attentions, "gpt_oss", ids, 3e-2)
+
+
+def test_an_encoder(load):
+    llama = load(MINILM, embedding=True)
+    with capture(llama) as attentions:
+        llama.embed("Every token sees every other.")
+        with pytest.raises(ValueError, match="one sequence at a time"):
+            llama.embed(["One.", "Two."])
+    assert_like_eager(attentions, MINILM, llama.tokenize(b"Every token sees every other."), 5e-3)
+
+
+def test_chosen_heads_rows_and_readouts(load, tmp_path):
+    llama, ids, heads = load(**F32), tokens(40), [(20, 7), (3, 0), (20, 1), (20, 8)]
+    readouts = ["entropy", "varentropy", "sink_mass", "column_sum", "column_max"]
+    with (
+        capture(llama, heads=heads, rows="generated") as maps,
+        capture(llama, layers=[-1], heads=[4, 2], rows=slice(5, -2), readout=readouts) as reduced,
+    ):
+        llama.create_completion(ids, max_tokens=3, temperature=0)
+    expected = eager(SMOLLM, llama.input_ids[:42].tolist())
+    hfa.save(maps, tmp_path / "maps.safetensors")
+    for each in (maps, hfa.load(tmp_path / "maps.safetensors")):
+        assert list(each) == [20, 3]
+        assert_close(each[20].dense(), expected[20][:, [7, 1, 8], 39:], 1e-4)
+    p = expected[29][:, [4, 2], 5:-2]
+    for name, values in zip(readouts, (oracle.entropy(p), oracle.varentropy(p), 1 - p.sum(3), p.sum(2), p.amax(2))):
+        assert_close(reduced[-1][name], values, 1e-4)
+
+
+def test_tokens_from_any_cache_have_their_rows(load):
+    llama, ids, other = load(**F32), tokens(30), tokens(30, skip=50)
+    llama.eval(ids[:20])
+    state = llama.save_state()
+    with capture(llama) as attentions:
+        llama.eval(ids[20:])
+        first = dict(attentions)
+        llama.create_completion(ids[:10] + other, max_tokens=1)
+        assert_like_eager(attentions, SMOLLM, ids[:10] + other)
+        llama.load_state(state)
+        llama.eval(other[:3])
+    llama.eval(other)
+    assert_like_eager(attentions, SMOLLM, ids[:20] + other[:3])
+    assert_like_eager(first, SMOLLM, ids)
+
+
+def test_a_removal_from_the_middle_is_refused(load):
+    llama = load("gpt_oss")
+    with capture(llama), pytest.raises(RuntimeError, match="not one run of positions"):
+        llama.eval(tokens(20))
+        llama._ctx.kv_cache_seq_rm(0, 5, 8)
+        llama.eval([5])
+
+
+@pytest.mark.parametrize("kind", [MemoryError, KeyboardInterrupt])
+@pytest.mark.parametrize("flash_attn", [False, True])
+def test_an_error_in_the_callback_is_raised_and_the_logits_stay_right(load, monkeypatch, kind, flash_attn):
+    llama, ids = load("gpt_oss", flash_attn=flash_attn), tokens(20)
+    plain = run(llama, ids, steps=1)
+    llama.reset()
+
+    def fail(*_):
+        signal.raise_signal(signal.SIGINT) if kind is KeyboardInterrupt else bytes(1 << 60)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with capture(llama) as attentions:
+        llama.eval(ids[:-1])
+        with monkeypatch.context() as patch, pytest.raises(kind):
+            patch.setattr(recording.Recording, "add", fail)
+            llama.eval(ids[-1:])
+        assert np.array_equal(np.ctypeslib.as_array(llama._ctx.get_logits(), plain.shape), plain)
+        llama.eval(ids[-1:])
+    signal.signal(signal.SIGINT, previous)
+    assert_like_eager(attentions, "gpt_oss", ids, 1e-2)
+
+
+@pytest.mark.parametrize("change", ["longer", "sources moved", "sizes swapped"])
+def test_an_unknown_layout_is_refused(monkeypatch, change):
+    fields = list(ggml.Node._fields_)
+    fields = {
+        "longer": [*fields, ("new", ctypes.c_char * 16)],
+        "sources moved": [*fields[:7], fields[8], fields[7], *fields[9:]],
+        "sizes swapped": [*fields[:2], fields[3], fields[2], *fields[4:]],
+    }[change]
+    monkeypatch.setattr(ggml, "Node", type("Node", (ctypes.Structure,), {"_fields_": fields}))
+    with pytest.raises(RuntimeError, match="lays out its tensors"):
+        ggml.load.__wrapped__()
+
+
+def test_afterwards_the_llama_is_as_it_was_and_can_be_freed():
+    llama = llama_cpp.Llama(gguf("gpt_oss"), verbose=False)
+    with capture(llama) as attentions:
+        llama.eval(tokens(5))
+    assert not {"eval", "generate", "sample", "decode"} & {*vars(llama), *vars(llama._ctx)}
+    alive = weakref.ref(llama)
+    del llama
+    gc.collect()
+    assert alive() is None and torch.equal(attentions[0].dense().triu(1), torch.zeros(1, 4, 5, 5))
+
+
+def test_mistakes_are_named(load):
+    llama = load("gpt_oss")
+    with pytest.raises(TypeError, match=r"llama_cpp\.Llama"), capture("model.gguf"):
+        pass
+    with pytest.raises(ValueError, match="no attention in layer 2"), capture(llama, layers=2):
+        pass
+    with capture(llama, layers=1) as attentions:
+        pass
+    with pytest.raises(RuntimeError, match="read nothing"):
+        attentions[1]
+    with pytest.raises(KeyError, match="not captured"):
+        attentions[0]
+    llama.close()
+    with pytest.raises(ValueError, match="closed"), capture(llama):
+        pass
