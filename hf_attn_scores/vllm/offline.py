@@ -57,10 +57,17 @@ def _generate(llm: Any, prompts: Any, params: Any, selection: Selection, options
     params = llm.get_default_sampling_params() if params is None else params
     params = [order.attach_to(each) for each in params] if isinstance(params, Sequence) else order.attach_to(params)
 
+    ours: set[str] = set()  # `llm.enqueue` may have left others
+    failures: list[str] = []
+
+    def add_request(original: Callable[..., Any], request_id: str, *args: Any, **kwargs: Any) -> Any:
+        ours.add(request_id)
+        return original(request_id, *args, **kwargs)
+
     def step(original: Callable[[], list[Any]]) -> list[Any]:
         # Each request is collected as it ends, so the workers hold the running ones alone.
         outputs = original()
-        for output in (each for each in outputs if each.finished):
+        for output in (each for each in outputs if each.finished and each.request_id in ours):
             for choice in output.outputs:
                 pattern = protocol.sequence_pattern(output.request_id, choice.index, len(output.outputs))
                 replies = llm.collective_rpc("hfa_collect", args=(order.ticket, pattern, len(choice.token_ids)))
@@ -68,34 +75,34 @@ def _generate(llm: Any, prompts: Any, params: Any, selection: Selection, options
                     choice.attentions = protocol.merge(replies, selection)
                 except RuntimeError as error:
                     choice.attentions = _Failed(str(error))
+                    failures.append(str(error))
         return outputs
 
     try:
-        with replaced(llm.llm_engine, "step", step):
+        with replaced(llm.llm_engine, "add_request", add_request), replaced(llm.llm_engine, "step", step):
             outputs = llm.generate(prompts, params, **options)
     finally:
         llm.collective_rpc("hfa_discard", args=(order.ticket,))
-    failed = [each.attentions for output in outputs for each in output.outputs if isinstance(each.attentions, _Failed)]
-    if failed:
-        warn(f"{len(failed)} of the completions have no attentions. {failed[0].reason}", UserWarning)
+    if failures:
+        warn(f"{len(failures)} of the completions have no attentions. {failures[0]}", UserWarning)
     return outputs
 
 
 class _Failed(Mapping[int, Any]):
     def __init__(self, reason: str) -> None:
-        self.reason = reason
+        self._reason = reason
 
     def __getitem__(self, layer: int) -> Any:
-        raise RuntimeError(self.reason)
+        raise RuntimeError(self._reason)
 
     def __iter__(self) -> Iterator[int]:
-        raise RuntimeError(self.reason)
+        raise RuntimeError(self._reason)
 
     def __len__(self) -> int:
-        raise RuntimeError(self.reason)
+        raise RuntimeError(self._reason)
 
     def __repr__(self) -> str:
-        return f"<{self.reason}>"
+        return f"<{self._reason}>"
 
 
 class VllmEngine:

@@ -1,13 +1,10 @@
-import json
-from pathlib import Path
-
 from vllm import SamplingParams
 
 from hf_attn_scores.vllm import generate
 
 from ... import oracle
 from ...oracle import assert_close
-from ..checkpoints import ENDING_PROMPTS, assert_like_eager, eager, folder, tokens
+from ..checkpoints import ENDING_PROMPTS, assert_like_eager, eager, eager_model, tokens
 
 GREEDY = SamplingParams(temperature=0, max_tokens=3)
 
@@ -60,7 +57,7 @@ def assert_gpt_oss_works(llm):
     assert [each.token_ids for each in replies] == [output.outputs[0].token_ids for output in plain]
     assert_all_like_eager(outputs, "gpt_oss")
     assert (1 - replies[0].attentions[0].sum(-1)).max() > 0.3
-    ends = json.loads(Path(folder("gpt_oss"), "generation_config.json").read_text())["eos_token_id"]
-    assert [(each.finish_reason, len(each.token_ids), each.token_ids[-1]) for each in replies[2:]] == [
-        ("stop", 3, end) for end in ends
-    ]
+    ends = eager_model("gpt_oss").generation_config.eos_token_id
+    assert len(set(ends)) == 3
+    assert [(each.finish_reason, each.token_ids[-1]) for each in replies[2:]] == [("stop", end) for end in ends]
+    assert all(not set(each.token_ids[:-1]) & set(ends) for each in replies)

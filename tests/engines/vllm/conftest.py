@@ -1,4 +1,8 @@
+import pytest
+
 from . import launch
+
+pytest.register_assert_rewrite("tests.engines.vllm.checks", "tests.engines.checkpoints", "tests.engines.tracing")
 
 
 def pytest_report_header():

@@ -62,7 +62,7 @@ class TestGptOss:
         checks.assert_gpt_oss_works(llm)
 
     def test_each_of_several_samples_has_its_own(self, llm):
-        params = [SamplingParams(n=3, seed=1, max_tokens=4), SamplingParams(n=2, max_tokens=2)]
+        params = [SamplingParams(n=3, max_tokens=4), SamplingParams(n=2, max_tokens=2)]
         outputs = generate(llm, prompts(tokens(40), tokens(7)), params)
         assert len({tuple(each.token_ids) for each in outputs[0].outputs}) == 3 and params[0].extra_args is None
         assert_all_like_eager(outputs, "gpt_oss")

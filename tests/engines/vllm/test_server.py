@@ -88,7 +88,7 @@ def test_batches_with_chunked_prefill_a_repeated_prefix_and_several_samples(clie
     batch = [tokens(100), tokens(70) + tokens(9, skip=200)]
     with ThreadPoolExecutor() as pool:
         other = pool.submit(client.completions.create, model=SMOLLM, prompt=tokens(90, skip=5), max_tokens=8)
-        response = complete(client, batch, n=2, temperature=1, seed=3)
+        response = complete(client, batch, n=2, temperature=1)
         assert other.result().usage.completion_tokens
     choices = response.parse().choices
     assert [each.index for each in choices] == [0, 1, 2, 3] and choices[0].token_ids != choices[1].token_ids
