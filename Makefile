@@ -50,7 +50,7 @@ test-engines bench-engines: export HF_ATTN_SCORES_TEST_ENGINES = $(ENGINES)
 test-engines: $(ENGINES)/converter $(LLAMA_CPP:%=$(ENGINES)/llama-%/.ready) $(ENGINES)/vllm/.ready
 	$(foreach each,$(LLAMA_CPP),$(ENGINES)/llama-$(each)/bin/python -m pytest -q tests/engines/llama_cpp &&) true
 	$(ENGINES)/vllm/bin/python -m pytest -q tests/engines/vllm
-	VLLM_USE_V2_MODEL_RUNNER=1 $(ENGINES)/vllm/bin/python -m pytest -q tests/engines/vllm/test_offline.py
+	VLLM_USE_V2_MODEL_RUNNER=1 TRITON_INTERPRET=1 $(ENGINES)/vllm/bin/python -m pytest -q tests/engines/vllm/test_offline.py
 
 bench-engines: $(ENGINES)/converter $(ENGINES)/llama-conda-forge/.ready $(ENGINES)/vllm/.ready
 	$(ENGINES)/llama-conda-forge/bin/python -m benchmarks.engines llama_cpp

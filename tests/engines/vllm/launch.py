@@ -24,8 +24,7 @@ os.environ.update(
     VLLM_LOGGING_LEVEL="WARNING",
     VLLM_ENABLE_V1_MULTIPROCESSING="0",  # each process takes a quarter of a minute to import vLLM
 )
-if IS_V2:  # the runner that a GPU gets is written in Triton, which can be interpreted
-    os.environ["TRITON_INTERPRET"] = "1"
+if IS_V2:  # the runner that a GPU gets is written in Triton, which TRITON_INTERPRET=1 can run
     from triton.backends import backends
 
     backends["cpu"] = backends["nvidia"]

@@ -112,9 +112,9 @@ class TestGptOss:
 
 
 @only_v1
-@pytest.mark.parametrize(("name", "options"), [("gemma2", {}), ("bloom", {}), ("gpt_oss", {"enforce_eager": False})])
-def test_softcap_alibi_and_a_compiled_model(name, options):
-    with engine(folder(name), skip_tokenizer_init=True, **options) as llm:
+@pytest.mark.parametrize("name", ["gemma2", "bloom"])
+def test_softcap_and_alibi(name):
+    with engine(folder(name), skip_tokenizer_init=True) as llm:
         assert_all_like_eager(generate(llm, prompts(tokens(70), tokens(5)), GREEDY), name)
 
 

@@ -23,7 +23,7 @@ from ...texts import SMOLLM
 from ..checkpoints import assert_like_eager, eager, tokens
 from .launch import DEFAULTS
 
-KEY, CAP, LIFETIME = "a-key-for-this-test", 48 << 20, 30
+KEY, CAP, LIFETIME = "a-key-for-this-test", 48 << 20, 15
 ROOT = Path(__file__).parents[3]
 
 
@@ -146,7 +146,7 @@ def test_a_result_needs_the_key_and_a_handle_that_the_server_made(server, client
 
 MALFORMED = {
     "output_attentions": ["yes please", 2, [1], 0.5],
-    "attention_layers": [30, -31, "all", [], [1.5], ["0"], 10**30, "x" * 100_000],
+    "attention_layers": [30, -31, "all", [], [1.5], ["0"], 2**63, "x" * 100_000],
     "attention_heads": [9, -1, [0, 0], 7.1, ["7.10"], ["1.1", 2], "7", [], ["99.1"], "\x00"],
     "attention_rows": [3, "1:2:3", "last", [1, 2], "", "9" * 50 + ":"],
     "attention_readout": ["eval", 1, [], ["entropy", "__class__"], "é" * 5000],

@@ -13,12 +13,11 @@ from . import checks
 from .launch import DEFAULTS, engine
 
 
-@pytest.mark.parametrize("kind", ["tensor_parallel_size", "pipeline_parallel_size"])
-def test_two_ranks(kind, monkeypatch):
+# The CPU build runs a pipeline only when it compiles, so that case covers torch.compile too.
+@pytest.mark.parametrize("ranks", [{"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2, "enforce_eager": False}])
+def test_two_ranks(ranks, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    with engine(
-        folder("gpt_oss"), skip_tokenizer_init=True, max_num_batched_tokens=64, max_num_seqs=8, **{kind: 2}
-    ) as llm:
+    with engine(folder("gpt_oss"), skip_tokenizer_init=True, max_num_batched_tokens=64, max_num_seqs=8, **ranks) as llm:
         checks.assert_gpt_oss_works(llm)
         checks.assert_choices_work(llm, "gpt_oss", [(1, 3), (0, 2), (1, 0), (1, 2)])
 
