@@ -24,7 +24,7 @@ AVX512 = [
 
 def instruction_sets() -> dict[str, list[str]]:
     if sysconfig.get_platform().endswith("x86_64"):
-        return {"baseline": [], "avx2": AVX2, "avx512": AVX512}
+        return {"baseline": [], "avx2": AVX2, "avx512": AVX512, "avx512bf16": [*AVX512, "-mavx512bf16"]}
     return {"baseline": []}
 
 

@@ -9,7 +9,7 @@ constexpr int64_t kAbiVersion = 2;
 enum DType : int64_t { kFloat32, kBFloat16, kFloat16, kBool, kInt32, kInt64 };
 
 // kPaused hands control back so that Python can see Ctrl-C. Calling again with the same Job continues.
-enum Status : int { kDone, kPaused, kOutOfMemory, kThreadsFailed };
+enum Status : int { kDone, kPaused, kOutOfMemory, kThreadsFailed, kDiffers };
 
 // A tensor [batch, head, row, column]. Strides are in bytes and 0 broadcasts. Null data means absent.
 struct Operand {
@@ -68,7 +68,7 @@ struct ForwardArgs {
   int64_t value_size;
   Operand sinks;  // fp32 [B,H,Q,1]
   Dropout dropout;
-  Operand out;
+  Operand out;  // fp32 or bf16
   Normalizer normalizer;
   Operand moments;  // optional [B,H,Q,4]: see RunningSoftmax
 };
@@ -102,6 +102,12 @@ struct ColumnArgs {
   Operand weights;  // optional fp32 [B,H,Q,1]
   int64_t take_max;
   Operand out;  // [B,H,1,K]
+};
+
+struct ExtendArgs {
+  int64_t batch, heads, row_bytes;
+  int64_t same, count;  // rows before `same` are compared, and those from there to `count` are copied
+  Operand kept, k;      // with adjacent columns
 };
 
 struct BackwardArgs {

@@ -64,10 +64,10 @@ class BackwardWorker {
     auto own = [&](const Operand& grad) {
       return Accumulate{&grad.at<float>(batch, copy, tile.keys.first), grad.stride[2] / 4};
     };
-    multiply(by_rows(tile.v), {slice(grad_out_transposed_, rows, value_size_), kTileRows}, count, value_size_,
+    multiply(by_rows(tile.v), Rows{slice(grad_out_transposed_, rows, value_size_), kTileRows}, count, value_size_,
              rows.vectors, Assign{grad_logits_, kTileRows}, tile.values_ahead);
     through_softmax(tile);
-    multiply(by_rows({tile.logits, kTileRows}), {slice(grad_out_, rows, value_width_), value_width_}, count, rows.rows,
+    multiply(by_rows({tile.logits, kTileRows}), Rows{slice(grad_out_, rows, value_width_), value_width_}, count, rows.rows,
              value_width_ / kLanes, own(args_.grad_v));
     if (args_.grad_bias)
       rows.write_transposed(args_.grad_bias, tile.keys.first, count,
@@ -76,9 +76,9 @@ class BackwardWorker {
       for (int64_t j = 0; j < count; ++j)
         for (int v = 0; v < rows.vectors; ++v)
           store(cell(grad_logits_, j, v), load(cell(grad_logits_, j, v)) * load(cell(softcap_slope_, j, v)));
-    multiply(by_rows({grad_logits_, kTileRows}), {slice(queries_, rows, head_width_), head_width_}, count, rows.rows,
+    multiply(by_rows({grad_logits_, kTileRows}), Rows{slice(queries_, rows, head_width_), head_width_}, count, rows.rows,
              head_width_ / kLanes, own(args_.grad_k));
-    multiply(by_columns(tile.k), {grad_logits_, kTileRows}, head_size_, count, rows.vectors,
+    multiply(by_columns(tile.k), Rows{grad_logits_, kTileRows}, head_size_, count, rows.vectors,
              Accumulate{slice(grad_q_transposed_, rows, head_size_), kTileRows});
   }
 

@@ -23,30 +23,44 @@ struct SplitPlan {
   int64_t tasks() const { return groups * splits; }
 };
 
-// One query with up to kLanes keys. Inlined, it would run out of registers for the keys' addresses.
-__attribute__((noinline)) inline Vec dot_products(const float* query, Rows k, int64_t width, int64_t count) {
-  if (count < kLanes || width == 0) {
-    Vec partial[kLanes] = {};
-    for (int j = 0; j < count; ++j)
-      for (int64_t d = 0; d < width; d += kLanes) partial[j] += load(query + d) * load(k[j] + d);
-    return sum_each(partial);
-  }
-  Vec sums[kLanes];
-  HFA_UNROLL
-  for (int j = 0; j < kLanes; ++j) sums[j] = load(query) * load(k[j]);
-  for (int64_t d = kLanes; d < width; d += kLanes) {
+constexpr int kRowsAtOnce = 4;
+
+// `Height` queries with `count` keys, into rows that are kTileKeys apart. A step makes one vector of products.
+template <int Height, class Keys>
+__attribute__((noinline)) void dot_products(const float* queries, Keys k, int64_t width, int64_t count, float* out) {
+  constexpr int kKeys = kLanes / Height;
+  int64_t j = 0;
+  for (; j + kKeys <= count; j += kKeys) {
+    Vec sums[kLanes] = {};
+    _Pragma("GCC unroll 2")
+    for (int64_t d = 0; d < width; d += kLanes) {
+      HFA_UNROLL
+      for (int key = 0; key < kKeys; ++key) {
+        k.prefetch(k[j + key] + d, kLanes);
+        const Vec columns = Keys::vector_at(k[j + key] + d);
+        HFA_UNROLL
+        for (int r = 0; r < Height; ++r) sums[r * kKeys + key] += load(queries + r * width + d) * columns;
+      }
+    }
+    float products[kLanes];
+    store(products, sum_each(sums));
     HFA_UNROLL
-    for (int j = 0; j < kLanes; ++j) sums[j] += load(query + d) * load(k[j] + d);
+    for (int r = 0; r < Height; ++r) memcpy(out + r * kTileKeys + j, products + r * kKeys, kKeys * sizeof(float));
   }
-  return sum_each(sums);
+  for (; j < count; ++j)
+    for (int r = 0; r < Height; ++r) {
+      Vec sum{};
+      for (int64_t d = 0; d < width; d += kLanes) sum += load(queries + r * width + d) * Keys::vector_at(k[j] + d);
+      out[r * kTileKeys + j] = sum_lanes(sum);
+    }
 }
 
 class FewRows {
  public:
   FewRows(Scratch& scratch, const Logits& logits, const SplitPlan& plan)
       : logits_(logits), plan_(plan), width_(round_up(logits.head_size, kLanes)),
-        key_reader_(scratch, logits.k, logits.head_size), queries_(scratch.take(plan.rows * width_)),
-        tile_(scratch.take(plan.rows * kTileKeys)) {}
+        key_reader_(scratch, logits.k, logits.head_size), queries_(scratch.take(kFewRows * width_)),
+        tile_(scratch.take(kFewRows * kTileKeys)) {}
 
   RowId row[kFewRows];
   Interval split, keys;  // the task's keys, and those of them that some row sees
@@ -59,28 +73,25 @@ class FewRows {
       keys = keys.hull(seen_[r] = visible_keys(logits_, row[r]));
       load_row(logits_.q, row[r].in(logits_.q), logits_.head_size, queries_ + r * width_, logits_.scale);
     }
+    memset(queries_ + plan_.rows * width_, 0, (round_up(plan_.rows, kRowsAtOnce) - plan_.rows) * width_ * sizeof(float));
     const int64_t first = task % plan_.splits * plan_.split_keys;
     split = {first, min(first + plan_.split_keys, logits_.keys)};
     keys = keys & split;
   }
 
   // Calls visit(tile, logits), with logits [row][kTileKeys] filled with -inf up to a whole vector.
-  // `also_ahead` is stepped once for each row and vector of keys.
   template <class Visit>
-  void run(Visit visit, KeyReader* also_ahead = nullptr) {
+  void run(Visit visit) {
     for (int64_t first = keys.first; first < keys.last; first += kTileKeys) {
       const KeyTile tile(logits_, group_, keys & Interval{first, first + kTileKeys});
       if (tile.keys.empty()) continue;
-      const Rows k = key_reader_.read(tile);
-      const int64_t count = tile.keys.size(), steps = plan_.rows * (kTileKeys / kLanes);
-      key_reader_.prefetch_after(tile, keys.last, steps);
-      if (also_ahead) also_ahead->prefetch_after(tile, keys.last, steps);
-      for (int64_t j = 0; j < count; j += kLanes)
-        for (int r = 0; r < plan_.rows; ++r) {
-          key_reader_.ahead.step();
-          if (also_ahead) also_ahead->ahead.step();
-          store(tile_ + r * kTileKeys + j, dot_products(queries_ + r * width_, k.from(j), width_, count - j));
-        }
+      const int64_t count = tile.keys.size();
+      key_reader_.stream(tile, [&](auto k) {
+        if (plan_.rows == 1) return dot_products<1>(queries_, k, width_, count, tile_);
+        if (plan_.rows == 2) return dot_products<2>(queries_, k, width_, count, tile_);
+        for (int r = 0; r < plan_.rows; r += kRowsAtOnce)
+          dot_products<kRowsAtOnce>(queries_ + r * width_, k, width_, count, tile_ + r * kTileKeys);
+      });
       const bool is_plain = !logits_.softcap && !logits_.bias && !logits_.allowed && !tile.has_padding;
       for (int r = 0; r < plan_.rows; ++r) {
         if (is_plain && count % kLanes == 0 && (seen_[r] & tile.keys).size() == count) continue;
@@ -149,10 +160,11 @@ class DecodeWorker {
         if (args_.dropout.seeds) drop(few_.row[r], tile.keys, logits);
       }
       if (args_.v)
-        multiply(by_rows({tile_logits, kTileKeys}), value_reader_.read(tile), rows, tile.keys.size(), width / kLanes,
-                 Accumulate{sums, width});
+        value_reader_.stream(tile, [&](auto v) {
+          multiply(by_rows({tile_logits, kTileKeys}), v, rows, tile.keys.size(), width / kLanes, Accumulate{sums, width});
+        });
     };
-    few_.run(absorb, args_.v ? &value_reader_ : nullptr);
+    few_.run(absorb);
   }
 
  private:
@@ -185,8 +197,13 @@ inline void merge_splits(const ForwardArgs& args, const SplitPlan& plan, const P
   const RowId row = HeadGroup::sharing_keys(args.logits, group).row(r);
   const float factor = finish_row(args, row, whole.peak[0], sum_lanes(whole.sum), sum_lanes(whole.first_moment),
                                   sum_lanes(whole.second_moment));
-  for (int64_t d = 0; d < args.value_size; d += kLanes)
-    store_columns(&row.at(args.out, d), load(total + d) * factor, args.value_size - d);
+  for (int64_t d = 0; d < args.value_size; d += kLanes) {
+    const Vec output = load(total + d) * factor;
+    if (args.out.dtype == kBFloat16)
+      store_columns(&row.at<uint16_t>(args.out, d), output, args.value_size - d);
+    else
+      store_columns(&row.at(args.out, d), output, args.value_size - d);
+  }
 }
 
 inline Status decode(Job& job, const ForwardArgs& args) {

@@ -6,7 +6,7 @@
 class ForwardWorker {
  public:
   ForwardWorker(Scratch& scratch, const ForwardArgs& args, const SweepPlan& plan)
-      : args_(args), sweep_(scratch, args.logits, plan, args.v, args.value_size),
+      : args_(args), sweep_(scratch, args.logits, plan, args.v, args.value_size, Values::kAsPairsIfPossible),
         softmax_(scratch.take<RunningSoftmax>(plan.tiles() * kTileVectors)),
         dropout_(scratch.take<RowDropout>(plan.tiles() * kTileVectors)),
         sums_(scratch.take(plan.sweep_rows * args.value_size)) {}
@@ -41,10 +41,16 @@ class ForwardWorker {
           const Vec factor = dropout_[slot].factor(IntVec{} + int32_t(tile.keys.first + j));
           store(cell(logits, j, 0), load(cell(logits, j, 0)) * factor);
         }
+      if (sweep_.has_values_in_pairs()) round_to_pairs(logits, count, kTileRows, tile.starts_on_odd_key);
     }
-    if (args_.v)
-      multiply(by_columns(tile.v), {tile.logits, kTileRows}, args_.value_size, count, tile.rows.vectors,
+    auto add_values = [&](auto values, int64_t depth) {
+      multiply(values, Rows{tile.logits, kTileRows}, args_.value_size, depth, tile.rows.vectors,
                RescaleAndAccumulate{sums(tile.rows), kTileRows, shrink}, tile.values_ahead);
+    };
+    if (sweep_.has_values_in_pairs())
+      add_values(ScalarPairs{by_columns(tile.v)}, ceil_div(count + tile.starts_on_odd_key, 2));
+    else if (args_.v)
+      add_values(by_columns(tile.v), count);
   }
 
   void finish(const RowTile& rows) {
@@ -56,9 +62,11 @@ class ForwardWorker {
                                              softmax.first_moment[lane], softmax.second_moment[lane]);
     }
     float* const totals = sums(rows);
-    if (args_.v)
-      rows.write_transposed(args_.out, 0, args_.value_size,
-                            [&](int64_t d, int v) { return load(cell(totals, d, v)) * factors[v]; });
+    auto output = [&](int64_t d, int v) { return load(cell(totals, d, v)) * factors[v]; };
+    if (args_.out.dtype == kBFloat16)
+      rows.write_transposed<uint16_t>(args_.out, 0, args_.value_size, output);
+    else
+      rows.write_transposed(args_.out, 0, args_.value_size, output);
   }
 
   const ForwardArgs& args_;

@@ -3,6 +3,7 @@
 #include "decode.h"
 #include "forward.h"
 #include "graph_filter.h"
+#include "keeping.h"
 #include "readouts.h"
 
 #if defined(__x86_64__)
@@ -13,17 +14,28 @@
 
 HFA_EXPORT int hfa_abi_version() { return kAbiVersion; }
 
-// 0: baseline, 1: AVX2, 2: AVX-512. Only the baseline build is safe to ask.
+// 0: baseline, 1: AVX2, 2: AVX-512, 3: with bf16 dot products. Only the baseline build is safe to ask.
 HFA_EXPORT int hfa_instruction_level() {
 #if defined(__x86_64__)
   unsigned eax, ebx, ecx, edx;
   const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   __builtin_cpu_init();
   if (!has_f16c || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-                 __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")
-             ? 2
-             : 1;
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512dq") ||
+      !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl"))
+    return 1;
+  constexpr unsigned kBFloat16Bit = 1 << 5;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & kBFloat16Bit) ? 3 : 2;
+#else
+  return 0;
+#endif
+}
+
+// On Zen 5 a bf16 dot product takes as long as one multiply-add and does two. Intel's have not been timed.
+HFA_EXPORT int hfa_prefers_pairs() {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  return __builtin_cpu_is("amd") != 0;
 #else
   return 0;
 #endif
@@ -54,6 +66,8 @@ HFA_EXPORT int hfa_columns(Job* job, const ColumnArgs* args) {
   const ColumnPlan plan(args->logits, threads);
   return run_tasks<ColumnWorker>(*job, threads, plan.rows.groups * plan.stripes, *args, plan);
 }
+
+HFA_EXPORT int hfa_extend(Job* job, const ExtendArgs* args) { return extend(*job, *args); }
 
 HFA_EXPORT bool hfa_filter_node(const char* node, bool is_asking, GraphFilter* filter) {
   return filter_node(node, is_asking, *filter);

@@ -68,11 +68,12 @@ struct KeyTile {
   bool is_padding(int64_t key) const { return has_padding && !valid[key - keys.first]; }
 };
 
-// Reads a tile's rows of k or v as fp32: in place where that is as fast, otherwise through a packed copy.
+// Reads a tile's rows of k or v as fp32: in place where that is as fast, otherwise through a packed copy. Rows that are
+// a multiple of 256 bytes apart would crowd a few of the cache's sets, so the copy leaves a line between them.
 class KeyReader {
  public:
   KeyReader(Scratch& scratch, const Operand& source, int64_t width)
-      : source_(source), width_(width), stride_(round_up(width, kLanes)),
+      : source_(source), width_(width), stride_(round_up(width, kLanes) + (width % 64 ? 0 : 16)),
         packed_(source ? scratch.take(kTileKeys * stride_) : nullptr) {}
 
   Rows read(const KeyTile& tile) {
@@ -80,11 +81,27 @@ class KeyReader {
     if (source_.dtype == kFloat32 && source_.stride[3] == 4 && source_.stride[2] == 4 * width_ && width_ == stride_ &&
         !tile.has_padding)
       return {reinterpret_cast<const float*>(first), width_};
-    load_rows(source_, first, tile.keys.size(), width_, packed_);
+    load_rows(source_, first, tile.keys.size(), width_, packed_, stride_);
     // Padding may hold NaN, which a probability of 0 would not cancel.
     for (int64_t i = 0; tile.has_padding && i < tile.keys.size(); ++i)
       if (!tile.valid[i]) memset(packed_ + i * stride_, 0, stride_ * sizeof(float));
     return {packed_, stride_};
+  }
+
+  // Calls visit(StreamedRows), for rows that are used too few times to repay a copy.
+  template <class Visit>
+  void stream(const KeyTile& tile, Visit visit) {
+    const char* first = source_.address(tile.group.batch, tile.group.kv_head, tile.keys.first);
+    const int64_t size = source_.dtype == kFloat32 ? 4 : 2, stride = source_.stride[2] / size;
+    const auto* halves = reinterpret_cast<const uint16_t*>(first);
+    if (source_.stride[3] != size || width_ % kLanes || tile.has_padding)
+      visit(StreamedRows<kFloat32>{read(tile).data, stride_, 0});
+    else if (source_.dtype == kFloat32)
+      visit(StreamedRows<kFloat32>{reinterpret_cast<const float*>(first), stride, kTileKeys * stride});
+    else if (source_.dtype == kBFloat16)
+      visit(StreamedRows<kBFloat16>{halves, stride, kTileKeys * stride});
+    else
+      visit(StreamedRows<kFloat16>{halves, stride, kTileKeys * stride});
   }
 
   void prefetch_after(const KeyTile& tile, int64_t last_key, int64_t steps) {
@@ -152,18 +169,30 @@ struct RunningSoftmax {
   HFA_INLINE void absorb(float* logits, int64_t count, int64_t stride) {
     const Vec base = origin();
     Vec zeroth{}, first{}, second{};
-    _Pragma("GCC unroll 4")
-    for (int64_t i = 0; i < count; ++i, logits += stride) {
-      const Vec t = WithMoments ? finite(load(logits) - base) : load(logits) - base;
-      const Vec e = vexp(t);
-      store(logits, e);
-      zeroth += e;
-      if constexpr (WithMoments) {
-        const Vec weighted = e * t;
-        first += weighted;
-        second += weighted * t;
+    auto take = [&](auto at_once) __attribute__((always_inline)) {
+      constexpr int N = decltype(at_once)::value;
+      for (; count >= N; count -= N, logits += N * stride) {
+        Vec t[N], e[N];
+        HFA_UNROLL
+        for (int i = 0; i < N; ++i) {
+          t[i] = load(logits + i * stride) - base;
+          e[i] = t[i] = WithMoments ? finite(t[i]) : t[i];
+        }
+        exponentiate(e);
+        HFA_UNROLL
+        for (int i = 0; i < N; ++i) {
+          store(logits + i * stride, e[i]);
+          zeroth += e[i];
+          if constexpr (WithMoments) {
+            const Vec weighted = e[i] * t[i];
+            first += weighted;
+            second += weighted * t[i];
+          }
+        }
       }
-    }
+    };
+    take(std::integral_constant<int, 4>{});
+    take(std::integral_constant<int, 1>{});
     sum += zeroth, first_moment += first, second_moment += second;
   }
 };

@@ -1,6 +1,8 @@
 // Moving data between tensors of any dtype and stride and the kernels' fp32 tiles.
 #pragma once
 
+#include <type_traits>
+
 #include "abi.h"
 #include "simd.h"
 
@@ -54,6 +56,14 @@ HFA_INLINE void store_columns(float* target, Vec v, int64_t count) {
   for (int64_t i = 0; i < count; ++i) target[i] = v[i];
 }
 
+// Rounds to the nearest bf16, and to the even one of two.
+HFA_INLINE void store_columns(uint16_t* target, Vec v, int64_t count) {
+  const BitVec bits = (BitVec)v, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const HalfVec halves = __builtin_convertvector(v == v ? rounded : BitVec{} + 0x7fc0, HalfVec);
+  if (count >= kLanes) return (void)memcpy(target, &halves, sizeof halves);
+  for (int64_t i = 0; i < count; ++i) target[i] = halves[i];
+}
+
 // Writes `width` columns, then zeros up to a whole number of vectors.
 HFA_INLINE void load_row(const Operand& from, const char* row, int64_t width, float* target, float scale = 1.f) {
   const DType dtype = from.dtype;
@@ -63,24 +73,25 @@ HFA_INLINE void load_row(const Operand& from, const char* row, int64_t width, fl
 }
 
 template <DType Type>
-HFA_INLINE void load_whole_vectors(const char* row, int64_t row_stride, int64_t rows, int64_t width, float* target) {
+HFA_INLINE void load_whole_vectors(const char* row, int64_t row_stride, int64_t rows, int64_t width, float* target,
+                                   int64_t stride) {
   constexpr int64_t kSize = Type == kFloat32 ? 4 : 2;
-  for (; rows > 0; --rows, row += row_stride, target += width) {
+  for (; rows > 0; --rows, row += row_stride, target += stride) {
     _Pragma("GCC unroll 4")
     for (int64_t c = 0; c < width; c += kLanes) store(target + c, load_columns(Type, row + c * kSize, kSize, kLanes));
   }
 }
 
-// As load_row, for rows that follow one another in `target`.
-inline void load_rows(const Operand& from, const char* row, int64_t rows, int64_t width, float* target) {
+// As load_row, for rows that are `stride` apart in `target`.
+inline void load_rows(const Operand& from, const char* row, int64_t rows, int64_t width, float* target, int64_t stride) {
   if (width % kLanes || from.stride[3] != (from.dtype == kFloat32 ? 4 : 2))
-    for (int64_t i = 0; i < rows; ++i) load_row(from, row + i * from.stride[2], width, target + i * round_up(width, kLanes));
+    for (int64_t i = 0; i < rows; ++i) load_row(from, row + i * from.stride[2], width, target + i * stride);
   else if (from.dtype == kFloat32)
-    load_whole_vectors<kFloat32>(row, from.stride[2], rows, width, target);
+    load_whole_vectors<kFloat32>(row, from.stride[2], rows, width, target, stride);
   else if (from.dtype == kBFloat16)
-    load_whole_vectors<kBFloat16>(row, from.stride[2], rows, width, target);
+    load_whole_vectors<kBFloat16>(row, from.stride[2], rows, width, target, stride);
   else
-    load_whole_vectors<kFloat16>(row, from.stride[2], rows, width, target);
+    load_whole_vectors<kFloat16>(row, from.stride[2], rows, width, target, stride);
 }
 
 // fp32 rows that can be read in whole vectors.
@@ -90,6 +101,26 @@ struct Rows {
 
   const float* operator[](int64_t row) const { return data + row * stride; }
   Rows from(int64_t row) const { return {(*this)[row], stride}; }
+  static HFA_INLINE Vec vector_at(const float* first) { return load(first); }
+  HFA_INLINE void prefetch(const float*, int) const {}
+};
+
+// Rows that are read once, where they lie. Reading a place fetches the same place `ahead` elements on, so that
+// memory is busy for as long as the arithmetic is.
+template <DType Type>
+struct StreamedRows {
+  using Element = std::conditional_t<Type == kFloat32, float, uint16_t>;
+  static constexpr int kPerLine = 64 / sizeof(Element);
+  const Element* data;
+  int64_t stride, ahead;
+
+  const Element* operator[](int64_t row) const { return data + row * stride; }
+  static HFA_INLINE Vec vector_at(const Element* first) {
+    return load_columns(Type, reinterpret_cast<const char*>(first), sizeof(Element), kLanes);
+  }
+  HFA_INLINE void prefetch(const Element* first, int elements) const {
+    for (int i = 0; i < elements; i += kPerLine) __builtin_prefetch(first + ahead + i, 0, 2);
+  }
 };
 
 // Brings rows that will be needed next into the cache, a few lines at a time between stretches of arithmetic.

@@ -9,6 +9,8 @@ constexpr int kRegisterRows = 6;
 struct Scalars {
   const float* data;
   int64_t row_stride, depth_stride;
+
+  static HFA_INLINE Vec multiply_add(Vec sum, const float* scalar, Vec column) { return sum + splat(*scalar) * column; }
 };
 
 HFA_INLINE Scalars by_rows(Rows rows) { return {rows.data, rows.stride, 1}; }
@@ -20,6 +22,15 @@ struct Assign {
   int64_t stride;
   HFA_INLINE void operator()(int64_t row, int64_t vector, Vec sum) const {
     store(data + row * stride + vector * kLanes, sum);
+  }
+};
+
+struct AssignScaled {
+  float* data;
+  int64_t stride;
+  float scale;
+  HFA_INLINE void operator()(int64_t row, int64_t vector, Vec sum) const {
+    store(data + row * stride + vector * kLanes, sum * scale);
   }
 };
 
@@ -44,21 +55,21 @@ struct RescaleAndAccumulate {
 
 namespace detail {
 
-template <int Height, int Vectors, class Output>
-HFA_INLINE void register_tile(Scalars a, Rows b, int64_t depth, int64_t row, int64_t vector, Output output) {
+template <int Height, int Vectors, class Left, class Right, class Output>
+HFA_INLINE void register_tile(Left a, Right b, int64_t depth, int64_t row, int64_t vector, Output output) {
   Vec sums[Height][Vectors] = {};
   const float* left = a.data + row * a.row_stride;
-  const float* right = b.data + vector * kLanes;
+  auto* right = b.data + vector * kLanes;
   _Pragma("GCC unroll 2")
   for (int64_t d = 0; d < depth; ++d, left += a.depth_stride, right += b.stride) {
+    b.prefetch(right, Vectors * kLanes);
     Vec columns[Vectors];
     HFA_UNROLL
-    for (int v = 0; v < Vectors; ++v) columns[v] = load(right + v * kLanes);
+    for (int v = 0; v < Vectors; ++v) columns[v] = Right::vector_at(right + v * kLanes);
     HFA_UNROLL
     for (int r = 0; r < Height; ++r) {
-      const Vec scalar = splat(left[r * a.row_stride]);
       HFA_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[r][v] += scalar * columns[v];
+      for (int v = 0; v < Vectors; ++v) sums[r][v] = Left::multiply_add(sums[r][v], left + r * a.row_stride, columns[v]);
     }
   }
   HFA_UNROLL
@@ -68,8 +79,8 @@ HFA_INLINE void register_tile(Scalars a, Rows b, int64_t depth, int64_t row, int
   }
 }
 
-template <int Vectors, class Output>
-__attribute__((noinline)) void panel(Scalars a, Rows b, int64_t height, int64_t depth, int64_t vector, Output output,
+template <int Vectors, class Left, class Right, class Output>
+__attribute__((noinline)) void panel(Left a, Right b, int64_t height, int64_t depth, int64_t vector, Output output,
                                      Prefetcher* ahead) {
   int64_t row = 0;
   // Eight rows end as 4 + 4, because a tile of 2 has too few independent sums to fill the pipeline.
@@ -86,8 +97,8 @@ __attribute__((noinline)) void panel(Scalars a, Rows b, int64_t height, int64_t 
 }  // namespace detail
 
 // [height, depth] times [depth, vectors * kLanes].
-template <int Widest = kTileVectors, class Output>
-HFA_INLINE void multiply(Scalars a, Rows b, int64_t height, int64_t depth, int64_t vectors, Output output,
+template <int Widest = kTileVectors, class Left, class Right, class Output>
+HFA_INLINE void multiply(Left a, Right b, int64_t height, int64_t depth, int64_t vectors, Output output,
                          Prefetcher* ahead = nullptr, int64_t vector = 0) {
   for (; vectors - vector >= Widest; vector += Widest)
     detail::panel<Widest>(a, b, height, depth, vector, output, ahead);

@@ -14,7 +14,8 @@
 #define HFA_UNROLL _Pragma("GCC unroll 16")
 
 // The register tile is 6 x kTileVectors accumulators: 24 of 32 registers, or 12 of 16.
-#if defined(__AVX512F__)
+// HFA_EMULATE_AVX512 gives the baseline build AVX-512's tiles and bf16 dot products, slowly, for tests.
+#if defined(__AVX512F__) || defined(HFA_EMULATE_AVX512)
 constexpr int kLanes = 16, kTileVectors = 4;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kTileVectors = 2;
@@ -72,7 +73,9 @@ HFA_INLINE bool any_greater(Vec a, Vec b) {
   return _mm256_movemask_ps((Vec)(a > b));
 #else
   const IntVec greater = a > b;
-  return greater[0] | greater[1] | greater[2] | greater[3];
+  int32_t any = 0;
+  for (int i = 0; i < kLanes; ++i) any |= greater[i];
+  return any;
 #endif
 }
 
@@ -139,33 +142,55 @@ HFA_INLINE float sum_lanes(Vec v) {
   return fold_lanes(v, [](Vec a, Vec b) { return a + b; })[0];
 }
 
-// e^x for x below 88, within 2e-7. Exact at 0 and -inf, and NaN stays NaN.
-HFA_INLINE Vec vexp(Vec x) {
-  x *= 1.44269504f;
+// e^x for x below 88, within 2e-7. Exact at 0 and -inf, and NaN stays NaN. Each step waits for the one before, so
+// several vectors go through it side by side.
+template <int N>
+HFA_INLINE void exponentiate(Vec (&x)[N]) {
+  Vec fraction[N], power[N];
+  HFA_UNROLL
+  for (int i = 0; i < N; ++i) {
+    x[i] *= 1.44269504f;
 #if defined(__AVX512F__)
-  const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    fraction[i] = _mm512_reduce_ps(x[i], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
 #else
-  x = vmax(splat(-127.f), x);  // 2^-127 has a zero exponent field, so it is built as 0
+    const Vec bounded = vmax(splat(-127.f), x[i]);  // 2^-127 has a zero exponent field, so it is built as 0
 #if defined(__AVX2__)
-  const Vec whole = _mm256_floor_ps(x);
+    x[i] = _mm256_floor_ps(bounded);
 #else
-  const Vec nearest = (x + 12582912.f) - 12582912.f;
-  const Vec whole = nearest > x ? nearest - 1.f : nearest;
+    const Vec nearest = (bounded + 12582912.f) - 12582912.f;
+    x[i] = nearest > bounded ? nearest - 1.f : nearest;
 #endif
-  const Vec fraction = x - whole;
+    fraction[i] = bounded - x[i];
 #endif
+    power[i] = splat(0.00186714452f);
+  }
   // Minimax fit of 2^f on [0, 1].
-  Vec power = fraction * 0.00186714452f + 0.00901699972f;
-  power = power * fraction + 0.055799935f;
-  power = power * fraction + 0.240164444f;
-  power = power * fraction + 0.693151312f;
-  power = power * fraction + 1.f;
-#if defined(__AVX512F__)
-  return _mm512_scalef_ps(power, x);
-#else
-  // Adding 2^23 leaves the biased exponent in the low bits.
-  return power * (Vec)((BitVec)(whole + (8388608.f + 127.f)) << 23);
+  constexpr float kTerms[] = {0.00901699972f, 0.055799935f, 0.240164444f, 0.693151312f, 1.f};
+  HFA_UNROLL
+  for (const float term : kTerms) {
+    HFA_UNROLL
+    for (int i = 0; i < N; ++i) {
+      power[i] = power[i] * fraction[i] + term;
+#if defined(__AVX2__)
+      if constexpr (N > 1) asm volatile("" : "+v"(power[i]));  // or the compiler puts each vector's steps together again
 #endif
+    }
+  }
+  HFA_UNROLL
+  for (int i = 0; i < N; ++i) {
+#if defined(__AVX512F__)
+    x[i] = _mm512_scalef_ps(power[i], x[i]);
+#else
+    // Adding 2^23 leaves the biased exponent in the low bits.
+    x[i] = power[i] * (Vec)((BitVec)(x[i] + (8388608.f + 127.f)) << 23);
+#endif
+  }
+}
+
+HFA_INLINE Vec vexp(Vec x) {
+  Vec one[] = {x};
+  exponentiate(one);
+  return one[0];
 }
 
 HFA_INLINE Vec vtanh(Vec x) {

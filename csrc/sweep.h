@@ -5,8 +5,7 @@
 // therefore comes from memory, and is converted to fp32, once for all those rows.
 #pragma once
 
-#include "logits.h"
-#include "product.h"
+#include "pairs.h"
 
 constexpr int kTileRows = kTileVectors * kLanes;
 constexpr int kMaxSweepRows = 384;
@@ -17,7 +16,7 @@ struct RowTile {
   RowId row[kTileRows];
   IntVec start[kTileVectors], end[kTileVectors];
   Interval seen_by_any, seen_by_all;
-  float* queries;  // [head_size][kTileRows], scaled
+  float* queries;  // [head_size][kTileRows], scaled; or [pairs][kTileRows], unscaled
 
   int rows_in(int vector) const { return min(kLanes, rows - vector * kLanes); }
 
@@ -40,11 +39,11 @@ struct RowTile {
   }
 
   // The reverse: value(column, vector) goes to these rows of `to`.
-  template <class Value>
+  template <class Element = float, class Value>
   HFA_INLINE void write_transposed(const Operand& to, int64_t first, int64_t count, Value value) const {
     for (int v = 0; v < vectors; ++v) {
-      float* targets[kLanes];
-      for (int r = 0; r < rows_in(v); ++r) targets[r] = &row[v * kLanes + r].at(to, first);
+      Element* targets[kLanes];
+      for (int r = 0; r < rows_in(v); ++r) targets[r] = &row[v * kLanes + r].template at<Element>(to, first);
       for (int64_t c = 0; c < count; c += kLanes) {
         Vec block[kLanes];
         if (rows_in(v) == kLanes && c + kLanes <= count) {  // with no conditions, the block stays in registers
@@ -52,7 +51,7 @@ struct RowTile {
           for (int i = 0; i < kLanes; ++i) block[i] = value(c + i, v);
           transpose(block);
           HFA_UNROLL
-          for (int r = 0; r < kLanes; ++r) store(targets[r] + c, block[r]);
+          for (int r = 0; r < kLanes; ++r) store_columns(targets[r] + c, block[r], kLanes);
           continue;
         }
         for (int i = 0; i < kLanes; ++i) block[i] = c + i < count ? value(c + i, v) : Vec{};
@@ -108,15 +107,26 @@ struct LogitTile {
   float* logits;  // the visitor may overwrite them
   Rows k, v;
   Prefetcher* values_ahead;
+  bool starts_on_odd_key;  // if v is in pairs, the first key is then the second of its pair
 };
+
+enum class Values { kAsFloats, kAsPairsIfPossible };
 
 class Sweep {
  public:
-  Sweep(Scratch& scratch, const Logits& logits, const SweepPlan& plan, const Operand& v = {}, int64_t value_size = 0)
+  Sweep(Scratch& scratch, const Logits& logits, const SweepPlan& plan, const Operand& v = {}, int64_t value_size = 0,
+        Values values = Values::kAsFloats)
       : logits_(logits), plan_(plan), value_size_(value_size), has_values_(v),
+        are_bfloat16_(logits.q.dtype == kBFloat16 && logits.k.dtype == kBFloat16),
+        wants_value_pairs_(values == Values::kAsPairsIfPossible && v.dtype == kBFloat16),
+        key_pairs_(scratch, logits.k, logits.head_size, has_keys_in_pairs()),
+        value_pairs_(scratch, v, value_size, has_values_in_pairs()),
         key_reader_(scratch, logits.k, logits.head_size), value_reader_(scratch, v, value_size),
         tiles_(scratch.take<RowTile>(plan.tiles())), queries_(scratch.take(plan.sweep_rows * logits.head_size)),
         tile_(scratch.take(kTileKeys * kTileRows)) {}
+
+  bool has_keys_in_pairs() const { return kHasPairs && are_bfloat16_; }
+  bool has_values_in_pairs() const { return has_keys_in_pairs() && wants_value_pairs_; }
 
   RowTile* begin() const { return tiles_; }
   RowTile* end() const { return tiles_ + tile_count_; }
@@ -141,15 +151,19 @@ class Sweep {
     for (int64_t first = keys_.first / kTileKeys * kTileKeys; first < keys_.last; first += kTileKeys) {
       const KeyTile tile(logits_, group_, keys_ & Interval{first, first + kTileKeys});
       if (tile.keys.empty()) continue;
-      const Rows k = key_reader_.read(tile), v = has_values_ ? value_reader_.read(tile) : Rows{};
+      const bool needs_floats = has_values_ && !has_values_in_pairs();  // the backward pass needs k as floats too
+      const Rows k = needs_floats || !has_keys_in_pairs() ? key_reader_.read(tile) : Rows{};
+      const Rows factor = has_keys_in_pairs() ? key_pairs_.along_columns(tile) : k;
+      const Rows v = has_values_in_pairs() ? value_pairs_.along_keys(tile) : needs_floats ? value_reader_.read(tile) : Rows{};
       key_reader_.prefetch_after(tile, keys_.last, tile_count_ * (kTileKeys / kRegisterRows));
       if (has_values_) value_reader_.prefetch_after(tile, keys_.last, tile_count_ * (value_size_ / kRegisterRows - 1));
       for (const RowTile& rows : *this) {
         const Interval keys = tile.keys & rows.seen_by_any;
         if (keys.empty()) continue;
         const int64_t skipped = keys.first - tile.keys.first;
-        build(rows, tile, keys, k.from(skipped), softcap_slope);
-        visit(LogitTile{rows, keys, tile_, k.from(skipped), v.from(skipped), &value_reader_.ahead});
+        build(rows, tile, keys, factor.from(skipped), softcap_slope);
+        const Rows own_v = v.from(has_values_in_pairs() ? skipped / 2 : skipped);
+        visit(LogitTile{rows, keys, tile_, k.from(skipped), own_v, &value_reader_.ahead, skipped % 2 == 1});
       }
     }
   }
@@ -169,6 +183,11 @@ class Sweep {
     }
     float* const queries = tile.queries = queries_ + index * kTileRows * logits_.head_size;
     if (tile.seen_by_any.empty()) return;
+    if (has_keys_in_pairs())
+      return tile.read_transposed(logits_.q, 0, logits_.head_size, [=](int64_t d, int v, Vec values) {
+        float* const pair = cell(queries, d / 2, v);
+        store(pair, d % 2 ? (Vec)(load<BitVec>(pair) | (BitVec)values) : as_pair(values, Vec{}));
+      });
     const float scale = logits_.scale;
     tile.read_transposed(logits_.q, 0, logits_.head_size,
                          [=](int64_t d, int v, Vec values) { store(cell(queries, d, v), values * scale); });
@@ -178,8 +197,12 @@ class Sweep {
   void build(const RowTile& rows, const KeyTile& tile, Interval keys, Rows k, float* softcap_slope) {
     float* const out = tile_;
     const int64_t count = keys.size();
-    multiply(by_rows(k), {rows.queries, kTileRows}, count, logits_.head_size, rows.vectors, Assign{out, kTileRows},
-             &key_reader_.ahead);
+    const Rows queries{rows.queries, kTileRows};
+    if (has_keys_in_pairs())
+      multiply(ScalarPairs{by_rows(k)}, queries, count, ceil_div(logits_.head_size, 2), rows.vectors,
+               AssignScaled{out, kTileRows, float(logits_.scale)}, &key_reader_.ahead);
+    else
+      multiply(by_rows(k), queries, count, logits_.head_size, rows.vectors, Assign{out, kTileRows}, &key_reader_.ahead);
     if (const float cap = logits_.softcap) {
       const float inverse = 1 / logits_.softcap;
       for (int64_t j = 0; j < count; ++j)
@@ -210,7 +233,8 @@ class Sweep {
   const Logits& logits_;
   const SweepPlan& plan_;
   const int64_t value_size_;
-  const bool has_values_;
+  const bool has_values_, are_bfloat16_, wants_value_pairs_;
+  PairReader key_pairs_, value_pairs_;
   KeyReader key_reader_, value_reader_;
   RowTile* const tiles_;
   float* const queries_;

@@ -16,6 +16,7 @@ from ..spec import Logits, check_factors
 from . import compat, recording
 from .keeping import kept_factors
 from .keywords import logits_of, sinks_of, weights_leave_out_sinks
+from .short_calls import plan_for
 
 # Layers that return no map even though attentions were asked for.
 MUTED: ContextVar[frozenset[nn.Module]] = ContextVar("muted", default=frozenset())
@@ -32,6 +33,11 @@ def flash_scores_attention(
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the output [B,Q,H,Dv], and the map [B,H,Q,K] if anything may read it."""
+    is_recorded, is_wanted = recording.is_recorded(module), _is_wanted(module, keywords)
+    dropout = float(dropout) if dropout and getattr(module, "training", True) else 0.0
+    is_plain = not (is_recorded or dropout or torch.compiler.is_compiling())
+    if is_plain and (plan := plan_for(module, query, key, value, attention_mask, scaling, keywords)):
+        return plan.attend(module, query, key, value, is_wanted and module not in MUTED.get())
     q, k, v = follow_autocast(query, key, value)
     if not q.dtype == k.dtype == v.dtype:  # such as RoPE in fp32 beside values in half precision
         common = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
@@ -40,8 +46,6 @@ def flash_scores_attention(
     logits = logits_of(module, q, k, attention_mask, scaling, keywords)
     sinks = sinks_of(logits, keywords)
     sinks_come_after = sinks is not None and weights_leave_out_sinks(module)
-    is_recorded = recording.is_recorded(module)
-    dropout = float(dropout or 0.0) if getattr(module, "training", True) else 0.0
     attended = attend(logits, v, None if sinks_come_after else sinks, dropout, None, with_moments=is_recorded)
     out = attended.out
     if sinks is not None and sinks_come_after:
@@ -49,7 +53,6 @@ def flash_scores_attention(
     if not torch.is_autocast_enabled(q.device.type if q.device.type != "meta" else "cpu"):
         out = out.to(value.dtype)
     weights = None
-    is_wanted = _is_wanted(module, keywords)
     if is_wanted or is_recorded:
         weights = _hand_out(module, logits, attended, query.dtype, is_wanted)
     return out.transpose(1, 2).contiguous(), weights

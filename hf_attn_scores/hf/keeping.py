@@ -19,7 +19,7 @@ from ..maps.factors import Factors, KeyBuffer
 from ..spec import Logits, is_capturing
 
 _OWN_PAGES_BYTES = 4 << 20
-_SPARE_KEYS = 32  # a growing cache copies its keys at every step; this copies them at every 32nd
+_SPARE_KEYS = 32  # a growing cache copies its keys at every step; this copies them at every 32nd, or less often
 
 
 @dataclasses.dataclass
@@ -42,12 +42,12 @@ def kept_factors(module: nn.Module, logits: Logits, attended: Attended, dtype: t
 def take_ownership(module: nn.Module, factors: Factors) -> None:
     logits = factors.logits
     q, k, scale, softcap, mask, bias = logits
+    can_share = _can_compare(k) and not factors.requires_grad
+    keys = shared_keys(module, k, logits.shape, keys_in_use(logits)) if can_share else KeyBuffer(_compact_copy(k))
+    if keys is None:
+        factors.hold(as_dense_rows(logits, factors.backend))
+        return
     with _lock:
-        can_share = _can_compare(k) and not factors.requires_grad
-        keys = _shared_keys(module, logits) if can_share else KeyBuffer(_compact_copy(k))
-        if keys is None:
-            factors.hold(_as_dense_rows(logits, factors.backend))
-            return
         # A mask's intervals and padding were made for this forward pass, but the rest may be the caller's.
         key_valid, allowed, bias = (None if t is None else _copy_once(t) for t in (mask.key_valid, mask.allowed, bias))
     mask = mask._replace(key_valid=key_valid, allowed=allowed)
@@ -84,28 +84,28 @@ def _copy_once(tensor: Tensor) -> Tensor:
     return copy
 
 
-def _shared_keys(module: nn.Module, logits: Logits) -> KeyBuffer | None:
+def keys_in_use(logits: Logits) -> int:
+    """No query sees a static cache's unused slots."""
+    _, _, queries, slots = logits.shape
+    if logits.mask.end is None or logits.mask.band is not None or not 0 < queries < slots:
+        return slots
+    return max(0, min(slots, int(logits.mask.end.max())))
+
+
+def shared_keys(module: nn.Module, k: Tensor, shape: tuple[int, ...], count: int) -> KeyBuffer | None:
     """The keys of the layer's previous map, extended if need be, or else a new copy. None if dense rows are smaller."""
-    k = logits.k
-    _, heads, queries, slots = logits.shape
-    count = slots
-    if logits.mask.end is not None and 0 < queries < slots:  # no query sees a static cache's unused slots
-        count = max(0, min(slots, int(logits.mask.end.max())))
-    latest = _latest_keys.get(module)
-    buffer = latest.buffer() if latest else None
-    if latest and buffer and queries < count:
-        if _starts_alike(buffer.tensor, k, min(count, latest.count)):
-            if slots > buffer.tensor.shape[2]:
-                buffer.tensor = _with_room(buffer.tensor[:, :, : latest.count], slots + _SPARE_KEYS)
-            if count > latest.count:
-                buffer.tensor[:, :, latest.count : count] = k[:, :, latest.count : count]
-                latest.count = count
-            return buffer
-        if heads * queries * 4 < k.shape[1] * k.shape[3] * k.itemsize:
-            return None
-    buffer = KeyBuffer(_compact_copy(k))
-    _latest_keys[module] = _LatestKeys(weakref.ref(buffer), count)
-    return buffer
+    _, heads, queries, slots = shape
+    with _lock:
+        latest = _latest_keys.get(module) if queries < count else None
+        if latest and (buffer := latest.buffer()):
+            if _extend(buffer, k, latest.count, count, slots):
+                latest.count = max(latest.count, count)
+                return buffer
+            if heads * queries * 4 < k.shape[1] * k.shape[3] * k.itemsize:
+                return None
+        buffer = KeyBuffer(_compact_copy(k))
+        _latest_keys[module] = _LatestKeys(weakref.ref(buffer), count)
+        return buffer
 
 
 def _with_room(keys: Tensor, slots: int) -> Tensor:
@@ -115,19 +115,36 @@ def _with_room(keys: Tensor, slots: int) -> Tensor:
     return roomy
 
 
-def _starts_alike(kept: Tensor, k: Tensor, count: int) -> bool:
-    def layout(tensor: Tensor) -> Hashable:
-        return *tensor.shape[:2], tensor.shape[3], tensor.dtype, tensor.device
-
-    if layout(kept) != layout(k) or kept.is_inference() != torch.is_inference_mode_enabled():
+def _extend(buffer: KeyBuffer, k: Tensor, held: int, count: int, slots: int) -> bool:
+    """Adds k's keys from `held` to `count`, if it starts as the buffer does."""
+    kept, same = buffer.tensor, min(held, count)
+    batch, heads, room, size = kept.shape
+    if k.shape != (batch, heads, slots, size) or k.dtype != kept.dtype or k.device != kept.device:
         return False
-    kept, k = kept[:, :, :count], k[:, :, :count]
+    if kept.is_inference() != torch.is_inference_mode_enabled():
+        return False
+    if slots > room:
+        if not _copy_if_alike(kept, k, same, same):
+            return False
+        buffer.tensor = _with_room(kept[:, :, :held], slots + max(_SPARE_KEYS, slots // 32))
+        buffer.tensor[:, :, same:count] = k[:, :, same:count]
+        return True
+    return _copy_if_alike(kept, k, same, count)
+
+
+def _copy_if_alike(kept: Tensor, k: Tensor, same: int, count: int) -> bool:
+    cpu = backends.BACKENDS["cpu"]
+    if type(k) is Tensor and k.is_cpu and k.stride(3) == 1 and k.numel() and cpu.load_failure is None:
+        return cpu.extend(kept, k, same, count)
+    old, new = kept[:, :, :same], k[:, :, :same]
     with contextlib.suppress(RuntimeError):  # whole words compare several times as fast, where the strides allow them
-        kept, k = kept.view(torch.int64), k.view(torch.int64)
-    return torch.equal(kept, k)
+        old, new = old.view(torch.int64), new.view(torch.int64)
+    if is_alike := torch.equal(old, new):
+        kept[:, :, same:count] = k[:, :, same:count]
+    return is_alike
 
 
-def _as_dense_rows(logits: Logits, backend: str) -> Logits:
+def as_dense_rows(logits: Logits, backend: str) -> Logits:
     """The same logits, held as a bias on queries and keys that have no width."""
     rows = backends.choose_after(logits, 0, backend).block(logits.without_rule(), None)
     q, k = (factor.new_empty(*factor.shape[:3], 0) for factor in (logits.q, logits.k))

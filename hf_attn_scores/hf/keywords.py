@@ -14,6 +14,8 @@ from ..spec import ALL, Logits, Mask, Rule, check_broadcasts
 from .intervals import with_rule
 from .mask import CompactMask, unpack
 
+KEYWORDS_WITH_TENSORS = frozenset({"block_indices", "position_bias", "cu_seq_lens_q", "indices", "s_aux", "sinks"})
+
 
 def logits_of(
     module: nn.Module, q: Tensor, k: Tensor, mask: Tensor | None, scaling: float | None, keywords: dict[str, Any]
@@ -27,7 +29,7 @@ def logits_of(
     logits = Logits(q, k, scale, keywords.get("softcap") or None)
     if keywords.get("position_bias") is not None:
         logits = with_dense_mask(logits, "position_bias", keywords["position_bias"])
-    logits = _masked(logits, mask, _is_causal(module, keywords))
+    logits = _masked(logits, mask, is_causal(module, keywords))
     if not torch.compiler.is_compiling():
         _warn_if_eager_differs(module, mask, logits)
     if keywords.get("cu_seq_lens_q") is not None and q.shape[0] == 1 and q.shape[2] == k.shape[2]:
@@ -38,7 +40,7 @@ def logits_of(
     return logits
 
 
-def _is_causal(module: nn.Module, keywords: dict[str, Any]) -> bool:
+def is_causal(module: nn.Module, keywords: dict[str, Any]) -> bool:
     stated = keywords.get("is_causal")
     return bool(getattr(module, "is_causal", False) if stated is None else stated)
 
@@ -58,10 +60,10 @@ def _model_type(module: nn.Module) -> str:
     return getattr(getattr(module, "config", None), "model_type", "")
 
 
-def _masked(logits: Logits, mask: Tensor | None, is_causal: bool) -> Logits:
+def _masked(logits: Logits, mask: Tensor | None, causal: bool) -> Logits:
     shape, device = logits.shape, logits.q.device
     if mask is None:
-        return logits._replace(mask=Mask.banded(shape[2], shape[3], is_causal, None, device))
+        return logits._replace(mask=Mask.banded(shape[2], shape[3], causal, None, device))
     if mask.dim() == 4 and mask.shape[3] > shape[3]:
         mask = mask[:, :, :, : shape[3]]
     if isinstance(mask, CompactMask):

@@ -32,6 +32,7 @@ _IN_PLACE_OPERATORS = {
     **{f"__i{name}__": f"bitwise_{name}" for name in ("and", "or", "xor")},
     "__setitem__": "masked_fill",
 }
+_CPU = torch.device("cpu")
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _PYTHON_FLOAT_BYTES = 32  # the object and the list's pointer to it
 _NO_GRADIENT = (
@@ -53,7 +54,11 @@ class AttentionMap(Tensor):
     axis is gone, the result is a plain tensor. Anything else makes the map dense first, if it fits.
     """
 
-    _held: Lazy
+    _make: Callable[[], Lazy]
+
+    @functools.cached_property
+    def _held(self) -> Lazy:
+        return self._make()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> AttentionMap:
         raise TypeError("An AttentionMap comes from a model, hf_attn_scores.attention or hf_attn_scores.load.")
@@ -113,6 +118,13 @@ class AttentionMap(Tensor):
 def _shell(lazy: Lazy) -> AttentionMap:
     shell = Tensor._make_wrapper_subclass(AttentionMap, lazy.shape, dtype=lazy.node.dtype, device=lazy.node.device)
     shell._held = lazy
+    return shell
+
+
+def deferred(make: Callable[[], Lazy], shape: tuple[int, ...], dtype: torch.dtype) -> AttentionMap:
+    """A map on the CPU, with no gradient, that calls `make` when it is first read."""
+    shell = Tensor._make_wrapper_subclass(AttentionMap, shape, dtype=dtype, device=_CPU)
+    shell._make = make
     return shell
 
 

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from ...spec import Dropout, Logits, Normalizer
 from ..interface import Forward, Gradients, empty_output, kernel_declines
-from . import library
-from .abi import FLOATS, INT32, INT64, Call
+from . import abi, library
+from .abi import FLOATS, INT32, INT64, Call, RepeatedCall
 
 _MAX_GRADIENT_COPIES = 16
+_OUTPUT_DTYPES = (torch.float32, torch.bfloat16)
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -27,6 +28,17 @@ def _adjacent_columns(tensor: Tensor) -> Tensor:
 
 def _call(logits: Logits) -> Call:
     return Call(logits if logits.k.stride(3) == 1 else logits._replace(k=logits.k.contiguous()))
+
+
+def _output_dtype(v: Tensor) -> torch.dtype:
+    return v.dtype if v.dtype in _OUTPUT_DTYPES else torch.float32
+
+
+def _forward_call(logits: Logits, v: Tensor | None, sinks: Tensor | None, dropout: Dropout | None, to: Forward) -> Call:
+    value_size, (out, (lse, residual), moments) = 0 if v is None else v.shape[3], to
+    call = _call(logits).per_key("v", None if v is None else _adjacent_columns(v), value_size).integer(value_size)
+    call.per_row("sinks", sinks, 1).dropout(dropout).row_output("out", out, value_size, _OUTPUT_DTYPES)
+    return call.row_output("lse", lse, 1).row_output("residual", residual, 1).row_output("moments", moments, 4)
 
 
 def _backward_parts(groups: int) -> int:
@@ -46,7 +58,7 @@ class CpuBackend:
         return library.load(self._instruction_set)
 
     @functools.cached_property
-    def _load_failure(self) -> str | None:
+    def load_failure(self) -> str | None:
         try:
             _ = self.library
         except library.UnavailableError as error:
@@ -57,20 +69,22 @@ class CpuBackend:
         q = logits.q
         if not q.is_cpu:
             return f"it takes CPU tensors, and these are on {q.device.type}."
-        return kernel_declines(logits, value_size) or self._load_failure
+        return kernel_declines(logits, value_size) or self.load_failure
 
     def forward(
         self, logits: Logits, v: Tensor | None, sinks: Tensor | None, dropout: Dropout | None, with_moments: bool
     ) -> Forward:
         rows = logits.q.shape[:3]
         value_size = 0 if v is None else v.shape[3]
-        out = None if v is None else empty_output(logits.q, value_size)
-        lse, residual = _empty(*rows, 1), _empty(*rows, 1)
-        moments = _empty(*rows, 4) if with_moments else None
-        call = _call(logits).per_key("v", None if v is None else _adjacent_columns(v), value_size).integer(value_size)
-        call.per_row("sinks", sinks, 1).dropout(dropout).row_output(out, value_size)
-        call.row_output(lse, 1).row_output(residual, 1).row_output(moments, 4).run(self.library, "hfa_forward")
-        return Forward(out, Normalizer(lse, residual), moments)
+        out = None if v is None else empty_output(logits.q, value_size, _output_dtype(v))
+        result = Forward(
+            out, Normalizer(_empty(*rows, 1), _empty(*rows, 1)), _empty(*rows, 4) if with_moments else None
+        )
+        _forward_call(logits, v, sinks, dropout, result).run(self.library, "hfa_forward")
+        return result
+
+    def extend(self, kept: Tensor, k: Tensor, same: int, count: int) -> bool:
+        return abi.extend(self.library, kept, k, same, count)
 
     def backward(
         self,
@@ -89,21 +103,21 @@ class CpuBackend:
         grad_logits = _empty(*logits.shape).zero_() if with_logits else None
         call = _call(logits).normalizer(normalizer).per_key("v", _adjacent_columns(v), value_size).integer(value_size)
         call.dropout(dropout).per_row("grad_out", _adjacent_columns(grad_out), value_size, FLOATS)
-        call.per_row("delta", delta, 1).integer(parts).output(progress, (batch, kv_heads, parts, 1), INT64)
-        call.row_output(grad_q, head_size)
+        call.per_row("delta", delta, 1).integer(parts).output("progress", progress, (batch, kv_heads, parts, 1), INT64)
+        call.row_output("grad_q", grad_q, head_size)
         copies = []
-        for size in (head_size, value_size):
+        for name, size in (("grad_k", head_size), ("grad_v", value_size)):
             shape = (batch, kv_heads * parts, keys, -(-size // 16) * 16)
             padded = _empty(*shape).zero_()
-            call.output(padded, shape)
+            call.output(name, padded, shape)
             copies.append(padded.unflatten(1, (kv_heads, parts))[..., :size])
-        call.row_output(grad_logits, keys).run(self.library, "hfa_backward")
+        call.row_output("grad_logits", grad_logits, keys).run(self.library, "hfa_backward")
         grad_k, grad_v = (copy.sum(2) if parts > 1 else copy.squeeze(2) for copy in copies)
         return Gradients(grad_q, grad_k, grad_v, grad_logits)
 
     def block(self, logits: Logits, normalizer: Normalizer | None) -> Tensor:
         out = _empty(*logits.shape)
-        _call(logits).normalizer(normalizer).row_output(out, out.shape[3]).run(self.library, "hfa_block")
+        _call(logits).normalizer(normalizer).row_output("out", out, out.shape[3]).run(self.library, "hfa_block")
         return out
 
     def top_k(self, logits: Logits, normalizer: Normalizer, count: int) -> tuple[Tensor, Tensor]:
@@ -111,19 +125,42 @@ class CpuBackend:
             raise ValueError(f"Cannot take the top {count} of {logits.shape[3]} keys.")
         values, keys = (_empty(*logits.shape[:3], count, dtype=dtype) for dtype in (torch.float32, torch.int64))
         call = _call(logits).normalizer(normalizer).integer(count)
-        call.row_output(values, count).row_output(keys, count, INT64).run(self.library, "hfa_top_k")
+        call.row_output("values", values, count).row_output("keys", keys, count, INT64).run(self.library, "hfa_top_k")
         return values, keys
 
     def spans(self, logits: Logits, normalizer: Normalizer, spans: Tensor, take_max: bool) -> Tensor:
         count = len(spans)
         out = _empty(*logits.shape[:3], count)
         call = _call(logits).normalizer(normalizer).input("spans", spans[None, None], (1, 1, count, 2), INT32)
-        call.integer(count).integer(take_max).row_output(out, count).run(self.library, "hfa_spans")
+        call.integer(count).integer(take_max).row_output("out", out, count).run(self.library, "hfa_spans")
         return out
 
     def columns(self, logits: Logits, normalizer: Normalizer, weights: Tensor | None, take_max: bool) -> Tensor:
         batch, heads, _, keys = logits.shape
         out = _empty(batch, heads, 1, keys)
         call = _call(logits).normalizer(normalizer).per_row("weights", weights, 1).integer(take_max)
-        call.output(out, (batch, heads, 1, keys)).run(self.library, "hfa_columns")
+        call.output("out", out, (batch, heads, 1, keys)).run(self.library, "hfa_columns")
         return out
+
+
+class RepeatedForward:
+    """A forward pass under one mask, for any q, k and v that are laid out as the first, with adjacent columns."""
+
+    def __init__(self, backend: CpuBackend, logits: Logits, v: Tensor) -> None:
+        batch, heads, queries, _ = logits.shape
+        self._library, self._dtype, self._residual_offset = backend.library, v.dtype, 4 * batch * heads * queries
+        self._out, self._normalizer = (
+            _empty(batch, queries, heads, v.shape[3], dtype=_output_dtype(v)),
+            _empty(2, batch, heads, queries, 1),
+        )
+        result = Forward(self._out.transpose(1, 2), Normalizer(*self._normalizer.unbind()), None)
+        names = ("q", "k", "v", "out", "lse", "residual")
+        self._call = RepeatedCall(_forward_call(logits, v, None, None, result), names)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """The output [B,Q,H,Dv], and the normalizer's two parts stacked."""
+        out, normalizer = torch.empty_like(self._out), torch.empty_like(self._normalizer)
+        lse = normalizer.data_ptr()
+        addresses = q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), lse, lse + self._residual_offset
+        self._call.run(self._library, "hfa_forward", addresses)
+        return out if self._dtype in _OUTPUT_DTYPES else out.to(self._dtype), normalizer

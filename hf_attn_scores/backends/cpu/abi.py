@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import struct
 from array import array
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ PAUSE_AFTER_NS = 1_000_000_000
 
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate((*FLOATS, *BOOL, *INT32, *INT64))}
 _ABSENT = (0,) * 6
-_DONE, _PAUSED, _OUT_OF_MEMORY = range(3)
+_DONE, _PAUSED, _OUT_OF_MEMORY, _THREADS_FAILED = range(4)
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
 
 Shape = tuple[int, int, int, int]
@@ -29,7 +29,7 @@ class Call:
 
     def __init__(self, logits: Logits) -> None:
         self._words = array("q")
-        self._alive: list[Tensor] = []
+        self._operands: dict[str, tuple[int, Tensor]] = {}  # where each one's address is
         batch, heads, queries, size = logits.q.shape
         _, kv_heads, keys, _ = logits.k.shape
         if min(batch, heads, kv_heads, queries, keys) < 1 or heads % kv_heads or queries + keys > MAX_LENGTH:
@@ -70,7 +70,7 @@ class Call:
         address = tensor.data_ptr()
         if not address and 0 not in shape:
             raise ValueError(f"`{name}` has no memory behind it ({type(tensor).__name__}). Pass a plain tensor.")
-        self._alive.append(tensor)
+        self._operands[name] = len(self._words), tensor
         a, b, c, d = strides
         self._words.extend((address, _DTYPE_CODES[dtype], a * item, b * item, c * item, d * item))
         return self
@@ -81,13 +81,15 @@ class Call:
     def per_key(self, name: str, tensor: Tensor | None, width: int) -> Call:
         return self.input(name, tensor, (*self._keys, width), FLOATS)
 
-    def output(self, tensor: Tensor | None, shape: Shape, dtypes: tuple[torch.dtype, ...] = FLOAT32) -> Call:
+    def output(self, name: str, tensor: Tensor | None, shape: Shape, dtypes: tuple[torch.dtype, ...] = FLOAT32) -> Call:
         if tensor is not None and (tensor.shape != shape or (shape[3] > 1 and tensor.stride(3) != 1)):
-            raise ValueError(f"An output must be {list(shape)} with adjacent columns, not {describe(tensor)}.")
-        return self.input("output", tensor, shape, dtypes)
+            raise ValueError(f"`{name}` must be {list(shape)} with adjacent columns, not {describe(tensor)}.")
+        return self.input(name, tensor, shape, dtypes)
 
-    def row_output(self, tensor: Tensor | None, width: int, dtypes: tuple[torch.dtype, ...] = FLOAT32) -> Call:
-        return self.output(tensor, (*self._rows, width), dtypes)
+    def row_output(
+        self, name: str, tensor: Tensor | None, width: int, dtypes: tuple[torch.dtype, ...] = FLOAT32
+    ) -> Call:
+        return self.output(name, tensor, (*self._rows, width), dtypes)
 
     def normalizer(self, normalizer: Normalizer | None) -> Call:
         lse, residual = normalizer or (None, None)
@@ -98,12 +100,46 @@ class Call:
         return self.per_row("seeds", seeds, 2, INT32).real(probability)
 
     def run(self, library: Library, entry_point: str) -> None:
-        job = array("q", (library.parallel_for, torch.get_num_threads(), PAUSE_AFTER_NS, 0))
-        pointers = ctypes.c_void_p(job.buffer_info()[0]), ctypes.c_void_p(self._words.buffer_info()[0])
-        function = getattr(library.functions, entry_point)
-        while (status := function(*pointers)) == _PAUSED:
-            pass  # back in the interpreter for a moment, where Ctrl-C is delivered
-        if status == _OUT_OF_MEMORY:
-            raise MemoryError("The CPU attention kernel could not allocate its scratch memory (a few MiB a thread).")
-        if status != _DONE:
-            raise RuntimeError("torch could not start its threads. Try torch.set_num_threads(1).")
+        _run(library, entry_point, self._words)
+
+
+class RepeatedCall:
+    """A checked call, for other tensors of the same shapes, strides and dtypes in place of the named ones."""
+
+    def __init__(self, call: Call, names: Sequence[str]) -> None:
+        self._words, self._places = call._words, [call._operands[name][0] for name in names]
+        self._alive = [tensor for name, (_, tensor) in call._operands.items() if name not in names]
+
+    def run(self, library: Library, entry_point: str, addresses: Sequence[int]) -> None:
+        if not all(addresses):
+            raise ValueError("A tensor has no memory behind it. Pass plain tensors.")
+        words = self._words[:]
+        for place, address in zip(self._places, addresses):
+            words[place] = address
+        _run(library, entry_point, words)
+
+
+def extend(library: Library, kept: Tensor, k: Tensor, same: int, count: int) -> bool:
+    """If the first `same` keys have the same bits in both, copies the rest of k's first `count` to `kept`."""
+    (batch, heads, room, size), shape, item = kept.shape, k.shape, k.itemsize
+    (a, b, c, d), (e, f, g, h), addresses = kept.stride(), k.stride(), (kept.data_ptr(), k.data_ptr())
+    fits = shape == (batch, heads, shape[2], size) and 0 <= same <= count <= min(room, shape[2]) and size > 0
+    if not (fits and d == h == 1 and kept.dtype == k.dtype and kept.is_cpu and k.is_cpu and all(addresses)):
+        raise ValueError(f"Cannot extend keys {describe(kept)} to {count} of {describe(k)}.")
+    to, source = (
+        (addresses[0], 0, a * item, b * item, c * item, item),
+        (addresses[1], 0, e * item, f * item, g * item, item),
+    )
+    return _run(library, "hfa_extend", array("q", (batch, heads, size * item, same, count, *to, *source))) == _DONE
+
+
+def _run(library: Library, entry_point: str, words: array[int]) -> int:
+    job = array("q", (library.parallel_for, torch.get_num_threads(), PAUSE_AFTER_NS, 0))
+    function = library.entry_points[entry_point]
+    while (status := function(job.buffer_info()[0], words.buffer_info()[0])) == _PAUSED:
+        pass  # back in the interpreter for a moment, where Ctrl-C is delivered
+    if status == _OUT_OF_MEMORY:
+        raise MemoryError("The CPU attention kernel could not allocate its scratch memory (a few MiB a thread).")
+    if status == _THREADS_FAILED:
+        raise RuntimeError("torch could not start its threads. Try torch.set_num_threads(1).")
+    return status

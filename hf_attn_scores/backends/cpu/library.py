@@ -5,13 +5,17 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from ..interface import PRIMITIVES
+
 ABI_VERSION = 2
-INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512", "avx512bf16")
+_ENTRY_POINTS = [f"hfa_{name}" for name in (*PRIMITIVES, "extend")]
 _REINSTALL = "Install a C++ compiler (g++ or clang++) and reinstall hf_attn_scores."
 
 
@@ -22,12 +26,16 @@ class UnavailableError(RuntimeError):
 class Library(NamedTuple):
     instruction_set: str
     functions: ctypes.CDLL
+    entry_points: dict[str, Callable[[int, int], int]]  # each takes the addresses of a job and of its arguments
     parallel_for: int  # address of torch's own
 
 
+def _path(instruction_set: str) -> Path:
+    return Path(os.environ.get("HF_ATTN_SCORES_KERNEL_DIR") or Path(__file__).parent) / f"kernels_{instruction_set}.so"
+
+
 def _open(instruction_set: str) -> ctypes.CDLL:
-    folder = Path(os.environ.get("HF_ATTN_SCORES_KERNEL_DIR") or Path(__file__).parent)
-    path = folder / f"kernels_{instruction_set}.so"
+    path = _path(instruction_set)
     if not path.exists():
         raise UnavailableError(f"the native library {path} was not built. {_REINSTALL}")
     try:
@@ -49,14 +57,24 @@ def _torch_parallel_for() -> int:
 
 
 def runnable_instruction_sets() -> tuple[str, ...]:
-    return INSTRUCTION_SETS[: _open("baseline").hfa_instruction_level() + 1]
+    runnable = INSTRUCTION_SETS[: _open("baseline").hfa_instruction_level() + 1]
+    # A compiler from before 2020 cannot build the last.
+    return tuple(name for name in runnable if name != "avx512bf16" or _path(name).exists())
+
+
+def fastest_instruction_set() -> str:
+    widest = runnable_instruction_sets()[-1]
+    return "avx512" if widest == "avx512bf16" and not _open("baseline").hfa_prefers_pairs() else widest
 
 
 @functools.cache
 def load(instruction_set: str | None = None) -> Library:
-    """The named build, or the one in HF_ATTN_SCORES_ISA, or the widest that runs here."""
+    """The named build, or the one in HF_ATTN_SCORES_ISA, or the fastest that runs here."""
     runnable = runnable_instruction_sets()
-    chosen = instruction_set or os.environ.get("HF_ATTN_SCORES_ISA") or runnable[-1]
+    chosen = instruction_set or os.environ.get("HF_ATTN_SCORES_ISA") or fastest_instruction_set()
     if chosen not in runnable:
         raise ValueError(f"HF_ATTN_SCORES_ISA is {chosen!r}, but this processor runs only {', '.join(runnable)}.")
-    return Library(chosen, _open(chosen), _torch_parallel_for())
+    functions, signature = _open(chosen), ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+    return Library(
+        chosen, functions, {name: signature((name, functions)) for name in _ENTRY_POINTS}, _torch_parallel_for()
+    )

@@ -1,0 +1,130 @@
+"""The property suite on builds that this machine may not run: NEON under qemu, and an emulated AVX-512."""
+
+import ctypes
+import subprocess
+from array import array
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+
+import hf_attn_scores as hfa
+from hf_attn_scores import backends
+from hf_attn_scores.backends.cpu import CpuBackend, abi, library
+from hf_attn_scores.backends.interface import PRIMITIVES
+
+from .. import oracle
+from ..oracle import Problem, assert_close, converted, problems
+from . import test_properties as suite
+
+pytestmark = pytest.mark.slow
+
+HERE = Path(__file__).parent
+FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-Wall", "-Werror"]
+
+
+def cost(problem):
+    return (
+        problem.batch
+        * problem.kv_heads
+        * problem.group
+        * problem.queries
+        * problem.keys
+        * (problem.size + problem.value_size + 30)
+    )
+
+
+@pytest.fixture(scope="module")
+def neon(tmp_path_factory):
+    program = tmp_path_factory.mktemp("neon") / "emulator"
+    subprocess.run(["aarch64-linux-gnu-g++", *FLAGS, "-static", HERE / "emulator.cpp", "-o", program], check=True)
+    process = subprocess.Popen(["qemu-aarch64", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    entry_points = set()
+
+    def send(count, content):
+        process.stdin.write(array("q", [count]).tobytes() + content)
+
+    def run(call, _, entry_point):
+        storages = {
+            tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes()
+            for _, tensor in call._operands.values()
+        }
+        places = []
+        for place, tensor in call._operands.values():
+            base = tensor.untyped_storage().data_ptr()
+            places += [place, list(storages).index(base), tensor.data_ptr() - base]
+        for words in ([PRIMITIVES.index(entry_point.removeprefix("hfa_")), len(storages)], call._words, places):
+            send(len(words), array("q", words).tobytes())
+        for base, size in storages.items():
+            send(size, ctypes.string_at(base, size))
+        process.stdin.flush()
+        assert process.stdout.read(1) == b"\0"
+        for base, size in storages.items():
+            ctypes.memmove(base, process.stdout.read(size), size)
+        entry_points.add(entry_point)
+
+    with process, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(abi.Call, "run", run)
+        yield entry_points
+
+
+@settings(max_examples=60)
+@given(problem=problems.filter(lambda problem: cost(problem) < 8e6))
+def check_everything(problem):
+    suite.test_output_and_probabilities.hypothesis.inner_test("cpu", problem)
+    suite.test_readouts.hypothesis.inner_test("cpu", problem, 3)
+    suite.test_gradients.hypothesis.inner_test("cpu", problem, False)
+    for dtype in (torch.bfloat16, torch.float16):
+        suite.test_half_precision_errs_at_most_twice_as_much_as_torch.hypothesis.inner_test("cpu", dtype, problem)
+
+
+class TestEmulatedAvx512:
+    @pytest.fixture(scope="class", autouse=True)
+    @staticmethod
+    def emulated(tmp_path_factory):
+        folder = tmp_path_factory.mktemp("avx512")
+        flags = [*FLAGS, "-O1", "-Wno-psabi", "-Wno-maybe-uninitialized", "-DHFA_EMULATE_AVX512", "-shared", "-fPIC"]
+        subprocess.run(
+            ["g++", *flags, HERE / "../../csrc/kernels.cpp", "-o", folder / "kernels_baseline.so"], check=True
+        )
+        backend = CpuBackend()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("HF_ATTN_SCORES_KERNEL_DIR", str(folder))
+            backend.library = library.load.__wrapped__("baseline")
+            patch.delenv("HF_ATTN_SCORES_KERNEL_DIR")
+            patch.setitem(backends.BACKENDS, "cpu", backend)
+            yield
+
+    def test_sixteen_lanes(self):
+        check_everything()
+
+    @settings(max_examples=200)
+    @given(problem=problems)
+    def test_bf16_dot_products(self, problem):
+        suite.test_half_precision_errs_at_most_twice_as_much_as_torch.hypothesis.inner_test(
+            "cpu", torch.bfloat16, problem
+        )
+
+    def test_their_gradients(self):
+        suite.test_half_precision_gradients_err_at_most_twice_as_much_as_torch("cpu", torch.bfloat16)
+
+    def test_weights_are_rounded_for_the_output_alone(self):
+        inputs = Problem(queries=70, keys=201, window=50, mask="holes").inputs(torch.bfloat16)
+        (out, a), widened = hfa.attention(**inputs), hfa.attention(**converted(inputs, torch.float32))[0]
+        assert not torch.equal(out, widened.bfloat16())
+        assert_close(hfa.entropy(a), oracle.entropy(oracle.attention(**converted(inputs, torch.float64))[1]))
+        for name in "kv":
+            inputs[name] = inputs[name].masked_fill(~inputs["mask"].mT, torch.nan)
+        assert torch.equal(hfa.attention(**inputs)[0], out)
+
+
+def test_neon(neon):
+    check_everything()
+    for queries in (1, 70):
+        suite.test_a_bad_query_stays_in_its_own_row("cpu", queries, torch.nan)
+        suite.test_nan_under_padding_is_never_read("cpu", queries)
+        suite.test_dropout_drops_the_same_cells_forwards_and_backwards.hypothesis.inner_test(
+            "cpu", Problem(queries=queries)
+        )
+    assert neon == {f"hfa_{name}" for name in PRIMITIVES}

@@ -1,0 +1,59 @@
+"""Inference on the CPU takes a path of its own, which must not differ from the general one."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hf_attn_scores.backends.cpu import CpuBackend
+from hf_attn_scores.hf import forward, short_calls
+
+from ..models import batch, generate, small
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    made, new_plan = [], short_calls._new_plan
+    monkeypatch.setattr(short_calls, "_new_plan", lambda *args: made.append(new_plan(*args)) or made[-1])
+    monkeypatch.setattr(short_calls, "_plans_without_a_mask", {})
+    return made
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("kind", "options"), [("llama", {}), ("llama", {"num_beams": 2}), ("gemma2", {}), ("gpt2", {})]
+)
+def test_generate_gives_the_same_bits_either_way(monkeypatch, plans, kind, options, dtype):
+    model = small(kind).to(dtype)
+    short = generate(model, batch(), steps=40, output_logits=True, **options)
+    assert len(plans) >= 40 and all(plans)
+    monkeypatch.setattr(forward, "plan_for", lambda *_: None)
+    general = generate(model, batch(), steps=40, output_logits=True, **options)
+    assert all(map(torch.equal, short.logits, general.logits))
+    for ours, theirs in zip(short.attentions, general.attentions, strict=True):
+        assert all(a.dtype == dtype and torch.equal(a.dense(), b.dense()) for a, b in zip(ours, theirs, strict=True))
+
+
+@torch.no_grad()
+def test_layers_share_one_plan_but_not_their_scales(plans):
+    small(num_hidden_layers=3)(**batch())
+    small("bert")(batch()["input_ids"])
+    assert len(plans) == 2
+    model, eager = (small("gpt2", each, scale_attn_by_inverse_layer_idx=True) for each in ("flash_scores", "eager"))
+    ours, theirs = (each(**batch(padding=0), output_attentions=True).attentions[1] for each in (model, eager))
+    torch.testing.assert_close(ours.dense(), theirs)
+
+
+@given(st.integers(0, 1), st.integers(0, 2), st.integers(0, 699), st.integers(0, 63), st.booleans())
+def test_a_change_to_any_one_element_ends_the_sharing_of_keys(item, head, key, column, tokens_first):
+    k = torch.randn(2, 700, 3, 64).transpose(1, 2) if tokens_first else torch.randn(2, 3, 700, 64)
+    kept = torch.zeros(2, 3, 720, 64)
+    kept[:, :, :690] = k[:, :, :690]
+    k[item, head, key, column] += 1
+    assert CpuBackend().extend(kept, k, 690, 700) == (key >= 690)
+    assert torch.equal(kept[:, :, :700], k) if key >= 690 else not kept[:, :, 690:].any()
+
+
+def test_keys_that_do_not_fit_are_refused():
+    with pytest.raises(ValueError, match="Cannot extend"):
+        CpuBackend().extend(torch.zeros(1, 1, 4, 8), torch.zeros(1, 1, 5, 8), 4, 5)
