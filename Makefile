@@ -53,8 +53,8 @@ test-engines: $(ENGINES)/converter $(LLAMA_CPP:%=$(ENGINES)/llama-%/.ready) $(EN
 	VLLM_USE_V2_MODEL_RUNNER=1 TRITON_INTERPRET=1 $(ENGINES)/vllm/bin/python -m pytest -q tests/engines/vllm/test_offline.py
 
 bench-engines: $(ENGINES)/converter $(ENGINES)/llama-conda-forge/.ready $(ENGINES)/vllm/.ready
-	$(ENGINES)/llama-conda-forge/bin/python -m benchmarks.engines llama_cpp
-	$(ENGINES)/vllm/bin/python -m benchmarks.engines vllm
+	$(ENGINES)/llama-conda-forge/bin/python -m benchmarks.engines --write llama_cpp
+	$(ENGINES)/vllm/bin/python -m benchmarks.engines --write vllm
 
 gpu-check:
 	$(PYTHON) setup.py -q build_ext --inplace
@@ -67,7 +67,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks $(SECTIONS)
+	$(BIN)/python -m benchmarks --write $(SECTIONS)
 
 # The interpreter of Triton 3.6 needs numpy below 2.4.
 $(VENV)/triton-%: | $(VENV)/.dev

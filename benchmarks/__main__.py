@@ -2,14 +2,17 @@ import argparse
 
 import transformers
 
-from . import kernel, model, readouts, tracing, training
-from .timing import machine
+from . import kernel, model, readouts, shapes, timing, tracing, training
 
 _ALL = (
+    timing.limits,
     model.prefill,
+    model.generation,
     model.short,
     training.callback,
+    shapes.shapes,
     kernel.forward,
+    kernel.half_precision,
     kernel.backward,
     kernel.decoding,
     kernel.skipping,
@@ -26,11 +29,13 @@ def main() -> None:
         prog="python -m benchmarks", description="Prints the tables of docs/performance.md."
     )
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; by default all")
-    chosen = parser.parse_args().sections or list(SECTIONS)
+    parser.add_argument("--write", action="store_true", help="also put the tables and plots into docs/")
+    arguments = parser.parse_args()
+    chosen, timing.writes_docs = arguments.sections or list(SECTIONS), arguments.write
     if unknown := set(chosen) - set(SECTIONS):
         parser.error(f"there is no section {', '.join(unknown)}; the choices are {', '.join(SECTIONS)}")
     transformers.logging.disable_progress_bar()
-    print(machine())
+    print(timing.machine())
     for name in chosen:
         SECTIONS[name]()
 

@@ -10,7 +10,8 @@ import hf_attn_scores as hfa
 from tests.engines.checkpoints import gguf, tokens
 from tests.texts import SMOLLM
 
-from .timing import machine, race, table
+from . import timing
+from .timing import race, table
 
 NEW_TOKENS = 64
 SPREAD_HEADS = [(layer, layer % 9) for layer in range(1, 30, 4)]
@@ -46,7 +47,7 @@ def llama_cpp_rows() -> Iterator[list[str]]:
 
 def llama_cpp() -> None:
     header = ("flash attention", "prompt", "entropy of all 270 heads", "`EntropySampler`")
-    table("llama.cpp, SmolLM2 in f32: a token's time / that without", header, llama_cpp_rows())
+    table("llama_cpp", header, llama_cpp_rows())
 
 
 def vllm_rows() -> Iterator[list[str]]:
@@ -73,9 +74,10 @@ def vllm_rows() -> Iterator[list[str]]:
 
 def vllm() -> None:
     header = ("requests", "prompt", "maps of 8 heads in 8 layers", "entropy of all 270 heads")
-    table(f"vLLM, SmolLM2 in fp32, {NEW_TOKENS} new tokens: time / that without", header, vllm_rows())
+    table("vllm", header, vllm_rows())
 
 
 if __name__ == "__main__":
-    print(machine())
-    {"llama_cpp": llama_cpp, "vllm": vllm}[sys.argv[1]]()
+    print(timing.machine())
+    timing.writes_docs = "--write" in sys.argv
+    {"llama_cpp": llama_cpp, "vllm": vllm}[sys.argv[-1]]()

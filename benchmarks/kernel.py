@@ -8,9 +8,9 @@ from torch import Tensor
 
 import hf_attn_scores as hfa
 
-from .timing import peak_flops, race, table
+from .timing import bandwidth, peak_flops, race, table
 
-SHAPES = {"SmolLM2": (9, 3, 64), "Llama-3.1-8B, a quarter": (8, 2, 128)}  # heads, KV heads, head size
+SHAPES = {"SmolLM2": (9, 3, 64), "Llama": (8, 2, 128)}  # heads, KV heads, head size: a quarter of Llama-3.1-8B's
 
 
 def factors(shape: tuple[int, int, int], queries: int, keys: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
@@ -41,13 +41,27 @@ CAUSAL_HEADER = ("heads of", "tokens", "dtype", "speed / SDPA's", "share of FMA 
 
 def forward() -> None:
     cases = [(name, tokens, torch.float32) for name in SHAPES for tokens in (4096, 8192, 16384)]
-    cases += [("SmolLM2", 4096, dtype) for dtype in (torch.bfloat16, torch.float16)]
-    table("Causal forward pass", CAUSAL_HEADER, (causal_row(*case, with_backward=False) for case in cases))
+    table("forward", CAUSAL_HEADER, (causal_row(*case, with_backward=False) for case in cases))
+
+
+def half_precision_row(name: str, dtype: torch.dtype) -> list[str]:
+    half, single = (factors(SHAPES[name], 4096, 4096, each) for each in (dtype, torch.float32))
+    times = race({"ours": lambda: ours(*half), "sdpa": lambda: sdpa(*half), "fp32": lambda: ours(*single)}, seconds=6)
+    return [
+        name,
+        str(dtype).removeprefix("torch."),
+        *(f"{times[each] / times['ours']:.2f}" for each in ("sdpa", "fp32")),
+    ]
+
+
+def half_precision() -> None:
+    rows = (half_precision_row(name, dtype) for name in SHAPES for dtype in (torch.bfloat16, torch.float16))
+    table("half_precision", ("heads of", "dtype", "speed / SDPA's", "speed / ours in fp32"), rows)
 
 
 def backward() -> None:
     rows = (causal_row(name, 4096, torch.float32, with_backward=True) for name in SHAPES)
-    table("Causal forward and backward pass", CAUSAL_HEADER, rows)
+    table("backward", CAUSAL_HEADER, rows)
 
 
 def decoding_row(keys: int, dtype: torch.dtype) -> list[str]:
@@ -57,18 +71,23 @@ def decoding_row(keys: int, dtype: torch.dtype) -> list[str]:
         {"ours": lambda: ours(q, k, v), "sdpa": lambda: sdpa(q, k, v), "read": lambda: [w.sum() for w in words]}
     )
     ratios = times["sdpa"] / times["ours"], times["ours"] / times["read"]
-    return [f"{keys:,}", str(dtype).removeprefix("torch."), *(f"{ratio:.2f}" for ratio in ratios)]
+    share = (k.nbytes + v.nbytes) / times["ours"] / bandwidth()
+    return [f"{keys:,}", str(dtype).removeprefix("torch."), *(f"{ratio:.2f}" for ratio in ratios), f"{share:.0%}"]
 
 
 def decoding() -> None:
     rows = (decoding_row(keys, dtype) for dtype in (torch.float32, torch.bfloat16) for keys in (8192, 32768))
-    header = ("keys", "dtype", "speed / SDPA's", "time / reading K and V once")
-    table("One decoding step, 32 heads over 8 KV heads of size 128", header, rows)
+    header = ("keys", "dtype", "speed / SDPA's", "time / reading K and V once", "share of bandwidth")
+    table("decoding", header, rows)
 
 
-def eager_with_sinks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, sinks: Tensor) -> Tensor:
-    logits = torch.cat([q @ k.mT * q.shape[3] ** -0.5 + mask, sinks.view(1, -1, 1, 1).expand(1, -1, q.shape[2], 1)], -1)
-    return logits.softmax(-1)[..., :-1] @ v
+def eager(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None) -> Tensor:
+    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    logits = q @ k.mT * q.shape[3] ** -0.5
+    logits = logits if mask is None else logits + mask
+    if sinks is None:
+        return logits.softmax(-1) @ v
+    return torch.cat([logits, sinks.view(1, -1, 1, 1).expand(1, -1, q.shape[2], 1)], -1).softmax(-1)[..., :-1] @ v
 
 
 def skipping_rows() -> Iterator[list[str]]:
@@ -79,7 +98,7 @@ def skipping_rows() -> Iterator[list[str]]:
         {
             "8k": lambda: hfa.attention(*short, causal=True, window=128, sinks=sinks),
             "32k": lambda: hfa.attention(*long, causal=True, window=128, sinks=sinks),
-            "eager": lambda: eager_with_sinks(*short, mask, sinks),
+            "eager": lambda: eager(*short, mask, sinks),
         }
     )
     yield ["Window of 128 with sinks at 8,192 tokens: speed / eager's", f"{times['eager'] / times['8k']:.0f}"]
@@ -101,4 +120,4 @@ def skipping_rows() -> Iterator[list[str]]:
 
 
 def skipping() -> None:
-    table("Masks and threads", ("case", "ratio"), skipping_rows())
+    table("skipping", ("case", "ratio"), skipping_rows())

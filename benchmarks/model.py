@@ -11,14 +11,16 @@ from pydoc_data.topics import topics
 import torch
 import transformers
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import hf_attn_scores  # noqa: F401
 
+from . import figures
 from .timing import Contestant, race, table
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GIB = 1 << 30
+GIB, NEW_TOKENS = 1 << 30, 64
+_LABELS = {"sdpa": "SDPA", "flash_scores": "flash_scores", "eager": "eager"}
 
 
 @functools.cache
@@ -52,19 +54,47 @@ def peak_memory(implementation: str, tokens: int) -> float:
         return pool.submit(_peak_of_one_pass, implementation, tokens).result() / GIB
 
 
-def prefill_row(tokens: int) -> list[str]:
-    ids, config = text(tokens), load("sdpa").config
-    eager_maps = config.num_hidden_layers * config.num_attention_heads * tokens**2 * 4 / GIB
-    names = ["sdpa", "flash_scores", *["eager"] * (eager_maps < 5)]
-    times = race({name: one_pass(name, ids) for name in names})
-    peaks = {name: peak_memory(name, tokens) for name in names}
-    cells = [f"{times[name] / times['sdpa']:.2f} | {peaks[name] - peaks['sdpa']:+.2f} GiB" for name in names[1:]]
-    return [f"{tokens:,}", *cells, *[f"not run | its maps take {eager_maps:.0f} GiB"] * ("eager" not in names)]
-
-
 def prefill() -> None:
+    config = load("sdpa").config
+    ratios: dict[int, dict[str, float]] = {}
+    peaks: dict[int, dict[str, float]] = {}
+
+    def row(tokens: int) -> list[str]:
+        eager_maps = config.num_hidden_layers * config.num_attention_heads * tokens**2 * 4 / GIB
+        names = ["sdpa", "flash_scores", *["eager"] * (eager_maps < 5)]
+        times = race({name: one_pass(name, text(tokens)) for name in names}, 8, 3, statistics.median, tokens < 4096)
+        ratio = ratios[tokens] = {_LABELS[name]: times[name] / times["sdpa"] for name in names}
+        peak = peaks[tokens] = {_LABELS[name]: peak_memory(name, tokens) for name in names}
+        cells = [f"{ratio[name]:.2f} | {peak[name] - peak['SDPA']:+.2f} GiB" for name in names[1:]]
+        return [f"{tokens:,}", *cells, *[f"not run | its maps take {eager_maps:.0f} GiB"] * ("eager" not in names)]
+
     header = ("tokens", "time / SDPA's", "peak memory - SDPA's", "eager: time / SDPA's", "eager: peak memory - SDPA's")
-    table("SmolLM2-135M, one forward pass with all attentions", header, map(prefill_row, (2048, 8192)))
+    table("prefill", header, map(row, (16, 256, 1024, 2048, 8192)))
+    figures.draw("model", [figures.Panel("Time", "time / SDPA's", ratios), figures.Panel("Peak memory", "GiB", peaks)])
+
+
+def generating(way: str, prompt: Tensor) -> Contestant:
+    """The third way is how people get the new tokens' rows today: SDPA for the prompt, and eager after it."""
+
+    def run() -> None:
+        options = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "return_dict_in_generate": True}
+        if way == "sdpa, then eager":
+            options["past_key_values"] = load("sdpa")(prompt[:, :-1], use_cache=True, logits_to_keep=1).past_key_values
+        model = load(way.removeprefix("sdpa, then "))
+        model.generate(prompt, attention_mask=torch.ones_like(prompt), output_attentions=way != "sdpa", **options)
+
+    return run
+
+
+def generation() -> None:
+    def row(tokens: int) -> list[str]:
+        ways = ("flash_scores", "sdpa, then eager", "sdpa")
+        times = race({way: generating(way, text(tokens)) for way in ways}, 15, 3, statistics.median, tokens < 4096)
+        return [f"{tokens:,}", *(f"{times[way] / times['sdpa']:.2f}" for way in ways[:2])]
+
+    table(
+        "generation", ("prompt", "time / SDPA's", "SDPA prefill, eager decoding: time / SDPA's"), map(row, (16, 4096))
+    )
 
 
 def decoding_steps(implementation: str, prompt: Tensor) -> Contestant:
@@ -80,12 +110,19 @@ def decoding_steps(implementation: str, prompt: Tensor) -> Contestant:
     return step
 
 
+def encoding(implementation: str, tokens: int) -> Contestant:
+    model = AutoModel.from_pretrained("google-bert/bert-base-uncased", attn_implementation=implementation)
+    ids = text(tokens) % model.requires_grad_(False).config.vocab_size
+    return lambda: model(ids, output_attentions=implementation != "sdpa")
+
+
 def short() -> None:
     names = ("sdpa", "flash_scores")
     cases = {
-        "A forward pass on 16 tokens": lambda name: one_pass(name, text(16)),
-        "A forward pass on 256 tokens": lambda name: one_pass(name, text(256)),
+        "BERT, a forward pass on 16 tokens": lambda name: encoding(name, 16),
+        "BERT, a forward pass on 512 tokens": lambda name: encoding(name, 512),
         "A decoding step after 16 tokens": lambda name: decoding_steps(name, text(16)),
+        "A decoding step after 512 tokens": lambda name: decoding_steps(name, text(512)),
         "A decoding step after 4,096 tokens": lambda name: decoding_steps(name, text(4096)),
     }
     races = (
@@ -93,4 +130,4 @@ def short() -> None:
         for case, make in cases.items()
     )
     rows = ([case, f"{times['flash_scores'] / times['sdpa']:.2f}"] for case, times in races)
-    table("SmolLM2-135M, short calls with all attentions", ("case", "time / SDPA's"), rows)
+    table("short", ("case", "time / SDPA's"), rows)

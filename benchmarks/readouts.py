@@ -83,4 +83,4 @@ def readouts() -> None:
             [f"last {count} of the rows", f"{few['ours'] / times['forward']:.3f}", f"{few['torch'] / few['ours']:.2f}"]
         )
     header = ("readout", "time / a forward pass", "speed / torch's")
-    table(f"Readouts of one SmolLM2 layer at {TOKENS:,} tokens", header, rows)
+    table("readouts", header, rows)

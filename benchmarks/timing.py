@@ -3,6 +3,7 @@
 import concurrent.futures
 import ctypes
 import functools
+import itertools
 import platform
 import re
 import time
@@ -15,6 +16,9 @@ import transformers
 from hf_attn_scores.backends.cpu import library
 
 Contestant = Callable[[], object]
+
+PAGE = Path(__file__).parents[1] / "docs/performance.md"
+writes_docs = False
 
 
 def race(
@@ -52,6 +56,18 @@ def peak_flops() -> float:
     return max(rates)
 
 
+@functools.cache
+def bandwidth() -> float:
+    """Bytes a second, reading far more than any cache holds."""
+    memory = torch.ones(1 << 28)
+    return memory.nbytes / race({"read": memory.sum}, seconds=1)["read"]
+
+
+def limits() -> None:
+    row = [machine(), f"{peak_flops() / 1e9:.0f} GFLOP/s", f"{bandwidth() / 1e9:.0f} GB/s"]
+    table("limits", ("machine", "FMA peak", "memory bandwidth"), [row])
+
+
 def machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
@@ -62,9 +78,18 @@ def machine() -> str:
     )
 
 
-def table(title: str, header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
-    """Prints Markdown, a row at a time."""
-    header = list(header)
-    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
-    for row in rows:
-        print(f"| {' | '.join(row)} |", flush=True)
+def table(name: str, header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
+    """Prints Markdown, a row at a time. With --write it also replaces the table under ``<!-- name -->`` in the docs."""
+    header, lines = list(header), []
+    print(f"\n### {name}\n", flush=True)
+    for line in itertools.chain(
+        [f"| {' | '.join(header)} |", f"|{'---|' * len(header)}"], (f"| {' | '.join(row)} |" for row in rows)
+    ):
+        print(line, flush=True)
+        lines.append(f"{line}\n")
+    if writes_docs:
+        page, count = re.subn(
+            rf"(<!-- {name} -->\n\n)(?:\|.*\n)*", lambda old: old[1] + "".join(lines), PAGE.read_text()
+        )
+        assert count == 1, f"{PAGE} has no place for {name}"
+        PAGE.write_text(page)

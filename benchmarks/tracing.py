@@ -53,9 +53,7 @@ def accuracy() -> None:
         counts.update((case.has_distractor, name) for name, best in found.items() if is_right and case.fact in best)
     columns = ("cases", "answered correctly", "trace", "all heads", "word overlap")
     rows = ([label, *(str(counts[kind, name]) for name in columns)] for kind, label in enumerate(("no", "yes")))
-    table(
-        "Planted facts: of those answered correctly, how often the top source is right", ("distractor", *columns), rows
-    )
+    table("accuracy", ("distractor", *columns), rows)
 
 
 def answering(implementation: str) -> Contestant:
@@ -96,7 +94,7 @@ def cost_rows() -> Iterator[list[str]]:
 
 
 def tracing_cost() -> None:
-    table("Tracing", ("case", "result"), cost_rows())
+    table("tracing_cost", ("case", "result"), cost_rows())
 
 
 def sampling() -> None:
@@ -104,4 +102,4 @@ def sampling() -> None:
         times = race({str(each): sampling_step(each, tokens) for each in (True, False)}, 8, summary=statistics.median)
         return [f"{tokens:,}", f"{times['True'] / times['False']:.3f}"]
 
-    table("EntropySampler", ("tokens so far", "time of a token / without it"), map(row, (64, 2048)))
+    table("sampling", ("tokens so far", "time of a token / without it"), map(row, (64, 2048)))

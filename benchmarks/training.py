@@ -38,7 +38,7 @@ def callback() -> None:
     seconds = torch.tensor(timer.starts, dtype=torch.float64).diff()[2:].tolist()  # the first two warm up
     ratio = statistics.median(logged / plain for plain, logged in zip(seconds[::2], seconds[1::2]))
     table(
-        f"AttentionStatsCallback on SmolLM2-135M at {TOKENS:,} tokens",
+        "callback",
         ["time of a logged step / that of another"],
         [[f"{ratio:.3f}"]],
     )
