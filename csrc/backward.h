@@ -67,8 +67,8 @@ class BackwardWorker {
     multiply(by_rows(tile.v), Rows{slice(grad_out_transposed_, rows, value_size_), kTileRows}, count, value_size_,
              rows.vectors, Assign{grad_logits_, kTileRows}, tile.values_ahead);
     through_softmax(tile);
-    multiply(by_rows({tile.logits, kTileRows}), Rows{slice(grad_out_, rows, value_width_), value_width_}, count, rows.rows,
-             value_width_ / kLanes, own(args_.grad_v));
+    multiply(by_rows({tile.logits, kTileRows}), Rows{slice(grad_out_, rows, value_width_), value_width_}, count,
+             rows.rows, value_width_ / kLanes, own(args_.grad_v));
     if (args_.grad_bias)
       rows.write_transposed(args_.grad_bias, tile.keys.first, count,
                             [this](int64_t j, int v) { return load(cell(grad_logits_, j, v)); });

@@ -161,7 +161,8 @@ class DecodeWorker {
       }
       if (args_.v)
         value_reader_.stream(tile, [&](auto v) {
-          multiply(by_rows({tile_logits, kTileKeys}), v, rows, tile.keys.size(), width / kLanes, Accumulate{sums, width});
+          multiply(by_rows({tile_logits, kTileKeys}), v, rows, tile.keys.size(), width / kLanes,
+                   Accumulate{sums, width});
         });
     };
     few_.run(absorb);

@@ -154,7 +154,9 @@ class Sweep {
       const bool needs_floats = has_values_ && !has_values_in_pairs();  // the backward pass needs k as floats too
       const Rows k = needs_floats || !has_keys_in_pairs() ? key_reader_.read(tile) : Rows{};
       const Rows factor = has_keys_in_pairs() ? key_pairs_.along_columns(tile) : k;
-      const Rows v = has_values_in_pairs() ? value_pairs_.along_keys(tile) : needs_floats ? value_reader_.read(tile) : Rows{};
+      const Rows v = has_values_in_pairs() ? value_pairs_.along_keys(tile)
+                     : needs_floats        ? value_reader_.read(tile)
+                                           : Rows{};
       key_reader_.prefetch_after(tile, keys_.last, tile_count_ * (kTileKeys / kRegisterRows));
       if (has_values_) value_reader_.prefetch_after(tile, keys_.last, tile_count_ * (value_size_ / kRegisterRows - 1));
       for (const RowTile& rows : *this) {

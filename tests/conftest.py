@@ -3,11 +3,13 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_attn_scores import backends, errors
 from hf_attn_scores.backends.cpu import CpuBackend, library
 
 from .gpu.device import TritonOnDevice
+from .texts import SMOLLM
 
 # Examples are seeds, which shrinking cannot make simpler.
 settings.register_profile(
@@ -44,6 +46,16 @@ def backend(request, monkeypatch):
         monkeypatch.setitem(backends.BACKENDS, "cpu", CpuBackend(request.param))
         return "cpu"
     return request.param
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(SMOLLM)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return AutoModelForCausalLM.from_pretrained(SMOLLM, attn_implementation="flash_scores", dtype=torch.float32)
 
 
 @pytest.fixture

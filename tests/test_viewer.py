@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 import hf_attn_scores as hfa
 from hf_attn_scores.analysis import prompts, views
@@ -16,16 +16,6 @@ from .texts import FACT, QUESTION, SMOLLM, manual, with_a_fact
 pytestmark = pytest.mark.slow
 HOSTILE = '</script><script>document.title = "ran"</script><img src=x onerror="alert(1)"> <!-- {{js}} \x1b[31m 🙂'
 CONTEXT = f"{with_a_fact()}\n{HOSTILE}"
-
-
-@pytest.fixture(scope="module")
-def tokenizer():
-    return AutoTokenizer.from_pretrained(SMOLLM)
-
-
-@pytest.fixture(scope="module")
-def model():
-    return AutoModelForCausalLM.from_pretrained(SMOLLM, attn_implementation="flash_scores", dtype=torch.float32)
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -49,12 +48,17 @@ class EntropySampler(LogitsProcessor):
     """
 
     def __init__(self, model: Any, policy: Policy | None = None, *, layers: Iterable[int | str] = (-1,)) -> None:
+        self._watching = contextlib.ExitStack()
         if policy is not None and not callable(policy):
             raise TypeError(f"`policy` must be a function of (scores, statistics), not {policy!r}.")
-        self._policy, watching = policy or default_policy, contextlib.ExitStack()
+        self._policy = policy or default_policy
         watcher = LlamaWatcher if is_instance(model, "llama_cpp", "Llama") else ModelWatcher
-        self._watcher = watcher(model, layers, _figures, watching)
-        weakref.finalize(self, watching.close)
+        self._watcher = watcher(model, layers, _figures, self._watching)
+
+    # Not weakref.finalize, which would keep a Llama alive: that holds on to its last logits processor.
+    def __del__(self) -> None:
+        if watching := vars(self).get("_watching"):
+            watching.close()
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         return self._watcher.process(self._reshape, input_ids, scores)

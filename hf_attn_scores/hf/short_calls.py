@@ -79,7 +79,7 @@ def plan_for(
     else:
         return None
     layouts = q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype
-    key = layouts, scaling, keywords.get("softcap"), causal, backends.BACKENDS["cpu"]
+    key = layouts, type(module), scaling, keywords.get("softcap"), causal, backends.BACKENDS["cpu"]
     try:
         return plans[key]
     except KeyError:

@@ -45,7 +45,7 @@ _exchange: contextvars.ContextVar[_Exchange] = contextvars.ContextVar("exchange"
 
 
 class _HandleHeader:
-    """A completion's own id will not do as the handle, because clients can choose it and logs show it."""
+    """A completion's own id will not do as the handle, because a client can choose that."""
 
     def __init__(self, app: Any) -> None:
         self._app = app

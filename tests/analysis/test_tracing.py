@@ -10,17 +10,7 @@ from hf_attn_scores.analysis.sentences import sentence_spans
 from hf_attn_scores.viewer.page import text_pieces
 
 from ..models import pair, small
-from ..texts import FACT, QUESTION, SMOLLM, with_a_fact
-
-
-@pytest.fixture(scope="module")
-def tokenizer():
-    return AutoTokenizer.from_pretrained(SMOLLM)
-
-
-@pytest.fixture(scope="module")
-def model():
-    return AutoModelForCausalLM.from_pretrained(SMOLLM, attn_implementation="flash_scores", dtype=torch.float32)
+from ..texts import FACT, QUESTION, with_a_fact
 
 
 def test_a_planted_fact_is_found_with_its_offsets(model, tokenizer):

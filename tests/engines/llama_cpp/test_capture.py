@@ -14,7 +14,7 @@ from hf_attn_scores.llama_cpp import capture, ggml, recording
 from ... import oracle
 from ...oracle import assert_close
 from ...texts import SMOLLM
-from ..checkpoints import MINILM, assert_like_eager, eager, gguf, tokens
+from ..checkpoints import ENGINES, MINILM, assert_like_eager, eager, gguf, tokens
 from .conftest import F32
 
 
@@ -108,6 +108,31 @@ def test_tokens_from_any_cache_have_their_rows(load):
     assert_like_eager(first, SMOLLM, ids)
 
 
+def test_a_lora_adapter_outlives_the_new_context(load, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ENGINES / "converter/gguf-py")
+    from gguf import GGUFWriter
+
+    writer = GGUFWriter(tmp_path / "lora.gguf", "gemma2")
+    writer.add_string("general.type", "adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 4)
+    for half, shape in (("a", (4, 128)), ("b", (256, 4))):
+        writer.add_tensor(f"blk.0.attn_q.weight.lora_{half}", torch.randn(shape).numpy())
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        write()
+    llama = load("gemma2", lora_path=str(tmp_path / "lora.gguf"))
+    adapted = run(llama, tokens(20))
+    llama.reset()
+    with capture(llama):
+        assert np.array_equal(run(llama, tokens(20)), adapted)
+    assert not np.allclose(run(load("gemma2"), tokens(20)), adapted, atol=1e-3)
+
+
 def test_a_removal_from_the_middle_is_refused(load):
     llama = load("gpt_oss")
     with capture(llama), pytest.raises(RuntimeError, match="not one run of positions"):
@@ -156,6 +181,7 @@ def test_afterwards_the_llama_is_as_it_was_and_can_be_freed():
     with capture(llama) as attentions:
         llama.eval(tokens(5))
     assert not {"eval", "generate", "sample", "decode"} & {*vars(llama), *vars(llama._ctx)}
+    llama.create_completion(tokens(5), max_tokens=2, logits_processor=[hfa.EntropySampler(llama)])
     alive = weakref.ref(llama)
     del llama
     gc.collect()

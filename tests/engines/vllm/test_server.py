@@ -112,6 +112,14 @@ def test_a_streamed_chat_with_a_stop_string(client):
     assert_close(fetch(client, stream)[20], eager(SMOLLM, prompt + reply[:-1])[20][:, [8], len(prompt) - 1 :], 1e-4)
 
 
+def test_several_streamed_samples(client):
+    with complete(client, tokens(9), {"attention_layers": 4}, n=2, temperature=1, stream=True).parse() as stream:
+        chunks = [choice for chunk in stream for choice in chunk.choices]
+    for index in range(2):
+        reply = [token for each in chunks if each.index == index for token in each.token_ids]
+        assert_close(fetch(client, stream, choice=index)[4], eager(SMOLLM, tokens(9) + reply[:-1])[4], 1e-4)
+
+
 def test_a_readout_as_json_and_a_map_as_a_file(server, client, tmp_path):
     response = complete(
         client,
