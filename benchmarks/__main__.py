@@ -35,6 +35,7 @@ def main() -> None:
     if unknown := set(chosen) - set(SECTIONS):
         parser.error(f"there is no section {', '.join(unknown)}; the choices are {', '.join(SECTIONS)}")
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     print(timing.machine())
     for name in chosen:
         SECTIONS[name]()
