@@ -4,9 +4,9 @@ import concurrent.futures
 import functools
 import multiprocessing
 import re
-import statistics
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 import transformers
@@ -16,17 +16,20 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, Dynamic
 import hf_attn_scores  # noqa: F401
 
 from . import figures
-from .timing import Contestant, race, table
+from .timing import Contestant, table, times_over
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GIB, NEW_TOKENS = 1 << 30, 64
 _LABELS = {"sdpa": "SDPA", "flash_scores": "flash_scores", "eager": "eager"}
+_weights: dict[str, dict[str, Tensor]] = {}
 
 
 @functools.cache
-def load(implementation: str) -> transformers.PreTrainedModel:
+def load(implementation: str, name: str = NAME, kind: Any = AutoModelForCausalLM) -> transformers.PreTrainedModel:
+    """Contestants share their weights, so that none gains from where in memory its own happen to lie."""
     transformers.logging.disable_progress_bar()
-    model = AutoModelForCausalLM.from_pretrained(NAME, attn_implementation=implementation, dtype=torch.float32)
+    model = kind.from_pretrained(name, attn_implementation=implementation, dtype=torch.float32)
+    model.load_state_dict(_weights.setdefault(name, model.state_dict()), assign=True)
     return model.requires_grad_(False)
 
 
@@ -62,8 +65,8 @@ def prefill() -> None:
     def row(tokens: int) -> list[str]:
         eager_maps = config.num_hidden_layers * config.num_attention_heads * tokens**2 * 4 / GIB
         names = ["sdpa", "flash_scores", *["eager"] * (eager_maps < 5)]
-        times = race({name: one_pass(name, text(tokens)) for name in names}, 8, 3, statistics.median, tokens < 4096)
-        ratio = ratios[tokens] = {_LABELS[name]: times[name] / times["sdpa"] for name in names}
+        times = times_over("sdpa", {name: one_pass(name, text(tokens)) for name in names}, 20, 5, tokens < 4096)
+        ratio = ratios[tokens] = {_LABELS[name]: times[name] for name in names}
         peak = peaks[tokens] = {_LABELS[name]: peak_memory(name, tokens) for name in names}
         cells = [f"{ratio[name]:.2f} | {peak[name] - peak['SDPA']:+.2f} GiB" for name in names[1:]]
         return [f"{tokens:,}", *cells, *[f"not run | its maps take {eager_maps:.0f} GiB"] * ("eager" not in names)]
@@ -89,8 +92,8 @@ def generating(way: str, prompt: Tensor) -> Contestant:
 def generation() -> None:
     def row(tokens: int) -> list[str]:
         ways = ("flash_scores", "sdpa, then eager", "sdpa")
-        times = race({way: generating(way, text(tokens)) for way in ways}, 15, 3, statistics.median, tokens < 4096)
-        return [f"{tokens:,}", *(f"{times[way] / times['sdpa']:.2f}" for way in ways[:2])]
+        times = times_over("sdpa", {way: generating(way, text(tokens)) for way in ways}, 90, 5, tokens < 4096)
+        return [f"{tokens:,}", *(f"{times[way]:.2f}" for way in ways[:2])]
 
     table(
         "generation", ("prompt", "time / SDPA's", "SDPA prefill, eager decoding: time / SDPA's"), map(row, (16, 4096))
@@ -111,8 +114,8 @@ def decoding_steps(implementation: str, prompt: Tensor) -> Contestant:
 
 
 def encoding(implementation: str, tokens: int) -> Contestant:
-    model = AutoModel.from_pretrained("google-bert/bert-base-uncased", attn_implementation=implementation)
-    ids = text(tokens) % model.requires_grad_(False).config.vocab_size
+    model = load(implementation, "google-bert/bert-base-uncased", AutoModel)
+    ids = text(tokens) % model.config.vocab_size
     return lambda: model(ids, output_attentions=implementation != "sdpa")
 
 
@@ -125,9 +128,5 @@ def short() -> None:
         "A decoding step after 512 tokens": lambda name: decoding_steps(name, text(512)),
         "A decoding step after 4,096 tokens": lambda name: decoding_steps(name, text(4096)),
     }
-    races = (
-        (case, race({name: make(name) for name in names}, seconds=6, summary=statistics.median))
-        for case, make in cases.items()
-    )
-    rows = ([case, f"{times['flash_scores'] / times['sdpa']:.2f}"] for case, times in races)
-    table("short", ("case", "time / SDPA's"), rows)
+    races = ((case, times_over("sdpa", {name: make(name) for name in names}, 15)) for case, make in cases.items())
+    table("short", ("case", "time / SDPA's"), ([case, f"{times['flash_scores']:.2f}"] for case, times in races))

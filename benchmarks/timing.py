@@ -4,8 +4,10 @@ import concurrent.futures
 import ctypes
 import functools
 import itertools
+import operator
 import platform
 import re
+import statistics
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -21,14 +23,10 @@ PAGE = Path(__file__).parents[1] / "docs/performance.md"
 writes_docs = False
 
 
-def race(
-    contestants: dict[str, Contestant],
-    seconds: float = 3.0,
-    rounds: int = 3,
-    summary: Callable[..., float] = min,
-    warm_up: bool = True,
-) -> dict[str, float]:
-    """Each one's best time, in seconds. They take turns, so that a noisy neighbour slows all alike."""
+def _take_turns(
+    contestants: dict[str, Contestant], seconds: float, rounds: int, warm_up: bool
+) -> dict[str, list[float]]:
+    """They take turns, so that a noisy neighbour slows all alike."""
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for run in contestants.values() if warm_up else ():
         run()
@@ -39,7 +37,26 @@ def race(
             run()
             times[name].append(time.perf_counter() - start)
         done += 1
-    return {name: summary(each) for name, each in times.items()}
+    return times
+
+
+def race(
+    contestants: dict[str, Contestant],
+    seconds: float = 3.0,
+    rounds: int = 3,
+    summary: Callable[..., float] = min,
+    warm_up: bool = True,
+) -> dict[str, float]:
+    """Each one's best time, in seconds."""
+    return {name: summary(each) for name, each in _take_turns(contestants, seconds, rounds, warm_up).items()}
+
+
+def times_over(
+    baseline: str, contestants: dict[str, Contestant], seconds: float, rounds: int = 3, warm_up: bool = True
+) -> dict[str, float]:
+    """Each one's time over the baseline's in the same round. The median of those resolves a few hundredths."""
+    times = _take_turns(contestants, seconds, rounds, warm_up)
+    return {name: statistics.median(map(operator.truediv, each, times[baseline])) for name, each in times.items()}
 
 
 @functools.cache

@@ -1,14 +1,17 @@
 """Small calls on the CPU, where Python would cost more than attention does.
 
 The layers of a forward pass share a mask and their shapes, so the first one's checked call serves the rest with other
-addresses. A map's nodes are made when it is first read.
+addresses. Each call into torch is slow here, since a layer's weights have just pushed the dispatcher out of the caches.
+So a map keeps plain bytes, and its tensors and nodes are made when it is first read.
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
+from array import array
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,11 +32,33 @@ _MOST_PLANS = 8
 _plans_without_a_mask: dict[Hashable, Plan | None] = {}
 
 
+class _MapLayout(NamedTuple):
+    """What the maps of one plan share. It turns the bytes that each keeps into tensors."""
+
+    shape: tuple[int, ...]
+    q_shape: tuple[int, ...]
+    q_strides: tuple[int, ...]
+    dtype: torch.dtype
+    options: tuple[Any, ...]
+
+    @torch.inference_mode(False)  # whatever the first reader's mode, a later one may need gradients
+    def lazy(self, logits: Logits, normalizer: array[float], keys: KeyBuffer | None = None) -> Lazy:
+        parts = torch.frombuffer(normalizer, dtype=torch.float32).view(2, *self.shape[:3], 1).unbind()
+        return Lazy.of_planes(Factors(logits, Normalizer(*parts), self.dtype, "cpu", keys=keys), self.shape[:2])
+
+    @torch.inference_mode(False)
+    def lazy_from_bytes(self, q_bytes: array[int], keys: KeyBuffer, normalizer: array[float]) -> Lazy:
+        q = torch.frombuffer(q_bytes, dtype=self.dtype).as_strided(self.q_shape, self.q_strides)
+        return self.lazy(Logits(q, keys.tensor[:, :, : self.shape[3]], *self.options), normalizer, keys)
+
+
 class Plan:
     def __init__(self, backend: CpuBackend, logits: Logits, v: Tensor) -> None:
+        q, strides = logits.q, torch.empty_like(logits.q).stride()
         self._forward = RepeatedForward(backend, logits, v)
-        self._options = logits.scale, logits.softcap, logits.mask
-        self._shape, self._keys_in_use = logits.shape, keeping.keys_in_use(logits)
+        self._layout = _MapLayout(logits.shape, q.shape, strides, q.dtype, (logits.scale, logits.softcap, logits.mask))
+        self._q_has_gaps, self._blank_q = strides != q.stride(), array("B", bytes(q.nbytes))
+        self._keys_in_use = keeping.keys_in_use(logits)
 
     def attend(
         self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, is_wanted: bool
@@ -41,22 +66,15 @@ class Plan:
         out, normalizer = self._forward(q, k, v)
         if not is_wanted:
             return out, None
-        keys = keeping.shared_keys(module, k, self._shape, self._keys_in_use)
+        layout = self._layout
+        keys = keeping.shared_keys(module, k, layout.shape, self._keys_in_use)
         if keys is None:
-            rows = keeping.as_dense_rows(Logits(q, k, *self._options), "cpu")
-            return out, deferred(functools.partial(_lazy, rows, normalizer, q.dtype), self._shape, q.dtype)
-        own_q = q.clone(memory_format=torch.contiguous_format)
-        make = functools.partial(_lazy_from_keys, own_q, keys, self._shape[3], self._options, normalizer)
-        return out, deferred(make, self._shape, q.dtype)
-
-
-def _lazy(logits: Logits, normalizer: Tensor, dtype: torch.dtype, keys: KeyBuffer | None = None) -> Lazy:
-    factors = Factors(logits, Normalizer(*normalizer.unbind()), dtype, "cpu", keys=keys)
-    return Lazy.of_planes(factors, logits.q.shape[:2])
-
-
-def _lazy_from_keys(q: Tensor, keys: KeyBuffer, count: int, options: Any, normalizer: Tensor) -> Lazy:
-    return _lazy(Logits(q, keys.tensor[:, :, :count], *options), normalizer, q.dtype, keys)
+            rows = keeping.as_dense_rows(Logits(q, k, *layout.options), "cpu")
+            return out, deferred(functools.partial(layout.lazy, rows, normalizer), layout.shape, layout.dtype)
+        packed_q, q_bytes = q.clone() if self._q_has_gaps else q, self._blank_q[:]
+        ctypes.memmove(q_bytes.buffer_info()[0], packed_q.data_ptr(), len(q_bytes))
+        make = functools.partial(layout.lazy_from_bytes, q_bytes, keys, normalizer)
+        return out, deferred(make, layout.shape, layout.dtype)
 
 
 def plan_for(

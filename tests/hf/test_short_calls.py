@@ -44,6 +44,31 @@ def test_layers_share_one_plan_but_not_their_scales(plans):
     torch.testing.assert_close(ours.dense(), theirs)
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 1, 0)])
+@pytest.mark.parametrize("gaps", ["none", "between rows", "shared by heads"])
+def test_a_map_keeps_its_own_queries_however_they_are_laid_out(plans, order, gaps):
+    sizes = (2, 4, 5)
+    stored = torch.randn(*(sizes[axis] for axis in order), 8 if gaps == "none" else 24)
+    q = stored.permute(*order, 3)[..., :8]
+    q = q[:, :1].expand(q.shape) if gaps == "shared by heads" else q
+    k = torch.randn(2, 4, 5, 8)
+    expected = (q.double() @ k.double().mT).softmax(-1).float()
+    _, weights = forward.flash_scores_attention(
+        torch.nn.Identity(), q, k, k, scaling=1.0, is_causal=False, output_attentions=True
+    )
+    stored.zero_()
+    assert plans[0] is not None
+    torch.testing.assert_close(weights.dense(), expected)
+
+
+def test_a_first_read_in_inference_mode_leaves_tensors_that_autograd_accepts():
+    with torch.no_grad():
+        weights = small()(**batch(), output_attentions=True).attentions[0]
+    with torch.inference_mode():
+        assert weights.backend == "cpu"
+    assert not any(each.is_inference() for each in weights._held.node.tensors())
+
+
 @given(st.integers(0, 1), st.integers(0, 2), st.integers(0, 699), st.integers(0, 63), st.booleans())
 def test_a_change_to_any_one_element_ends_the_sharing_of_keys(item, head, key, column, tokens_first):
     k = torch.randn(2, 700, 3, 64).transpose(1, 2) if tokens_first else torch.randn(2, 3, 700, 64)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from array import array
 
 import torch
 from torch import Tensor
@@ -149,18 +150,17 @@ class RepeatedForward:
     def __init__(self, backend: CpuBackend, logits: Logits, v: Tensor) -> None:
         batch, heads, queries, _ = logits.shape
         self._library, self._dtype, self._residual_offset = backend.library, v.dtype, 4 * batch * heads * queries
-        self._out, self._normalizer = (
-            _empty(batch, queries, heads, v.shape[3], dtype=_output_dtype(v)),
-            _empty(2, batch, heads, queries, 1),
-        )
-        result = Forward(self._out.transpose(1, 2), Normalizer(*self._normalizer.unbind()), None)
+        self._out = _empty(batch, queries, heads, v.shape[3], dtype=_output_dtype(v))
+        self._blank_normalizer = array("f", bytes(2 * self._residual_offset))
+        stand_in = _empty(batch, heads, queries, 1)
+        result = Forward(self._out.transpose(1, 2), Normalizer(stand_in, stand_in), None)
         names = ("q", "k", "v", "out", "lse", "residual")
         self._call = RepeatedCall(_forward_call(logits, v, None, None, result), names)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """The output [B,Q,H,Dv], and the normalizer's two parts stacked."""
-        out, normalizer = torch.empty_like(self._out), torch.empty_like(self._normalizer)
-        lse = normalizer.data_ptr()
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, array[float]]:
+        """The output [B,Q,H,Dv], and the normalizer's two parts [2,B,H,Q]."""
+        out, normalizer = torch.empty_like(self._out), self._blank_normalizer[:]
+        lse = normalizer.buffer_info()[0]
         addresses = q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), lse, lse + self._residual_offset
         self._call.run(self._library, "hfa_forward", addresses)
         return out if self._dtype in _OUTPUT_DTYPES else out.to(self._dtype), normalizer
