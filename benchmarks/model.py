@@ -65,7 +65,7 @@ def prefill() -> None:
     def row(tokens: int) -> list[str]:
         eager_maps = config.num_hidden_layers * config.num_attention_heads * tokens**2 * 4 / GIB
         names = ["sdpa", "flash_scores", *["eager"] * (eager_maps < 5)]
-        times = times_over("sdpa", {name: one_pass(name, text(tokens)) for name in names}, 20, 5, tokens < 4096)
+        times = times_over("sdpa", {name: one_pass(name, text(tokens)) for name in names}, 30, 3, tokens < 2048)
         ratio = ratios[tokens] = {_LABELS[name]: times[name] for name in names}
         peak = peaks[tokens] = {_LABELS[name]: peak_memory(name, tokens) for name in names}
         cells = [f"{ratio[name]:.2f} | {peak[name] - peak['SDPA']:+.2f} GiB" for name in names[1:]]

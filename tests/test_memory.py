@@ -1,6 +1,7 @@
 """Memory is linear in length."""
 
 import contextlib
+import platform
 
 import pytest
 import torch
@@ -35,6 +36,22 @@ def _growth():
 def test_peak_memory_grows_linearly_with_the_mask_included(exact_accounting):
     at_4k, at_8k, at_16k = in_a_fresh_process(_growth)
     assert at_8k < 2.3 * at_4k and at_16k < 2.3 * at_8k and at_16k < 128 * MIB  # one boolean mask would be 512 MiB
+
+
+@torch.no_grad()
+def _peak_of_a_deep_model():
+    sizes = {"hidden_size": 256, "head_dim": 64, "num_attention_heads": 4, "num_key_value_heads": 4}
+    model = small("mistral", num_hidden_layers=48, sliding_window=16, **sizes)
+    ids = batch(8192)["input_ids"][1:]
+    return working_memory(lambda: model(ids, output_attentions=True, use_cache=False))
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="is about glibc's heap")
+def test_maps_do_not_strand_the_memory_of_freed_activations():
+    queries_and_keys = 48 * 2 * 8192 * 256 * 4
+    used = in_a_fresh_process(_peak_of_a_deep_model)
+    print(f"{used / queries_and_keys:.2f} times the maps' own size")
+    assert used < 1.6 * queries_and_keys  # a heap that is never trimmed makes it 2.4
 
 
 @torch.no_grad()

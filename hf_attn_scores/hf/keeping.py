@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import mmap
 import threading
 import weakref
 from collections.abc import Hashable
@@ -17,8 +16,8 @@ from ..attention import factors_of
 from ..autograd import Attended
 from ..maps.factors import Factors, KeyBuffer
 from ..spec import Logits, is_capturing
+from .pages import compact_copy
 
-_OWN_PAGES_BYTES = 4 << 20
 _SPARE_KEYS = 32  # a growing cache copies its keys at every step; this copies them at every 32nd, or less often
 
 
@@ -43,7 +42,7 @@ def take_ownership(module: nn.Module, factors: Factors) -> None:
     logits = factors.logits
     q, k, scale, softcap, mask, bias = logits
     can_share = _can_compare(k) and not factors.requires_grad
-    keys = shared_keys(module, k, logits.shape, keys_in_use(logits)) if can_share else KeyBuffer(_compact_copy(k))
+    keys = shared_keys(module, k, logits.shape, keys_in_use(logits)) if can_share else KeyBuffer(compact_copy(k))
     if keys is None:
         factors.hold(as_dense_rows(logits, factors.backend))
         return
@@ -51,25 +50,17 @@ def take_ownership(module: nn.Module, factors: Factors) -> None:
         # A mask's intervals and padding were made for this forward pass, but the rest may be the caller's.
         key_valid, allowed, bias = (None if t is None else _copy_once(t) for t in (mask.key_valid, mask.allowed, bias))
     mask = mask._replace(key_valid=key_valid, allowed=allowed)
-    factors.hold(Logits(_compact_copy(q), k, scale, softcap, mask, bias), keys)
+    factors.hold(Logits(compact_copy(q), k, scale, softcap, mask, bias), keys)
 
 
 def _can_compare(tensor: Tensor) -> bool:
     return not (tensor.is_meta or is_capturing(tensor))
 
 
-def _compact_copy(tensor: Tensor) -> Tensor:
-    if not tensor.is_cpu or tensor.requires_grad or tensor.nbytes < _OWN_PAGES_BYTES or type(tensor) is not Tensor:
-        return tensor.clone(memory_format=torch.contiguous_format)
-    # In malloc's heap a long-lived copy pins the freed activations around it, which can double the peak.
-    pages = mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_COPY)
-    return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
-
-
 def _copy_once(tensor: Tensor) -> Tensor:
     """Layers that are given the same dense mask or bias share one copy."""
     if not _can_compare(tensor) or (not tensor.is_cpu and tensor.shape[2] == 1):  # one row is not worth a wait
-        return _compact_copy(tensor)
+        return compact_copy(tensor)
     source = tensor.grad_fn if torch.is_grad_enabled() else None
     key = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
     copy = _mask_copies.get(key)
@@ -80,7 +71,7 @@ def _copy_once(tensor: Tensor) -> Tensor:
         )
         if same_history and torch.equal(copy, tensor):
             return copy
-    copy = _mask_copies[key] = _compact_copy(tensor)
+    copy = _mask_copies[key] = compact_copy(tensor)
     return copy
 
 
@@ -103,7 +94,7 @@ def shared_keys(module: nn.Module, k: Tensor, shape: tuple[int, ...], count: int
                 return buffer
             if heads * queries * 4 < k.shape[1] * k.shape[3] * k.itemsize:
                 return None
-        buffer = KeyBuffer(_compact_copy(k))
+        buffer = KeyBuffer(compact_copy(k))
         _latest_keys[module] = _LatestKeys(weakref.ref(buffer), count)
         return buffer
 

@@ -181,6 +181,6 @@ def test_copies_in_pages_of_their_own_hold_the_same_values(monkeypatch, mode, dt
     model = small().to(dtype)
     with mode():
         usual = hfa.stitch(generate(model, batch()))
-        monkeypatch.setattr("hf_attn_scores.hf.keeping._OWN_PAGES_BYTES", 1)
+        monkeypatch.setattr("hf_attn_scores.hf.pages._OWN_PAGES_BYTES", 1)
         paged = hfa.stitch(generate(model, batch()))
     assert all(torch.equal(copy.deepcopy(a), b) for a, b in zip(paged, usual, strict=True))
