@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention, noop_mask
 
 import hf_attn_scores as hfa
 
@@ -38,10 +38,9 @@ MODELS = {
 
 def compiled_flex(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> Contestant:
     torch.compiler.reset()  # each shape gets a kernel of its own
-    blocks = None
-    if is_causal:
-        make = torch.compile(create_block_mask) if q.shape[2] > 8192 else create_block_mask  # or it takes N x N
-        blocks = make(lambda _, __, query, key: key <= query, None, None, q.shape[2], k.shape[2], device="cpu")
+    make = torch.compile(create_block_mask) if q.shape[2] > 8192 else create_block_mask  # or it takes N x N
+    sees = (lambda _, __, query, key: key <= query) if is_causal else noop_mask  # with no mask, one block is N x N
+    blocks = make(sees, None, None, q.shape[2], k.shape[2], device="cpu")
     run = functools.partial(torch.compile(flex_attention, dynamic=False), q, k, v, block_mask=blocks, enable_gqa=True)
     run()
     return run
