@@ -8,7 +8,7 @@ from torch import Tensor
 
 import hf_attn_scores as hfa
 
-from .timing import bandwidth, peak_flops, race, table
+from .timing import bandwidth, race, shares_of_peak, table
 
 SHAPES = {"SmolLM2": (9, 3, 64), "Llama": (8, 2, 128)}  # heads, KV heads, head size: a quarter of Llama-3.1-8B's
 
@@ -29,11 +29,12 @@ def ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def causal_row(name: str, tokens: int, dtype: torch.dtype, with_backward: bool) -> list[str]:
     inputs = [tensor.requires_grad_(with_backward) for tensor in factors(SHAPES[name], tokens, tokens, dtype)]
     finish = (lambda out: torch.autograd.grad(out, inputs, inputs[0])) if with_backward else (lambda out: out)
-    times = race({"ours": lambda: finish(ours(*inputs)), "sdpa": lambda: finish(sdpa(*inputs))})
     heads, _, size = SHAPES[name]
     flops = heads * tokens * (tokens + 1) * size * (7 if with_backward else 2)  # products over half the square
-    shares = (f"{flops / times[each] / peak_flops():.0%}" for each in ("ours", "sdpa"))
-    return [name, f"{tokens:,}", str(dtype).removeprefix("torch."), f"{times['sdpa'] / times['ours']:.2f}", *shares]
+    contestants = {"ours": lambda: finish(ours(*inputs)), "sdpa": lambda: finish(sdpa(*inputs))}
+    our_share, their_share = shares_of_peak(contestants, flops, seconds=10).values()
+    figures = f"{our_share / their_share:.2f}", f"{our_share:.0%}", f"{their_share:.0%}"
+    return [name, f"{tokens:,}", str(dtype).removeprefix("torch."), *figures]
 
 
 CAUSAL_HEADER = ("heads of", "tokens", "dtype", "speed / SDPA's", "share of FMA peak", "SDPA's share")

@@ -13,7 +13,7 @@ import hf_attn_scores as hfa
 
 from . import figures
 from .kernel import eager, factors
-from .timing import Contestant, peak_flops, race, table
+from .timing import Contestant, shares_of_peak, table
 
 LENGTHS = (16, 256, 2048, 8192, 32768)
 _MOST_FLOPS = 2e11  # past this, fewer KV heads run: each does the same work
@@ -46,8 +46,8 @@ def compiled_flex(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> Contestan
     return run
 
 
-def rates(model: Model, tokens: int) -> dict[str, float]:
-    """FLOP/s. Neither SDPA nor FlexAttention on a CPU has sinks, so they run without."""
+def shares_at(model: Model, tokens: int) -> dict[str, float]:
+    """Of the FMA peak. Neither SDPA nor FlexAttention on a CPU has sinks, so they run without."""
     group = model.heads // model.kv_heads
     flops_a_group = 2 * group * model.size * tokens * (tokens + 1 if model.is_causal else 2 * tokens)
     groups = max(1, min(model.kv_heads, int(_MOST_FLOPS / flops_a_group)))
@@ -61,8 +61,8 @@ def rates(model: Model, tokens: int) -> dict[str, float]:
     if 4 * groups * group * tokens**2 < _MOST_EAGER_BYTES:
         mask = torch.full((tokens, tokens), -torch.inf).triu(1) if model.is_causal else None
         contestants["eager"] = lambda: eager(q, k, v, mask, sinks)
-    times = race(contestants, seconds=2, rounds=1 if tokens > 8192 else 2, warm_up=tokens < 8192)
-    return {name: groups * flops_a_group / time for name, time in times.items()}
+    rounds = 1 if tokens > 8192 else 2
+    return shares_of_peak(contestants, groups * flops_a_group, seconds=2, rounds=rounds, warm_up=tokens < 8192)
 
 
 def shapes() -> None:
@@ -72,9 +72,7 @@ def shapes() -> None:
     def rows() -> Iterator[list[str]]:
         for name, model in MODELS.items():
             for tokens in LENGTHS:
-                share = shares[name][tokens] = {
-                    each: rate / peak_flops() for each, rate in rates(model, tokens).items()
-                }
+                share = shares[name][tokens] = shares_at(model, tokens)
                 ratios = (
                     f"{share['flash_scores'] / share[each]:.2f}" if each in share else "not run" for each in rivals
                 )

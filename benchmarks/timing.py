@@ -11,6 +11,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -21,6 +22,7 @@ Contestant = Callable[[], object]
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 writes_docs = False
+_BURST_FLOPS = 1.5e10
 
 
 def _take_turns(
@@ -59,18 +61,29 @@ def times_over(
     return {name: statistics.median(map(operator.truediv, each, times[baseline])) for name, each in times.items()}
 
 
-@functools.cache
-def peak_flops() -> float:
-    """Multiply-adds that never leave the registers, on all of torch's threads at once."""
+def _multiply_adds(flops: float) -> None:
+    """They never leave the registers, and run on as many threads as torch has."""
     function = library.load().functions.hfa_peak_flops
     function.argtypes, function.restype = [ctypes.c_int64], ctypes.c_double
-    threads, rates = torch.get_num_threads(), []
+    threads = torch.get_num_threads()
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-        for _ in range(40):
-            start = time.perf_counter()
-            flops = sum(pool.map(function, [20_000_000] * threads))
-            rates.append(flops / (time.perf_counter() - start))
-    return max(rates)
+        list(pool.map(function, [round(flops / threads / function(1))] * threads))
+
+
+def peak_flops() -> float:
+    return _BURST_FLOPS / race({"peak": lambda: _multiply_adds(_BURST_FLOPS)}, seconds=2)["peak"]
+
+
+def shares_of_peak(contestants: dict[str, Contestant], flops: float, **options: Any) -> dict[str, float]:
+    """The peak drifts, so as many bare multiply-adds run in each round, or just after a short race."""
+    if flops < _BURST_FLOPS:
+        times = race(contestants, **options)
+        at_peak = flops / peak_flops()
+    else:
+        rest = functools.partial(time.sleep, 0.05)  # until torch's threads have stopped spinning
+        times = race({**contestants, "rest": rest, "peak": lambda: _multiply_adds(flops)}, **options)
+        at_peak = times["peak"]
+    return {name: at_peak / times[name] for name in contestants}
 
 
 @functools.cache
