@@ -24,7 +24,7 @@ class EngineReader:
 
     def read(self, task: Task, tokenizer: Any) -> Reading:
         available, tokens = self._engine.heads, len(task.ids)
-        heads = list(dict.fromkeys((layer_number(available, layer), head) for layer, head in task.heads or ()))
+        heads = list(dict.fromkeys((layer_number(available, layer, "heads"), head) for layer, head in task.heads or ()))
         heads = heads or self._copying_heads(len(tokenizer))
         first_row = tokens - max(1, len(task.given))
         selection = Selection.of(available, heads=heads, rows=slice(first_row, None))

@@ -61,12 +61,12 @@ def _listed(name: str, value: Any) -> list[Any]:
     return items
 
 
-def layer_number(available: Iterable[int], layer: Any) -> int:
-    numbers, number = list(available), _integer("layers", layer)
+def layer_number(available: Iterable[int], layer: Any, option: str = "layers") -> int:
+    numbers, number = list(available), _integer(option, layer)
     if -len(numbers) <= number < 0:
         return numbers[number]
     if number not in numbers:
-        raise ValueError(f"This model has no attention in layer {number!r:.20}, only in {numbers}.")
+        raise ValueError(f"`{option}`: this model has no attention in layer {number!r:.20}, only in {numbers}.")
     return number
 
 
@@ -77,7 +77,7 @@ def _heads(available: Mapping[int, int], layers: Any, heads: Any) -> dict[int, l
         if layers is not None or not all(isinstance(each, tuple | list) and len(each) == 2 for each in asked):
             raise TypeError("`heads` is either numbers, for each of `layers`, or (layer, head) pairs with no `layers`.")
         for layer, head in asked:
-            by_layer.setdefault(layer_number(available, layer), []).append(head)
+            by_layer.setdefault(layer_number(available, layer, "heads"), []).append(head)
     else:
         for layer in available if layers is None else _listed("layers", layers):
             number = layer_number(available, layer)
