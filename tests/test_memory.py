@@ -46,6 +46,7 @@ def _peak_of_a_deep_model():
     return working_memory(lambda: model(ids, output_attentions=True, use_cache=False))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="is about glibc's heap")
 def test_maps_do_not_strand_the_memory_of_freed_activations():
     queries_and_keys = 48 * 2 * 8192 * 256 * 4
