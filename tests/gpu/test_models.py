@@ -18,8 +18,8 @@ needs_a_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="the interpreter has n
 
 @pytest.fixture
 def triton_first(monkeypatch):
-    if DEVICE == "cpu":
-        monkeypatch.delitem(backends.BACKENDS, "cpu")
+    if DEVICE == "cpu":  # with no native kernel, kept keys are compared in torch too, as on a GPU
+        monkeypatch.setattr(backends.BACKENDS["cpu"], "load_failure", "it is switched off for this test.")
 
 
 def on_device(inputs):
