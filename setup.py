@@ -11,15 +11,8 @@ from setuptools.command.build_ext import build_ext
 
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fno-exceptions", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [
-    *AVX2,
-    "-mavx512f",
-    "-mavx512dq",
-    "-mavx512bw",
-    "-mavx512vl",
-    "-Wno-uninitialized",
-    "-Wno-maybe-uninitialized",
-]  # GCC 12 warns of its own headers
+QUIET_HEADERS = ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]  # GCC 12 warns of its own AVX-512 headers
+AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", *QUIET_HEADERS]
 
 
 def instruction_sets() -> dict[str, list[str]]:
@@ -58,7 +51,8 @@ libraries = [
     for name, flags in instruction_sets().items()
 ]
 
-setup(
-    ext_modules=[] if sys.platform == "win32" else libraries,
-    cmdclass={"build_ext": BuildLibraries, "bdist_wheel": AnyPythonWheel},
-)
+if __name__ == "__main__":
+    setup(
+        ext_modules=[] if sys.platform == "win32" else libraries,
+        cmdclass={"build_ext": BuildLibraries, "bdist_wheel": AnyPythonWheel},
+    )

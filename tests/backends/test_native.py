@@ -1,6 +1,7 @@
 """The native library as a library: loading, threads, pausing and what it refuses."""
 
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -119,12 +120,14 @@ def test_no_pointer_crosses_unchecked(change):
 
 @pytest.mark.slow
 def test_the_property_suite_passes_under_address_sanitizer(tmp_path):
-    flags = "-fsanitize=address -fno-omit-frame-pointer"
-    build = [sys.executable, "setup.py", "build_ext", "--build-lib", tmp_path, "--build-temp", tmp_path / "objects"]
-    subprocess.run(build, cwd=ROOT, env={**os.environ, "CXXFLAGS": flags, "LDFLAGS": flags}, check=True)
-    folder = tmp_path / "hf_attn_scores/backends/cpu"
+    build = runpy.run_path(str(ROOT / "setup.py"))
+    command = ["g++", *build["FLAGS"], "-fsanitize=address", "-fno-omit-frame-pointer", "-shared", "-fPIC"]
     for name in INSTRUCTION_SETS:
-        assert b"__asan_report_load" in (folder / f"kernels_{name}.so").read_bytes()
+        built = tmp_path / f"kernels_{name}.so"
+        subprocess.run(
+            [*command, *build["instruction_sets"]()[name], ROOT / "csrc/kernels.cpp", "-o", built], check=True
+        )
+        assert b"__asan_report_load" in built.read_bytes()
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
@@ -132,7 +135,7 @@ def test_the_property_suite_passes_under_address_sanitizer(tmp_path):
     environment = {
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0",
-        "HF_ATTN_SCORES_KERNEL_DIR": folder,
+        "HF_ATTN_SCORES_KERNEL_DIR": tmp_path,
     }
     suite = ["tests/backends/test_properties.py", "tests/test_attention.py", "-k", "not reference and not compile"]
     subprocess.run([sys.executable, "-m", "pytest", "-qx", *suite], cwd=ROOT, env=os.environ | environment, check=True)
