@@ -1,6 +1,5 @@
 """What capture adds to a token's time in llama.cpp and vLLM. `make bench-engines` runs each in its own environment."""
 
-import statistics
 import sys
 from collections.abc import Iterator
 
@@ -11,7 +10,7 @@ from tests.engines.checkpoints import gguf, tokens
 from tests.texts import SMOLLM
 
 from . import timing
-from .timing import race, table
+from .timing import table, times_over
 
 NEW_TOKENS = 64
 SPREAD_HEADS = [(layer, layer % 9) for layer in range(1, 30, 4)]
@@ -32,16 +31,17 @@ def llama_cpp_rows() -> Iterator[list[str]]:
                     pass
 
             with hfa.llama_cpp.capture(captured, rows="generated", readout="entropy") as entropies:
-                times = race(
+                times = times_over(
+                    "plain",
                     {
                         "plain": lambda llama=plain: reply(llama),
                         "entropy": lambda llama=captured: (reply(llama), dict(entropies)),
                         "sampler": lambda llama=sampled, sampler=sampler: reply(llama, logits_processor=[sampler]),
                     },
+                    seconds=45,
                     rounds=5,
-                    summary=statistics.median,
                 )
-            ratios = (f"{times[name] / times['plain']:.3f}" for name in ("entropy", "sampler"))
+            ratios = (f"{times[name]:.2f}" for name in ("entropy", "sampler"))
             yield ["on" if flash_attn else "off", f"{length:,}", *ratios]
 
 
@@ -59,17 +59,18 @@ def vllm_rows() -> Iterator[list[str]]:
         params = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)
         for batch, length in ((1, 64), (1, 1024), (8, 64)):
             inputs = [{"prompt_token_ids": tokens(length, skip=number)} for number in range(batch)], params
-            times = race(
+            times = times_over(
+                "plain",
                 {
                     "plain": lambda inputs=inputs: llm.generate(*inputs, use_tqdm=False),
                     "eight": lambda inputs=inputs: hfa.vllm.generate(llm, *inputs, heads=SPREAD_HEADS, use_tqdm=False),
                     "all": lambda inputs=inputs: hfa.vllm.generate(llm, *inputs, readout="entropy", use_tqdm=False),
                 },
-                rounds=4,
-                summary=statistics.median,
+                seconds=60,
+                rounds=5,
                 warm_up=batch * length == 64,
             )
-            yield [str(batch), f"{length:,}", *(f"{times[name] / times['plain']:.3f}" for name in ("eight", "all"))]
+            yield [str(batch), f"{length:,}", *(f"{times[name]:.2f}" for name in ("eight", "all"))]
 
 
 def vllm() -> None:

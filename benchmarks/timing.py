@@ -43,14 +43,10 @@ def _take_turns(
 
 
 def race(
-    contestants: dict[str, Contestant],
-    seconds: float = 3.0,
-    rounds: int = 3,
-    summary: Callable[..., float] = min,
-    warm_up: bool = True,
+    contestants: dict[str, Contestant], seconds: float = 3.0, rounds: int = 3, warm_up: bool = True
 ) -> dict[str, float]:
     """Each one's best time, in seconds."""
-    return {name: summary(each) for name, each in _take_turns(contestants, seconds, rounds, warm_up).items()}
+    return {name: min(each) for name, each in _take_turns(contestants, seconds, rounds, warm_up).items()}
 
 
 def times_over(

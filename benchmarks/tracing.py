@@ -5,7 +5,6 @@ import concurrent.futures
 import copy
 import multiprocessing
 import re
-import statistics
 from collections.abc import Iterator
 
 import torch
@@ -17,7 +16,7 @@ from hf_attn_scores.analysis.sentences import sentence_spans
 
 from .model import NAME, load, own_peak, text
 from .planted_facts import Case, cases
-from .timing import Contestant, race, table
+from .timing import Contestant, race, table, times_over
 
 CASES, NEW_TOKENS = 40, 32
 SEED = 2  # the method was tuned on seeds 0 and 1
@@ -99,7 +98,7 @@ def tracing_cost() -> None:
 
 def sampling() -> None:
     def row(tokens: int) -> list[str]:
-        times = race({str(each): sampling_step(each, tokens) for each in (True, False)}, 8, summary=statistics.median)
-        return [f"{tokens:,}", f"{times['True'] / times['False']:.3f}"]
+        steps = {"sampler": sampling_step(True, tokens), "plain": sampling_step(False, tokens)}
+        return [f"{tokens:,}", f"{times_over('plain', steps, 15)['sampler']:.2f}"]
 
     table("sampling", ("tokens so far", "time of a token / without it"), map(row, (64, 2048)))
