@@ -1,6 +1,7 @@
 """The property suite on builds that this machine may not run: NEON under qemu, and an emulated AVX-512."""
 
 import ctypes
+import runpy
 import subprocess
 from array import array
 from pathlib import Path
@@ -21,7 +22,7 @@ from . import test_properties as suite
 pytestmark = pytest.mark.slow
 
 HERE = Path(__file__).parent
-FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-Wall", "-Werror"]
+FLAGS = [*runpy.run_path(str(HERE / "../../setup.py"))["FLAGS"], "-Wall", "-Werror"]
 
 
 def cost(problem):
