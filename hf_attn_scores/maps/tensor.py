@@ -121,9 +121,11 @@ def _shell(lazy: Lazy) -> AttentionMap:
     return shell
 
 
-def deferred(make: Callable[[], Lazy], shape: tuple[int, ...], dtype: torch.dtype) -> AttentionMap:
-    """A map on the CPU, with no gradient, that calls `make` when it is first read."""
-    shell = Tensor._make_wrapper_subclass(AttentionMap, shape, dtype=dtype, device=_CPU)
+def deferred(
+    make: Callable[[], Lazy], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = _CPU
+) -> AttentionMap:
+    """A map, with no gradient, that calls `make` when it is first read."""
+    shell = Tensor._make_wrapper_subclass(AttentionMap, shape, dtype=dtype, device=device)
     shell._make = make
     return shell
 

@@ -1,0 +1,1 @@
+"""The GPU path, checked with no GPU. Importing `device` changes torch for good, so this folder runs on its own."""
