@@ -5,6 +5,7 @@ Every tensor here is 4-D, [batch, head, row, column], and an axis of size 1 broa
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -13,7 +14,10 @@ from torch import Tensor
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 MAX_LENGTH = 2**31 - 1024  # positions are int32 in the kernels, with room to round up to a tile
-BLOCK_CELLS = 1 << 22  # most cells of a map that exist at once in a blockwise loop
+BLOCK_CELLS = 1 << 22  # of a block on the CPU, where it should stay in the cache
+_LARGEST_BLOCK = 1 << 26
+_MEMORY_PER_CELL = 1280  # bytes of a card: a formula holds about ten fp32 blocks at once, which is then 3% of it
+_UNKNOWN_MEMORY = 16 << 30  # for a device that does not say, such as MPS, which shares the host's
 
 ALL = slice(None)
 Selector = slice | Tensor
@@ -21,6 +25,19 @@ Selector = slice | Tensor
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and dtype != torch.float64 else dtype
+
+
+def block_cells(device: torch.device) -> int:
+    """The most cells of a map that exist at once in a blockwise loop.
+
+    Each block costs the same time in Python, so an accelerator needs large ones to stay busy.
+    """
+    if device.type == "cpu":
+        return BLOCK_CELLS
+    properties = getattr(getattr(torch, device.type, None), "get_device_properties", None)
+    memory = getattr(properties(device), "total_memory", _UNKNOWN_MEMORY) if properties else _UNKNOWN_MEMORY
+    # The nearest power of two, since cards report a little less than their nominal size.
+    return min(_LARGEST_BLOCK, 1 << round(math.log2(memory / _MEMORY_PER_CELL)))
 
 
 def select(tensor: Tensor, *selectors: Selector) -> Tensor:
@@ -169,7 +186,7 @@ class Logits(NamedTuple):
     def row_blocks(self, cells_per_row: int | None = None) -> Iterator[tuple[slice, Logits]]:
         """Blocks of rows, at least one, small enough to be made dense. Any rule is evaluated."""
         batch, heads, queries, keys = self.shape
-        step = max(1, BLOCK_CELLS // max(1, cells_per_row or batch * heads * keys))
+        step = max(1, block_cells(self.q.device) // max(1, cells_per_row or batch * heads * keys))
         for first in range(0, max(queries, 1), step):
             rows = slice(first, first + step)
             yield rows, self.select(rows=rows).without_rule()

@@ -61,5 +61,5 @@ def model():
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Makes every blockwise loop take many turns on a small input."""
-    for module in ("spec", "maps.cells", "maps.nodes", "maps.readouts", "maps.ops.indexing", "hf.intervals"):
+    for module in ("spec", "hf.intervals"):
         monkeypatch.setattr(f"hf_attn_scores.{module}.BLOCK_CELLS", 600)

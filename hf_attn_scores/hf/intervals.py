@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..spec import ALL, BLOCK_CELLS, Band, Mask, Rule, select
+from ..spec import ALL, BLOCK_CELLS, Band, Mask, Rule, block_cells, select
 from . import compat
 
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -133,7 +133,7 @@ def scan(function: MaskFunction, batch: int, queries: Tensor, keys: Tensor) -> M
         keys.view(1, 1, 1, -1),
     )
     starts, ends, has_holes = [], [], False
-    step = max(1, BLOCK_CELLS // (batch * len(keys)))
+    step = max(1, block_cells(keys.device) // (batch * len(keys)))
     for first in range(0, queries.numel(), step):
         rows = select(rule.rows, ALL, ALL, slice(first, first + step))
         seen = rule._replace(rows=rows).evaluate().expand(batch, 1, rows.shape[2], len(keys)).to(torch.uint8)
@@ -148,6 +148,7 @@ def scan(function: MaskFunction, batch: int, queries: Tensor, keys: Tensor) -> M
 def with_rule(mask: Mask, rule: Rule) -> Mask:
     """A small rule is evaluated at once, which spares each layer from doing so."""
     mask = mask.without_rule(rule.columns.device)._replace(rule=rule)
+    # Maps keep the result and may take it to the host, so the CPU's size holds on every device.
     is_small = rule.batches.numel() * rule.rows.numel() * rule.columns.numel() <= BLOCK_CELLS
     return mask.without_rule(rule.columns.device) if is_small else mask
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..spec import BLOCK_CELLS, Selector
+from ..spec import Selector, block_cells
 
 # Positions along one axis. Not tensors, which would follow torch's default device and inference mode.
 Index = range | np.ndarray
@@ -96,13 +96,13 @@ class Cells(NamedTuple):
     def transposed(self) -> Cells:
         return Cells(self.planes, self.columns, self.rows)
 
-    def row_blocks(self) -> Iterator[tuple[tuple[slice, slice], Cells]]:
+    def row_blocks(self, device: torch.device) -> Iterator[tuple[tuple[slice, slice], Cells]]:
         """Blocks of whole rows, each with its place among these cells.
 
         A block takes enough rows for the kernels and then as many planes as fit, since planes often share work.
         """
         planes, rows, columns = self.shape
-        rows_that_fit = BLOCK_CELLS // max(1, columns)
+        rows_that_fit = block_cells(device) // max(1, columns)
         for some_planes in even_parts(planes, rows_that_fit // max(1, min(rows, _ROWS_FOR_A_FULL_TILE))):
             for some_rows in even_parts(rows, rows_that_fit // max(1, len(some_planes))):
                 place = slice(some_planes.start, some_planes.stop), slice(some_rows.start, some_rows.stop)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -11,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..spec import unexpand
+from ..spec import compute_dtype, unexpand
 from . import formulas, nodes, streaming
 from .cells import COLUMNS, ROWS, Cells, Index, simplify
 from .factors import Factors
-from .limits import check_fits
+from .limits import check_fits, limit_for
 from .nodes import Node
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -145,17 +146,28 @@ class Lazy:
     def dense(self, cause: str | None = None) -> Tensor:
         dtype = self.node.dtype
         check_fits(self.shape, dtype, self.node.device, cause)
-        source, cells = (
-            (self.node.children[0], self.node.cells) if isinstance(self.node, nodes.View) else (self.node, None)
-        )
-        if (
-            isinstance(source, Factors)
-            and (block := source.block_in_one_call(cells or Cells.all(source.shape))) is not None
-        ):
+        if (block := _in_one_call(self.node)) is not None:
             return self._shaped(block)
         # A block of plain values is a view of them, which the caller must not be able to write through.
-        copy = any(isinstance(node, nodes.Dense) for node in nodes.walk(self.node))
-        return self.read(self.axes[1], formulas.of_rows(lambda block: block.to(dtype, copy=copy)))[0]
+        is_view = any(isinstance(node, nodes.Dense) for node in nodes.walk(self.node))
+        return self.read(self.axes[1], formulas.of_rows(lambda block: block.to(dtype, copy=is_view)))[0]
+
+
+def _in_one_call(node: Node) -> Tensor | None:
+    """The node's values from a single call of a kernel, or None if they have to be streamed."""
+    source, cells = (node.children[0], node.cells) if isinstance(node, nodes.View) else (node, Cells.all(node.shape))
+    if not isinstance(source, Factors):
+        return None
+    if compute_dtype(source.dtype) == source.dtype:
+        return source.block_in_one_call(cells)
+    # Kernels write fp32. The CPU rounds it faster a block at a time, and a GPU all at once, given room for both.
+    size = math.prod(cells.shape) * (torch.float32.itemsize + source.dtype.itemsize)
+    if source.device.type == "cpu" or size > limit_for(size, source.device):
+        return None
+    wide = copy.copy(source)
+    wide.dtype = torch.float32
+    block = wide.block_in_one_call(cells)
+    return None if block is None else block.to(source.dtype)
 
 
 def _flattened(shape: Sequence[int], axes: tuple[int, int]) -> tuple[int, ...]:

@@ -47,15 +47,21 @@ def _free_memory(device: torch.device) -> float:
     return min(psutil.virtual_memory().available, _free_in_container())
 
 
+def limit_for(size: int, device: torch.device) -> float:
+    """The most bytes that a dense result may take. Free memory is not looked up for a small `size`."""
+    if (limit := size_setting(SETTING)) is not None:
+        return limit
+    return QUIET_BYTES if size <= QUIET_BYTES else _free_memory(device) / 2
+
+
 def check_fits(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device, cause: str | None = None, extra_bytes: int = 0
 ) -> None:
     """Raises if a dense tensor is over the limit. A large one warns if `cause`, not the user, asked for it."""
     size = math.prod(shape) * dtype.itemsize + extra_bytes
-    limit = size_setting(SETTING)
-    if size <= min(QUIET_BYTES, math.inf if limit is None else limit):
+    limit = limit_for(size, device)
+    if size <= min(QUIET_BYTES, limit):
         return
-    limit = _free_memory(device) / 2 if limit is None else limit
     what = f"{format_bytes(size)} ({list(shape)} {str(dtype).removeprefix('torch.')})"
     if size > limit:
         because = f"`{cause}` needs dense values. " if cause else ""

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..spec import BLOCK_CELLS, compute_dtype
+from ..spec import block_cells, compute_dtype
 from .cells import COLUMNS, PLANES, Cells, Index, as_array, compose, distinct, even_parts, simplify, take
 from .operators import COMPARISONS, ELEMENTWISE, PLANE_REDUCTIONS
 
@@ -191,10 +191,10 @@ class Reduced(Branch):
 
         planes, rows, columns = cells.shape
         if self.merge is None:  # needs the whole group at once, so it takes fewer columns
-            stripes = even_parts(columns, BLOCK_CELLS // (planes * self.group * rows))
+            stripes = even_parts(columns, block_cells(self.device) // (planes * self.group * rows))
             parts = [reduce(cells.along(COLUMNS, compose(cells.columns, s)), range(self.group)) for s in stripes]
             return torch.cat(parts, COLUMNS)
-        runs = even_parts(self.group, BLOCK_CELLS // (planes * rows * columns))
+        runs = even_parts(self.group, block_cells(self.device) // (planes * rows * columns))
         result = functools.reduce(self.merge, (reduce(cells, some) for some in runs))
         return result / self.group if self.operator == "mean" else result
 

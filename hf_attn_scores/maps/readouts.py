@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..spec import BLOCK_CELLS, compute_dtype, describe
+from ..spec import block_cells, compute_dtype, describe
 from . import formulas, nodes, streaming
 from .cells import PLANES, Cells, even_parts
 from .factors import Factors
@@ -132,7 +132,7 @@ def pool(attention: Tensor, size: int | tuple[int, int], reduce: Literal["mean",
     bins = [(i * keys // columns, -(-(i + 1) * keys // columns)) for i in range(columns)]
     widths = torch.tensor([end - start for start, end in bins], device=lazy.node.device)
     readout, parts = formulas.over_spans(bins, take_max=reduce == "max"), []
-    for some in even_parts(planes, BLOCK_CELLS // (queries * columns)):
+    for some in even_parts(planes, block_cells(lazy.node.device) // (queries * columns)):
         (binned,) = streaming.read(nodes.view(lazy.node, Cells.all(lazy.node.shape).along(PLANES, some)), readout)
         if reduce == "max":
             parts.append(F.adaptive_max_pool2d(binned[:, None], (rows, columns)))

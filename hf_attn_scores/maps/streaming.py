@@ -97,7 +97,7 @@ def _fuse_sum(node: Reduced, cells: Cells, flipped: bool, readout: Readout, oper
 def _stream(node: Node, cells: Cells, readout: Readout, operand: Tensor | None) -> Results:
     reader = Reader(node)
     results: list[Tensor] = []
-    for place, block in cells.row_blocks():
+    for place, block in cells.row_blocks(node.device):
         parts = readout.formula(reader(block), None if operand is None else operand[place[0]])
         if block.shape == cells.shape:
             return parts
@@ -136,7 +136,7 @@ class _Recomputed(torch.autograd.Function):
             operand = operand.detach().requires_grad_(ctx.needs_input_grad[2])
         reader = Reader(node)
         with without_autocast(node.device), torch.enable_grad():
-            for place, block in Cells.all(node.shape).row_blocks():
+            for place, block in Cells.all(node.shape).row_blocks(node.device):
                 parts = ctx.readout.formula(reader(block), None if operand is None else operand[place[0]])
                 _backpropagate(parts, [None if grad is None else grad[place] for grad in grads])
         return None, None, None if operand is None else operand.grad, *(leaf.grad for leaf in leaves.values())

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...spec import ALL, BLOCK_CELLS
+from ...spec import ALL, block_cells
 from ..cells import Cells, Index, distinct, even_parts, simplify
 from ..lazy import Lazy, NeedsDenseError, handles
 from ..limits import check_fits
@@ -157,7 +157,9 @@ def _pick_cells(a: Lazy, arrays: dict[int, np.ndarray], joint: tuple[int, ...], 
     check_fits([*rest[:place], *joint, *rest[place:]], a.node.dtype, a.node.device)
     flat = {dim: np.broadcast_to(array, joint).ravel() for dim, array in arrays.items()}
     parts = []
-    for some in even_parts(math.prod(joint), min(256, max(16, math.isqrt(BLOCK_CELLS // max(1, a.node.shape[0]))))):
+    # The cells wasted grow with the square of the side, so a few planes do not get a whole block.
+    side = max(16, math.isqrt(block_cells(a.node.device) // max(64, a.node.shape[0])))
+    for some in even_parts(math.prod(joint), side):
         block, places = a, {}
         for dim, positions in flat.items():
             wanted, inverse = distinct(positions[some.start : some.stop])
@@ -195,7 +197,7 @@ def _nonzero_cells(mask: Lazy) -> Tensor:
         raise NeedsDenseError
     reader, found, count = Reader(mask.node), [], 0
     with torch.no_grad():
-        for (planes, rows), block in Cells.all(mask.node.shape).row_blocks():
+        for (planes, rows), block in Cells.all(mask.node.shape).row_blocks(mask.node.device):
             cells = reader(block).nonzero()
             plane, row, column = cells.unbind(1)
             found.append(((plane + planes.start) * mask.shape[-2] + row + rows.start) * mask.shape[-1] + column)
