@@ -1,9 +1,12 @@
 import contextlib
 import functools
+import string
 from types import SimpleNamespace
 
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from . import device
 from .device import DEVICE
@@ -100,3 +103,12 @@ def as_cuda(monkeypatch):
 def as_mps():
     with device.like_mps():
         yield
+
+
+@pytest.fixture(scope="session")
+def letters():
+    """A tokenizer with a token for each character, to suit the small random models."""
+    characters = ["<unk>", *string.ascii_letters, *" .,?:\n"]
+    tokenizer = Tokenizer(models.BPE({each: number for number, each in enumerate(characters)}, [], unk_token="<unk>"))
+    tokenizer.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)

@@ -2,6 +2,7 @@
 
 Its tensors are plain `torch.Tensor`s, and their `data_ptr()` points into host memory. It shows nothing of a GPU's
 rounding or speed, and everything on it happens at once: a result that is read too early is still right.
+Unlike CUDA, it unties the weights of a model that is moved to it: call `tie_weights()` afterwards.
 """
 
 import contextlib
@@ -186,6 +187,11 @@ def _check_pooling(tensor, size):
         raise RuntimeError("Adaptive pool MPS: input sizes must be divisible by output sizes.")
 
 
+@functools.cache
+def _tensor_places(op):
+    return {place for place, each in enumerate(op._schema.arguments) if isinstance(each.type, torch.TensorType)}
+
+
 def _compute(op, *args, **kwargs):
     """Runs the CPU's kernel on the same memory."""
     name, twins = op._opname, {}
@@ -225,6 +231,9 @@ def _compute(op, *args, **kwargs):
     if name not in ("empty", "empty_strided", "resize_"):
         for record in _records:
             record.operations.append(op.__name__.removesuffix(".default"))
+    # A number that torch wrapped as a tensor arrives unwrapped, and then only another overload takes it.
+    if any(isinstance(each, int | float) and place in _tensor_places(op) for place, each in enumerate(args)):
+        op = op.overloadpacket
     try:
         return lift(op(*map(lower, args), **{key: lower(value) for key, value in kwargs.items()}))
     finally:
@@ -253,6 +262,13 @@ def _to_copy(source, *, device=None, non_blocking=False, pin_memory=None, **opti
     return _copy(target, source, non_blocking)
 
 
+def _histogram(tensor, *args):
+    """CUDA takes integers too, and Transformers counts each expert's tokens that way."""
+    return _compute(aten.histc.default, tensor if tensor.is_floating_point() else tensor.float(), *args).to(
+        tensor.dtype
+    )
+
+
 def _autocast(op, *args, **kwargs):
     dtype = torch.get_autocast_dtype(DEVICE.type)
     args = [each.to(dtype) if isinstance(each, Tensor) and each.dtype == torch.float32 else each for each in args]
@@ -264,7 +280,7 @@ def _register():
     library = torch.library.Library("aten", "IMPL")
     # These touch only a tensor's description, so the CPU's kernels serve as they are.
     descriptive = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to"}
-    kernels = {"copy_": _copy, "_to_copy": _to_copy, "record_stream": lambda tensor, stream: None}
+    kernels = {"copy_": _copy, "_to_copy": _to_copy, "histc": _histogram, "record_stream": lambda tensor, stream: None}
     names = [name.removeprefix("aten::") for name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU")]
     for name in [*names, "convolution", "convolution_backward"]:
         base, _, overload = name.partition(".")

@@ -100,6 +100,12 @@ def test_gradients_match_the_cpu():
     torch.testing.assert_close(there.grad.cpu(), here.grad)
 
 
+def test_integers_work_as_on_cuda(x):
+    for call in (lambda n: n & 5, lambda n: n.take_along_dim(n % 2, 1), lambda n: n * 2, lambda n: n + 0.5):
+        torch.testing.assert_close(call(x.long()).cpu(), call(x.long().cpu()))
+    assert x.int().histc(2, 0, 11).tolist() == [6, 6]
+
+
 def test_autocast_narrows_products(x):
     with torch.autocast(DEVICE.type, dtype=torch.bfloat16):
         assert (x @ x.T).dtype == torch.bfloat16 and (x + x).dtype == torch.float32
