@@ -101,12 +101,19 @@ def test_a_plain_operand_is_copied_when_it_is_captured():
 
 
 def test_a_half_precision_map_is_rounded_only_when_it_leaves():
-    lazy, _, inputs = twins(torch.bfloat16)
-    exact = hfa.attention(**{**inputs, **{name: inputs[name].float() for name in "qkv"}})[1].dense()
+    # Products of sixteenths add up exactly, in whichever order a processor's bf16 instructions take them.
+    q, k = (torch.randn(2, 2, 4, 37, 16) * 16).round() / 16
+    lazy = hfa.attention(q.bfloat16(), k.bfloat16(), k.bfloat16(), causal=True)[1]
+    exact = hfa.attention(q, k, k, causal=True)[1].dense()
     assert torch.equal(lazy.dense(), exact.bfloat16())
     assert torch.equal(lazy.float().dense(), exact)
     assert lazy.sum(-2).dtype == torch.bfloat16 and hfa.entropy(lazy).dtype == torch.float32
     assert (lazy == lazy.amax(-1, keepdim=True)).any(-1).all()
+
+
+def test_the_deviation_of_a_constant_row_has_a_gradient_of_zero():
+    lazy, dense, inputs = twins(requires_grad=True)
+    assert_same(*(torch.autograd.grad(a[..., 5:].std(-1).sum(), inputs["q"]) for a in (lazy, dense)))
 
 
 def test_a_running_sum_over_many_layers_works():

@@ -70,6 +70,13 @@ def _rounded(value: Lazy | Tensor, dtype: torch.dtype) -> Lazy | Tensor:
     return value.with_node(nodes.cast(value.node, dtype)) if isinstance(value, Lazy) else value.to(dtype)
 
 
+def _root(value: Lazy | Tensor, order: float) -> Any:
+    """With a gradient of 0 at 0, as torch's norm and std have. A plain root's is infinite there."""
+    is_zero = _then(torch.eq, value, 0)
+    root = _then(torch.pow, _then(torch.masked_fill, value, is_zero, 1), 1 / order)
+    return _then(torch.masked_fill, root, is_zero, 0)
+
+
 def _widened(a: Lazy) -> Lazy:
     return a.with_node(nodes.cast(a.node, compute_dtype(a.node.dtype)))
 
@@ -161,7 +168,7 @@ def _spread(
     squares = _then(torch.square, _then(torch.sub, wide, mean))
     freedom = max(0, math.prod(a.shape[dim] for dim in dims) - correction)
     variance = _then(torch.div, _reduce(squares, "sum", dims, keepdim, wide.node.dtype), freedom)
-    return (variance.sqrt() if name == "std" else variance).to(a.node.dtype)
+    return (_root(variance, 2) if name == "std" else variance).to(a.node.dtype)
 
 
 @handles("norm", torch.linalg.vector_norm, torch.linalg.norm)
@@ -176,10 +183,7 @@ def _norm(function: Function, a: Lazy, p: Any = None, dim: Any = None, keepdim: 
     if order == math.inf:
         return _reduce(sizes, "amax", dims, keepdim, dtype)
     total = _reduce(_then(torch.pow, sizes, order), "sum", dims, keepdim, sizes.node.dtype)
-    # The root has no gradient at 0, where torch's norm has 0.
-    is_zero = _then(torch.eq, total, 0)
-    root = _then(torch.pow, _then(torch.masked_fill, total, is_zero, 1), 1 / order)
-    return _rounded(_then(torch.masked_fill, root, is_zero, 0), dtype)
+    return _rounded(_root(total, order), dtype)
 
 
 @handles("equal", "allclose")
