@@ -10,7 +10,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..spec import block_cells, compute_dtype, describe
@@ -115,6 +114,10 @@ def span_mass(attention: Tensor, spans: Iterable[Sequence[int]]) -> Tensor:
     return _of_each_row(attention, formulas.over_spans(bounds, take_max=False))
 
 
+def _bins(length: int, count: int) -> list[tuple[int, int]]:
+    return [(i * length // count, -(-(i + 1) * length // count)) for i in range(count)]
+
+
 @torch.compiler.disable
 def pool(attention: Tensor, size: int | tuple[int, int], reduce: Literal["mean", "max"] = "mean") -> Tensor:
     """Shrink to ``(rows, columns)`` with the bins of `adaptive_avg_pool2d`. [B, H, Q, K] -> [B, H, rows, columns]."""
@@ -129,15 +132,21 @@ def pool(attention: Tensor, size: int | tuple[int, int], reduce: Literal["mean",
     if min(rows, columns, queries, keys) < 1:
         raise ValueError(f"Cannot pool {queries} x {keys} to `size` {rows} x {columns}: each must be at least 1.")
     check_fits((*lazy.leading, rows, columns), torch.float32, lazy.node.device)
-    bins = [(i * keys // columns, -(-(i + 1) * keys // columns)) for i in range(columns)]
-    widths = torch.tensor([end - start for start, end in bins], device=lazy.node.device)
-    readout, parts = formulas.over_spans(bins, take_max=reduce == "max"), []
-    for some in even_parts(planes, block_cells(lazy.node.device) // (queries * columns)):
+    device, row_bins, key_bins = lazy.node.device, _bins(queries, rows), _bins(keys, columns)
+    widths = torch.tensor([end - start for start, end in key_bins], device=device)
+    readout, parts = formulas.over_spans(key_bins, take_max=reduce == "max"), []
+    # Not torch's adaptive pooling, which on MPS raises or is wrong unless the sizes divide. Each bin's rows are
+    # gathered instead, and a short bin repeats its last one.
+    starts, ends = torch.tensor(row_bins, device=device).split(1, dim=1)
+    members = starts + torch.arange(max(end - start for start, end in row_bins), device=device)
+    is_repeat, members = (members >= ends)[..., None], members.minimum(ends - 1)
+    for some in even_parts(planes, block_cells(device) // (members.numel() * columns)):
         (binned,) = streaming.read(nodes.view(lazy.node, Cells.all(lazy.node.shape).along(PLANES, some)), readout)
+        gathered = binned.index_select(1, members.flatten()).unflatten(1, members.shape)
         if reduce == "max":
-            parts.append(F.adaptive_max_pool2d(binned[:, None], (rows, columns)))
+            parts.append(gathered.amax(2))
         else:
-            parts.append(F.adaptive_avg_pool2d(binned[:, None], (rows, columns)) / widths)
+            parts.append(gathered.masked_fill_(is_repeat, 0).sum(2) / (ends - starts) / widths)
     return torch.cat(parts).reshape(*lazy.leading, rows, columns)
 
 

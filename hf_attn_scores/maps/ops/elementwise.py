@@ -27,8 +27,11 @@ def _stand_in(argument: Any) -> Any:
     return argument.new_ones((1,) * argument.dim()) if isinstance(argument, Tensor) else argument
 
 
-def _as_node(operand: Lazy | Tensor, shape: tuple[int, ...], like: Lazy) -> Node:
+def _as_node(operand: Lazy | Tensor, shape: tuple[int, ...], like: Lazy, result: torch.dtype) -> Node:
     if isinstance(operand, Tensor):
+        is_number = operand.dim() == 0 and operand.dtype == torch.float64
+        if is_number and like.node.dtype.is_floating_point and torch.float64 not in (like.node.dtype, result):
+            operand = operand.float()  # as torch narrows it, and MPS could not hold it otherwise
         return Lazy.of_tensor(operand.to(like.node.device).expand(shape), like.axes, copy=True).node
     if operand.node.depth >= _DEEPEST:
         operand = Lazy.of_tensor(operand.dense(f"a chain of over {_DEEPEST} operations"), operand.axes, copy=False)
@@ -68,7 +71,7 @@ def apply(function: Function, *args: Any, **kwargs: Any) -> Any:
     except ValueError:
         raise RuntimeError(f"Shapes {[list(operand.shape) for operand in operands]} do not broadcast.") from None
     like = next(operand for operand in operands if isinstance(operand, Lazy)).broadcast_to(shape)
-    children = [_as_node(operand, shape, like) for operand in operands]
+    children = [_as_node(operand, shape, like, example.dtype) for operand in operands]
     return like.with_node(Elementwise(children, _NAMES[function], args, kwargs, example.dtype))
 
 
