@@ -30,6 +30,12 @@ def _parser() -> argparse.ArgumentParser:
         if name != "doctor":
             kinds = "a name, a folder or a .gguf file" if name == "trace" else "a name or a folder"
             added.add_argument("--model", default=DEFAULT_MODEL, metavar="NAME", help=f"{kinds} (default: %(default)s)")
+            added.add_argument("--device", help="such as cpu, cuda:1 or mps (default: cuda, else mps, else cpu)")
+            added.add_argument(
+                "--dtype",
+                choices=("auto", "float32", "bfloat16", "float16"),
+                help="auto is the checkpoint's own (default: float32 on the CPU, else auto)",
+            )
         return added
 
     trace = command("trace", "answer a question about a text, and show the sentences that the answer came from")

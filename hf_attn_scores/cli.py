@@ -25,19 +25,49 @@ from .spec import Logits
 from .terminal import printable
 from .text_files import import_datasets, read_rows, read_text
 
+_ACCELERATORS = ("cuda", "mps")  # best first
+
+
+def _devices_of(kind: str) -> list[torch.device]:
+    module = getattr(torch, kind, None)
+    if module is None or not hasattr(module, "is_available") or not module.is_available():
+        return []
+    return [torch.device(kind, index) for index in range(module.device_count())]
+
+
+def _accelerators() -> list[torch.device]:
+    return [device for kind in _ACCELERATORS for device in _devices_of(kind)]
+
+
+def _device(name: str | None) -> torch.device:
+    """The device that --device names, or else the best one here."""
+    if name is None:
+        return next(iter(_accelerators()), torch.device("cpu"))
+    kind, colon, index = name.partition(":")
+    try:
+        present = _devices_of(torch.device(kind).type)
+    except RuntimeError:  # not a kind of device at all
+        present = []
+    # Compared as text, since torch wraps a large index around.
+    if (f"{kind}:{index}" if colon else f"{kind}:0") not in map(str, present):
+        choices = ", ".join(map(str, ["cpu", *_accelerators()]))
+        raise ValueError(f"--device is {name!r}, and torch sees no such device here. It sees: {choices}.")
+    return torch.device(kind if kind == "cpu" else name)
+
 
 def _is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
-def _load_model(name: str, must_generate: bool = True) -> tuple[Any, Any]:
+def _load_model(arguments: Namespace, must_generate: bool = True) -> tuple[Any, Any]:
+    name, device = arguments.model, _device(arguments.device)
     if _is_gguf(name):
         raise ValueError("Only `trace` takes a GGUF model. Give a Transformers model's name or folder.")
-    print(f"Loading {printable(name)}", file=sys.stderr)
+    print(f"Loading {printable(name)} on {device}", file=sys.stderr)
     transformers.logging.disable_progress_bar()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = arguments.dtype or ("float32" if device.type == "cpu" else "auto")
     auto = transformers.AutoModelForCausalLM if must_generate else transformers.AutoModel
-    model = auto.from_pretrained(name, attn_implementation=NAME, dtype="auto" if device == "cuda" else torch.float32)
+    model = auto.from_pretrained(name, attn_implementation=NAME, dtype=dtype)
     return model.to(device), transformers.AutoTokenizer.from_pretrained(name)
 
 
@@ -61,10 +91,14 @@ def trace(arguments: Namespace) -> None:
     _check_writable(arguments.html, arguments.file)
     options = {"answer": arguments.answer, "max_new_tokens": arguments.max_new_tokens, "overview": bool(arguments.html)}
     if _is_gguf(arguments.model):
+        if arguments.device or arguments.dtype:
+            raise ValueError(
+                "Leave out --device and --dtype: llama.cpp places a GGUF model, and its file sets its dtype."
+            )
         text = f"{context} {arguments.question} {arguments.answer or ''}"
         model, tokenizer = load_gguf(Path(arguments.model).expanduser(), text, arguments.max_new_tokens), None
     else:
-        model, tokenizer = _load_model(arguments.model)
+        model, tokenizer = _load_model(arguments)
     result = trace_answer(model, tokenizer, context, arguments.question, progress=True, **options)
     if arguments.json:
         print(json.dumps({"answer": result.answer, "sources": [source._asdict() for source in result.sources]}))
@@ -85,10 +119,13 @@ def view(arguments: Namespace) -> None:
     source, target = arguments.file, arguments.html or Path(f"{arguments.file.stem}.attention.html")
     _check_writable(target, source)
     if source.suffix.lower() == ".safetensors":
-        page = views.page_of_saved(load(source), source.name)
+        if arguments.dtype:
+            raise ValueError("Leave out --dtype: it is for a model, and saved maps keep their own.")
+        device = _device(arguments.device)
+        page = views.page_of_saved(load(source), source.name, device)
     else:
         text = read_text(source)
-        page = views.page_of_text(*_load_model(arguments.model), text, source.name)
+        page = views.page_of_text(*_load_model(arguments), text, source.name)
     _write_page(target, page.html())
 
 
@@ -104,7 +141,7 @@ def heads(arguments: Namespace) -> None:
             arguments.dataset, arguments.config, split=arguments.split, streaming=True
         )
     rows = list(itertools.islice(rows, arguments.limit))
-    profile = profile_heads(*_load_model(arguments.model, must_generate=False), rows, column=arguments.column)
+    profile = profile_heads(*_load_model(arguments, must_generate=False), rows, column=arguments.column)
     finite = [{name: value if value == value else None for name, value in row._asdict().items()} for row in profile]
     print(json.dumps(finite) if arguments.json else profile)
     if arguments.plot:
@@ -113,7 +150,7 @@ def heads(arguments: Namespace) -> None:
 
 def doctor(arguments: Namespace) -> None:
     print(f"hf_attn_scores {__version__}, torch {torch.__version__}, transformers {transformers.__version__}")
-    for device in ("cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))):
+    for device in (torch.device("cpu"), *_accelerators()):
         q = torch.ones(1, 2, 32, 64, dtype=torch.bfloat16, device=device)
         logits = Logits(q, q, 0.125)
         print(f"\nOn {device}:")
@@ -128,5 +165,6 @@ def doctor(arguments: Namespace) -> None:
             )
             print(f"  {name:<11}{f'does not run: {reason}' if reason else f'runs{detail}'}")
         print(f"  Models will use {backends.choose_forward(logits, 64, None, is_plain=True).name}.")
-    if not torch.cuda.is_available():
-        print("\ntorch sees no GPU.")
+    if not _accelerators():
+        print("\ntorch sees no GPU, through CUDA or through MPS.")
+    print(f"\nCommands will use {_device(None)}, unless --device names another.")

@@ -97,6 +97,12 @@ def test_doctor(run):
         (b'{"text": "a"}\n{', ["heads", "a.jsonl"], "Line 2"),
         (b"text\na,b", ["heads", "a.csv"], "Row 2"),
         (b"Text.", ["view", "a.safetensors"], "not a safetensors file"),
+        (b"Text.", ["view", "a.safetensors", "--dtype", "float16"], "Leave out --dtype"),
+        (b"Text.", ["trace", "a", "-q", "Why?", "--model", "a.gguf", "--device", "cpu"], "Leave out --device"),
+        *(
+            (b"Text.", ["view", "a", "--device", name], f"--device is {name!r}, and torch sees no such device")
+            for name in ("gpu", "cuda:256", "cpu:", "meta", "")
+        ),
     ],
 )
 def test_bad_input_gets_one_line_before_any_model_loads(run, tmp_path, content, arguments, message):

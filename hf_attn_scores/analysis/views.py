@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from ..hf.layers import evaluating
+from ..maps import nodes
+from ..maps.readouts import as_lazy
 from ..viewer.page import Page, text_pieces
 from . import copying, prompts
 from .overview import summarise, summarising
@@ -40,13 +42,22 @@ def page_of_text(model: Any, tokenizer: Any, text: str, title: str) -> Page:
     return Page(title, model.name_or_path, texts, None, (values[rows], owners[keys[rows]]), heads, [], summaries)
 
 
-def page_of_saved(saved: Any, title: str) -> Page:
-    """`saved` is one layer, a sequence of layers, or a dict with such a sequence under "attentions"."""
+def _moved(attention: Tensor, device: torch.device | None) -> Tensor:
+    """What holds any float64 stays where it is: MPS has none, and no GPU kernel takes it."""
+    is_wide = any(node.dtype == torch.float64 for node in nodes.walk(as_lazy(attention).node))
+    return attention if device is None or is_wide else attention.to(device)
+
+
+def page_of_saved(saved: Any, title: str, device: torch.device | None = None) -> Page:
+    """`saved` is one layer, a sequence of layers, or a dict with such a sequence under "attentions".
+
+    Each layer is read on `device`, one at a time.
+    """
     layers = saved.get("attentions") if isinstance(saved, Mapping) else [saved] if isinstance(saved, Tensor) else saved
     if not layers or not all(isinstance(each, Tensor) and each.dim() == 4 and each.numel() for each in layers):
         raise ValueError(
             f"{title} does not hold layers of [batch, heads, queries, keys]. Save a model's `attentions`, or for the "
             "output of generate, hf_attn_scores.stitch(output)."
         )
-    summaries = {number: summarise(layer[0], len(layers)) for number, layer in enumerate(layers)}
+    summaries = {number: summarise(_moved(layer[0], device), len(layers)) for number, layer in enumerate(layers)}
     return Page(title, f"the first of {len(layers[0])} batch items", [], None, None, [], [], summaries)
