@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from .. import backends
 from ..attention import map_of
+from ..maps.cells import even_parts
 from ..maps.factors import Factors
 from ..maps.tensor import AttentionMap
-from ..spec import Logits, Mask
+from ..spec import ALL, Logits, Mask, select_optional
+from .selection import Selection
+
+_PIECE_BYTES = 64 << 20
 
 
 class Scoring(NamedTuple):
@@ -39,6 +44,56 @@ def attention_map(
     q: Tensor, k: Tensor, start: Tensor, end: Tensor, scoring: Scoring, choice: HeadChoice
 ) -> AttentionMap:
     """[1,H,Q,K] from the chosen heads' `q` [Q,H,D] and `k` [K,Hkv,D], which it copies. A row sees keys start:end."""
+    return map_of(_factors(*_logits_and_sinks(q, k, start, end, scoring, choice)))
+
+
+def score_on(
+    device: torch.device,
+    selection: Selection,
+    q: Tensor,
+    k: Tensor,
+    start: Tensor,
+    end: Tensor,
+    scoring: Scoring,
+    choice: HeadChoice,
+) -> Any:
+    """``selection.reduce(attention_map(...))`` from and to host memory, for a `device` that an engine has filled.
+
+    The device gets a few heads at a time. For a map it returns only the normalizer, since the host has the rest.
+    """
+    logits, sinks = _logits_and_sinks(q, k, start, end, scoring, choice)
+
+    def score(heads: slice) -> tuple[str, Any]:
+        q, k, scale, softcap, mask, bias = logits.select(heads=heads)
+        bias, own_sinks = (
+            None if each is None else each.to(device) for each in (bias, select_optional(sinks, ALL, heads))
+        )
+        piece = Logits(q.to(device), k.to(device), scale, softcap, mask.map_tensors(lambda each: each.to(device)), bias)
+        factors = _factors(piece, own_sinks)
+        result = factors.normalizer if selection.readout is None else selection.reduce(map_of(factors))
+        return factors.backend, tree_map(Tensor.cpu, result)
+
+    names, results = zip(*map(score, _pieces(logits)))
+    joined = tree_map(lambda *parts: torch.cat(parts, 1), *results)
+    return map_of(Factors(logits, joined, q.dtype, names[-1])) if selection.readout is None else joined
+
+
+def _pieces(logits: Logits) -> Iterator[slice]:
+    """Runs of heads that fit in `_PIECE_BYTES`, if one head does. Each is whole groups, or lies within one."""
+    heads, group = logits.q.shape[1], logits.q.shape[1] // logits.k.shape[1]
+    query_bytes, key_bytes = logits.q[:, 0].nbytes, logits.k[:, 0].nbytes
+    if groups := _PIECE_BYTES // max(group * query_bytes + key_bytes, 1):
+        for some in even_parts(heads // group, groups):
+            yield slice(some.start * group, some.stop * group)
+    else:
+        for first in range(0, heads, group):
+            for some in even_parts(group, (_PIECE_BYTES - key_bytes) // query_bytes if query_bytes else group):
+                yield slice(first + some.start, first + some.stop)
+
+
+def _logits_and_sinks(
+    q: Tensor, k: Tensor, start: Tensor, end: Tensor, scoring: Scoring, choice: HeadChoice
+) -> tuple[Logits, Tensor | None]:
     heads, group = len(choice.heads), len(choice.heads) // len(choice.kv_heads)
     if choice.places != [head // group for head in range(heads)] or heads % len(choice.kv_heads):
         k = k[:, choice.places]
@@ -51,7 +106,10 @@ def attention_map(
     # The query's own position adds the same to every logit of its row, so one row of ALiBi serves them all.
     bias = None if slopes is None else slopes * torch.arange(k.shape[2], device=q.device)
     start, end = (each.to(q.device, torch.int32, copy=True).view(1, 1, -1, 1) for each in (start, end))
-    logits = Logits(q, k, scoring.scale, scoring.softcap, Mask(start, end), bias)
+    return Logits(q, k, scoring.scale, scoring.softcap, Mask(start, end), bias), per_head(scoring.sinks)
+
+
+def _factors(logits: Logits, sinks: Tensor | None) -> Factors:
     backend = backends.REFERENCE if 0 in logits.shape else backends.choose(logits)
-    _, normalizer, moments = backend.forward(logits, None, per_head(scoring.sinks), None, True)
-    return map_of(Factors(logits, normalizer, q.dtype, backend.name, moments))
+    _, normalizer, moments = backend.forward(logits, None, sinks, None, True)
+    return Factors(logits, normalizer, logits.q.dtype, backend.name, moments)
