@@ -65,7 +65,9 @@ class Model:
         selection = Selection.of(self.heads, **options)
         for layer in sorted(selection.heads.keys() & self.refusals.keys()):
             others = [number for number in self.heads if number not in self.refusals]
-            raise ValueError(f"Layer {layer} cannot be captured: {self.refusals[layer]}. These can: {others}.")
+            raise ValueError(
+                f"Layer {layer} cannot be captured: {self.refusals[layer]}. These layers can be captured: {others}."
+            )
         return selection
 
 

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
+from ..engines.patching import replaced
 from ..engines.scoring import Scoring
 
 _PLAIN_CACHES = ("auto", "float32", "float16", "bfloat16")
 _ROPE_FUSIONS = ("fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")  # these write rotated keys to the cache alone
 _KNOWN_LAYERS = ("Attention", "ChunkedLocalAttention")
+_NO_KEYS_WAY_OUT = (
+    'Some models pass their keys under attention_backend="TRITON_ATTN". For the rest, use Transformers, with '
+    '"flash_scores"'
+)
+NO_KEYS = f"the model calls it with no keys, so it reads them from the KV cache. {_NO_KEYS_WAY_OUT}"
 
 logger = logging.getLogger("vllm.hf_attn_scores")
 
@@ -57,9 +68,10 @@ def adapt(config: Any) -> None:
 class Layer:
     """This rank's share of one attention layer."""
 
-    def __init__(self, module: Any, rank: int, ranks: int) -> None:
+    def __init__(self, module: Any, dtype: torch.dtype, rank: int, ranks: int) -> None:
         _check_cache(module.kv_cache_dtype)
         self.module, self.group = module, module.num_heads // module.num_kv_heads
+        self.dtype, self.vector_bytes = dtype, module.head_size * dtype.itemsize
         self.own_heads = range(rank * module.num_heads, (rank + 1) * module.num_heads)
         self.all_heads = ranks * module.num_heads
         self.window: int | None = module.sliding_window if (module.sliding_window or 0) > 0 else None
@@ -87,15 +99,39 @@ def _refusal(module: Any) -> str | None:
     return None
 
 
+def check_keys_during(layers: Mapping[int, Layer], warm_up: Callable[[], Any]) -> Any:
+    """Runs `warm_up`, and refuses the layers that get no keys in it, or the model if that leaves none.
+
+    No attribute tells: some models call ``attn(q, None, None)`` only once their KV cache exists.
+    """
+
+    def note(layer: Layer, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if len(args) > 2 and args[2] is None:
+            layer.refusal = NO_KEYS
+        return forward(*args, **kwargs)
+
+    watched = [layer for layer in layers.values() if not layer.refusal]
+    with contextlib.ExitStack() as hooks:
+        for layer in watched:
+            hooks.enter_context(replaced(layer.module.impl, "forward", functools.partial(note, layer)))
+        result = warm_up()
+    if watched and all(layer.refusal for layer in watched):
+        _refuse(
+            "a model that writes its keys to the KV cache itself, and passes attention none", f"{_NO_KEYS_WAY_OUT}."
+        )
+    return result
+
+
 def decoder_layers(config: Any) -> dict[int, Layer]:
     from vllm.distributed import get_tensor_model_parallel_rank
     from vllm.model_executor.layers.attention import Attention
 
     layers: dict[int, Layer] = {}
+    rank, ranks = get_tensor_model_parallel_rank(), config.parallel_config.tensor_parallel_size
     for name, module in config.compilation_config.static_forward_context.items():
         found = re.search(r"(?<![^.])\d+(?![^.])", name)
         if found and isinstance(module, Attention) and module.attn_type == "decoder":
-            layer = Layer(module, get_tensor_model_parallel_rank(), config.parallel_config.tensor_parallel_size)
+            layer = Layer(module, config.model_config.dtype, rank, ranks)
             if layers.setdefault(int(found[0]), layer) is not layer:
                 layers[int(found[0])].refusal = "it has more than one attention module"
     return layers

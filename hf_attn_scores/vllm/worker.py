@@ -12,7 +12,6 @@ from typing import Any
 
 import psutil
 import torch
-from torch import Tensor
 
 from ..engines.patching import replaced
 from ..maps import storage
@@ -20,11 +19,10 @@ from ..settings import size_setting
 from . import startup
 from .protocol import KEY, Order
 from .sequence import Sequence
+from .transfer import Place, Staging, Step
 
 _LIMIT = "HF_ATTN_SCORES_CAPTURE_BYTES"
 _ABANDONED_AFTER_SECONDS = 3600
-
-Place = tuple[Sequence, slice, int]  # a sequence's tokens within the batch, and the position of the first
 
 
 class Worker:
@@ -58,14 +56,23 @@ class _Capturer:
             int(size_setting(_LIMIT) or psutil.virtual_memory().total / 4) // config.parallel_config.world_size
         )
         self._sequences: dict[str, Sequence] = {}
-        self._held = 0
+        self._staging = Staging()
         self.layers: dict[int, startup.Layer] = {}
         worker.load_model = functools.partial(self._load_model, worker.load_model)
         worker.execute_model = functools.partial(self._execute_model, worker.execute_model)
+        for name in ("determine_available_memory", "compile_or_warm_up_model"):  # each may run the model
+            setattr(worker, name, functools.partial(self._warm_up, getattr(worker, name)))
+
+    @property
+    def _held(self) -> int:
+        return sum(sequence.nbytes for sequence in self._sequences.values())
 
     def _load_model(self, load_model: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         load_model(*args, **kwargs)
         self.layers = startup.decoder_layers(self._config)
+
+    def _warm_up(self, warm_up: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return startup.check_keys_during(self.layers, functools.partial(warm_up, *args, **kwargs))
 
     def _execute_model(self, execute_model: Callable[..., Any], step: Any, *args: Any, **kwargs: Any) -> Any:
         for request in step.scheduled_new_reqs:
@@ -77,13 +84,15 @@ class _Capturer:
             self._sequences[name].finished_at = time.monotonic()
         running = [self._sequences[name] for name in step.num_scheduled_tokens if name in self._sequences]
         with contextlib.ExitStack() as hooks:
+            hooks.callback(self._staging.end_step)
             try:
-                places = self._places(step, hooks)
+                begin = functools.cache(functools.partial(self._begin, self._places(step, hooks)))
                 for number in {number for sequence in running for number in sequence.parts}:
-                    impl = self.layers[number].module.impl
-                    hooks.enter_context(replaced(impl, "forward", functools.partial(self._attend, number, places)))
+                    attend = functools.partial(self._attend, number, running, begin)
+                    hooks.enter_context(replaced(self.layers[number].module.impl, "forward", attend))
             except Exception as error:
-                self._fail(running, repr(error))
+                for sequence in running:
+                    sequence.fail(repr(error))
             return execute_model(step, *args, **kwargs)
 
     def _admit(self, request: Any) -> None:
@@ -109,51 +118,63 @@ class _Capturer:
         if is_v2 := hasattr(runner, "prepare_inputs"):
             hooks.enter_context(replaced(runner, "prepare_inputs", prepare_inputs))
 
-        @functools.cache
         def places() -> list[Place]:
             batch = batches[-1] if is_v2 else runner.input_batch
             positions = batch.num_computed_tokens_np if is_v2 else batch.num_computed_tokens_cpu
             edges = itertools.accumulate((step.num_scheduled_tokens[name] for name in batch.req_ids), initial=0)
             return [
-                (self._sequences[name], slice(*tokens), int(position))
+                Place(self._sequences[name], range(*tokens), int(position))
                 for name, tokens, position in zip(batch.req_ids, itertools.pairwise(edges), positions)
                 if name in self._sequences
             ]
 
         return places
 
-    def _attend(
-        self, number: int, places: Callable[[], list[Place]], forward: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        try:
-            for place in places():
-                self._keep(number, *place, q=args[1], k=args[2])
-        except Exception as error:
-            self._fail([each for each in self._sequences.values() if each.finished_at is None], repr(error))
-        return forward(*args, **kwargs)
-
-    def _keep(self, layer: int, sequence: Sequence, tokens: slice, position: int, q: Tensor, k: Tensor) -> None:
-        if layer not in sequence.parts:
-            return
-        try:
-            self._held += sequence.add(layer, position, q[tokens], k[tokens])
-        except Exception as error:
-            self._fail([sequence], repr(error))
-        if self._held > self._limit:
-            self._fail(
-                [sequence],
+    def _begin(self, places: Callable[[], list[Place]]) -> Step | None:
+        """Plans the step's transfers. Past the limit, the sequences that grow most in it give way."""
+        found = [place for place in places() if place.sequence.parts]
+        growth = {sequence: sequence.expect(position + len(tokens)) for sequence, tokens, position in found}
+        held = self._held
+        for sequence in sorted(growth, key=lambda each: (growth[each], each.nbytes), reverse=True):
+            if held <= self._limit:
+                break
+            held -= sequence.nbytes
+            sequence.fail(
                 f"the running requests' queries and keys would pass {self._limit:,} bytes. Choose fewer layers, heads "
-                f"or rows, or raise {_LIMIT}",
+                f"or rows, or raise {_LIMIT}"
             )
+        if not (kept := [place for place in found if place.sequence.parts]):
+            return None
+        step = Step(kept, self.layers)
+        self._staging.begin(step, self._worker.device)
+        return step
 
-    def _fail(self, sequences: list[Sequence], reason: str) -> None:
-        for sequence in sequences:
-            self._held -= sequence.nbytes
-            sequence.fail(reason)
+    def _attend(
+        self,
+        number: int,
+        running: list[Sequence],
+        begin: Callable[[], Step | None],
+        forward: Callable[..., Any],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        failure = None
+        try:
+            if args[2] is None:  # vLLM may start without running the model
+                self.layers[number].refusal = startup.NO_KEYS
+                failure = f"in layer {number}, {startup.NO_KEYS}"
+            elif step := begin():
+                step.send(number, q=args[1], k=args[2])
+        except Exception as error:
+            failure = repr(error)
+        if failure:
+            for sequence in (each for each in running if number in each.parts):
+                sequence.fail(failure)
+        return forward(*args, **kwargs)
 
     def drop(self, is_unwanted: Callable[[Sequence], bool]) -> None:
         for name in [name for name, sequence in self._sequences.items() if is_unwanted(sequence)]:
-            self._held -= self._sequences.pop(name).nbytes
+            self._sequences.pop(name).fail("it was dropped")  # a step on its way may still refer to it
 
     def collect(self, ticket: str, pattern: str, generated: int) -> bytes | str:
         found = (
@@ -161,11 +182,13 @@ class _Capturer:
         )
         if (sequence := next(found, None)) is None:
             return "Attention was not captured: the request never reached the model."
-        self.drop(lambda each: each is sequence)
+        self._staging.deliver()
         try:
             if sequence.failure is None:
                 with torch.inference_mode():
                     return storage.to_bytes(sequence.result(generated))
+            return f"Attention was not captured: {sequence.failure}."
         except Exception as error:
-            sequence.fail(str(error).rstrip(".") or repr(error))
-        return f"Attention was not captured: {sequence.failure}."
+            return f"Attention was not captured: {str(error).rstrip('.') or repr(error)}."
+        finally:
+            self.drop(lambda each: each is sequence)

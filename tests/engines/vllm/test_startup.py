@@ -34,7 +34,8 @@ def config(model=None, **options):
 def test_full_cuda_graphs_are_turned_off(before, after):
     settings = config()
     settings.compilation_config.cudagraph_mode = CUDAGraphMode[before]
-    type("Mixed", (Worker,), {"load_model": print, "execute_model": print})(vllm_config=settings)
+    methods = ("load_model", "determine_available_memory", "compile_or_warm_up_model", "execute_model")
+    type("Mixed", (Worker,), dict.fromkeys(methods, print))(vllm_config=settings)
     assert settings.compilation_config.cudagraph_mode == CUDAGraphMode[after]
 
 
