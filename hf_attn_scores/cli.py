@@ -150,11 +150,13 @@ def heads(arguments: Namespace) -> None:
 
 def doctor(arguments: Namespace) -> None:
     print(f"hf_attn_scores {__version__}, torch {torch.__version__}, transformers {transformers.__version__}")
+    every = backends.BACKENDS | backends.FORWARD_ONLY
+    width = max(map(len, every)) + 1
     for device in (torch.device("cpu"), *_accelerators()):
         q = torch.ones(1, 2, 32, 64, dtype=torch.bfloat16, device=device)
         logits = Logits(q, q, 0.125)
         print(f"\nOn {device}:")
-        for name, backend in (backends.BACKENDS | backends.FORWARD_ONLY).items():
+        for name, backend in every.items():
             if backend.declines(logits, 64) is None:
                 backend.forward(logits, q, None, None, False)  # a failed first-use check shows in the next line
             reason = backend.declines(logits, 64)
@@ -163,7 +165,7 @@ def doctor(arguments: Namespace) -> None:
                 if name == "cpu" and not reason
                 else ""
             )
-            print(f"  {name:<11}{f'does not run: {reason}' if reason else f'runs{detail}'}")
+            print(f"  {name:<{width}}{f'does not run: {reason}' if reason else f'runs{detail}'}")
         print(f"  Models will use {backends.choose_forward(logits, 64, None, is_plain=True).name}.")
     if not _accelerators():
         print("\ntorch sees no GPU, through CUDA or through MPS.")

@@ -83,8 +83,8 @@ def test_heads_reads_every_kind_of_file_alike(run, tmp_path, tiny):
 
 
 def test_doctor(run):
-    out = run("doctor")[1]
-    assert "cpu        runs (" in out and "triton     does not run: it takes CUDA tensors" in out
+    out = " ".join(run("doctor")[1].split())
+    assert "cpu runs (" in out and "triton does not run: it takes CUDA tensors" in out
 
 
 @pytest.mark.parametrize(
