@@ -28,6 +28,10 @@ def _surroundings(as_cuda, monkeypatch):
     for name, module in modules.items():
         monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(backends, "choose", lambda *_: backends.REFERENCE)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on a busy machine, threads make these tiny operations ten times slower
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture
