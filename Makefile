@@ -14,7 +14,7 @@ IN_PARALLEL = -n 2 --dist loadfile
 BIN = $(VENV)/bin
 KERNELS = $(wildcard csrc/*.h csrc/*.cpp csrc/builds/*.cpp) setup.py
 
-.PHONY: demo test test-slow test-models test-oldest test-triton test-compile test-engines gpu-check lint bench bench-engines
+.PHONY: demo test test-slow test-models test-oldest test-triton test-compile test-rehearsal test-engines gpu-check gpu-tune lint bench bench-engines
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -37,12 +37,16 @@ test-oldest: $(VENV)/.dev
 
 # With no GPU: the Triton kernels in the interpreter. SHARE=1 runs every example of the property suite.
 test-triton: $(VENV)/triton-$(TRITON)
-	HF_ATTN_SCORES_TEST_SHARE=$(SHARE) PYTHONPATH=$(abspath $<) $(BIN)/python -m benchmarks.gpu_check --small
+	HF_ATTN_SCORES_TEST_SHARE=$(SHARE) PYTHONPATH=$(abspath $<) $(BIN)/python -m benchmarks.gpu_check --small --report $(VENV)/gpu-report.txt
 
 # With no GPU: the Triton kernels compiled for each chip, and our calls into flash-attn.
 test-compile: $(VENV)/triton-$(TRITON)
 	$(BIN)/pip install -q -e ".[flash-attn]"
 	PYTHONPATH=$(abspath $<) $(BIN)/pytest -q -n auto -m gpu tests/gpu/test_ahead_of_time.py tests/gpu/test_flash_attn.py
+
+# With no GPU: the GPU path on a strict second device, and through Triton's compiler and launcher to a recording driver.
+test-rehearsal: $(VENV)/triton-$(TRITON)
+	PYTHONPATH=$(abspath $<) $(BIN)/pytest -q tests/rehearsal
 
 # Each engine has an environment of its own. The current llama.cpp takes ten minutes to compile.
 test-engines bench-engines: export HF_ATTN_SCORES_TEST_ENGINES = $(ENGINES)
@@ -57,8 +61,10 @@ bench-engines: $(ENGINES)/converter $(ENGINES)/llama-conda-forge/.ready $(ENGINE
 	$(ENGINES)/vllm/bin/python -m benchmarks.engines --write vllm
 
 gpu-check:
-	$(PYTHON) setup.py -q build_ext --inplace
 	$(PYTHON) -m benchmarks.gpu_check
+
+gpu-tune:
+	$(PYTHON) -m benchmarks.gpu_tune
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from . import backends
 from .autograd import Attended, attend
+from .backends.interface import has_few_rows
 from .maps.factors import Factors
 from .maps.lazy import Lazy
 from .maps.tensor import AttentionMap, wrap
-from .spec import FLOAT_DTYPES, Logits, Mask, check_broadcasts, check_factors, describe, unexpand
+from .spec import FLOAT_DTYPES, Logits, Mask, Normalizer, Rule, check_broadcasts, check_factors, describe, unexpand
 
 
 def attention(
@@ -46,7 +47,8 @@ def attention(
         softcap: Scaled dot products become ``softcap * tanh(x / softcap)``, before the mask.
         mask: Broadcasts to [B, H, Q, K]. Boolean, where True attends, or floats to add to the logits.
         dropout: Probability of dropping a weight. The map holds the weights before dropout.
-        backend: "cpu", "triton", "flash_attn", "torch" or "reference". By default the fastest that takes these inputs.
+        backend: "cpu", "triton", "flash_attn", "torch", "torch_efficient" or "reference". By default the fastest
+            that takes these inputs.
     """
     for name, tensor in (("q", q), ("k", k), ("v", v), ("sinks", sinks), ("mask", mask)):
         if not isinstance(tensor, Tensor) and (tensor is not None or name in "qkv"):
@@ -66,7 +68,7 @@ def attention(
     if mask is not None:
         logits = with_dense_mask(logits, "mask", mask)
     attended = attend(logits, v, sinks, float(dropout), backend)
-    return attended.out, _borrowing_map(logits, attended, backend)
+    return attended.out, _borrowing_map(logits, attended, backend, torch.compiler.is_compiling())
 
 
 def follow_autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -110,11 +112,26 @@ def map_of(factors: Factors) -> AttentionMap:
     return wrap(Lazy.of_planes(factors, factors.normalizer.lse.shape[:2]))
 
 
-@torch.compiler.disable
-def _borrowing_map(logits: Logits, attended: Attended, backend: str | None) -> AttentionMap:
-    def checkable(tensor: Tensor) -> Tensor:
-        return tensor.clone() if tensor.is_inference() else tensor  # nothing records a change to one of those
+def copied_out_of_graph(logits: Logits, attended: Attended) -> tuple[Logits, Attended]:
+    """Copies what a map keeps for each row. Compiled code may run as a CUDA graph, whose next run overwrites it."""
+    if logits.q.is_cpu:
+        return logits, attended
+    mask = (logits.without_rule() if has_few_rows(logits) else logits).mask
+    start, end, moments = (None if t is None else t.clone() for t in (mask.start, mask.end, attended.moments))
+    rule = mask.rule and Rule(mask.rule.function, *(positions.clone() for positions in mask.rule[1:]))
+    normalizer = Normalizer(*(part.clone() for part in attended.normalizer))
+    logits = logits._replace(mask=mask._replace(start=start, end=end, rule=rule))
+    return logits, attended._replace(normalizer=normalizer, moments=moments)
 
+
+@torch.compiler.disable
+def _borrowing_map(logits: Logits, attended: Attended, backend: str | None, is_from_graph: bool) -> AttentionMap:
+    def checkable(tensor: Tensor) -> Tensor:
+        """Nothing records a change to an inference tensor, or one that a CUDA graph makes."""
+        return tensor.clone() if tensor.is_inference() or (is_from_graph and not tensor.is_cpu) else tensor
+
+    if is_from_graph:
+        logits, attended = copied_out_of_graph(logits, attended)
     q, k, scale, softcap, mask, bias = logits
     bias = None if bias is None else checkable(bias)
     logits = Logits(checkable(q), checkable(k), scale, softcap, mask.map_tensors(checkable), bias)

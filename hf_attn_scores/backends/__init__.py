@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from ..errors import warn_once
 from ..spec import Logits
 from .checked import Checked
 from .cpu import CpuBackend
+from .efficient import EfficientBackend, needs_dense_mask
 from .fused import FlashAttnBackend, TorchBackend
 from .interface import Backend
 from .reference import ReferenceBackend
@@ -30,19 +33,24 @@ def choose(logits: Logits, value_size: int = 0) -> Backend:
     return REFERENCE
 
 
-REFERENCE = ReferenceBackend()
-BACKENDS: dict[str, Any] = {"cpu": CpuBackend(), "triton": Checked(TritonBackend(), choose), "reference": REFERENCE}
-FORWARD_ONLY: dict[str, Any] = {each.name: Checked(each, choose) for each in (TorchBackend(), FlashAttnBackend())}
+def vendor_for(logits: Logits, value_size: int) -> Backend | None:
+    """Someone else's forward kernel, if it is likely to be faster than ours, or ours cannot run."""
+    if not logits.q.is_cuda:
+        return None
+    is_last_resort = BACKENDS["triton"].declines(logits, value_size) is not None
+    if logits.shape[2] <= _FEW_QUERIES and not is_last_resort:
+        return None
+    suits_efficient = is_last_resort or (logits.q.dtype == torch.float32 and not needs_dense_mask(logits))
+    for backend in sorted(FORWARD_ONLY.values(), key=lambda each: not each.is_faster_than_sdpa):
+        if (suits_efficient or backend.name != EfficientBackend.name) and backend.declines(logits, value_size) is None:
+            return backend
+    return None
 
 
-def choose_forward(logits: Logits, value_size: int, name: str | None, is_plain: bool) -> Backend:
+def choose_forward(logits: Logits, value_size: int, name: str | None = None, is_plain: bool = True) -> Backend:
     """The named backend, or else the fastest. `is_plain` means no dropout and no moments."""
     if name is None:
-        if is_plain and logits.q.is_cuda and logits.shape[2] > _FEW_QUERIES:
-            for backend in sorted(FORWARD_ONLY.values(), key=lambda each: not each.is_faster_than_sdpa):
-                if backend.declines(logits, value_size) is None:
-                    return backend
-        return choose(logits, value_size)
+        return (vendor_for(logits, value_size) if is_plain else None) or choose(logits, value_size)
     named = BACKENDS | FORWARD_ONLY
     if not isinstance(name, str) or name not in named:
         raise ValueError(f"`backend` is {name!r}; the choices are {', '.join(map(repr, named))} and None.")
@@ -58,3 +66,10 @@ def choose_after(logits: Logits, value_size: int, ran: str | None) -> Backend:
     """For the backward pass and for reading: the backend of the forward pass, if it can."""
     backend = BACKENDS.get(ran or "")
     return backend if backend and backend.declines(logits, value_size) is None else choose(logits, value_size)
+
+
+REFERENCE = ReferenceBackend()
+BACKENDS: dict[str, Any] = {"cpu": CpuBackend(), "triton": Checked(TritonBackend(), choose), "reference": REFERENCE}
+FORWARD_ONLY: dict[str, Any] = {
+    each.name: Checked(each, choose_forward) for each in (TorchBackend(), FlashAttnBackend(), EfficientBackend())
+}

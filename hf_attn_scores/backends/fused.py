@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.backends.cuda import SDPAParams
 from torch.nn.attention import SDPBackend
 
 from ..spec import Band, Dropout, Logits, Normalizer
-from .interface import Forward, empty_output
+from .interface import Forward, band_of, empty_output
 
 aten = torch.ops.aten
+CAUSAL = Band(None, 0)
 
 
 def _declines(logits: Logits, value_size: int) -> str | None:
@@ -30,12 +32,13 @@ def _declines(logits: Logits, value_size: int) -> str | None:
     return None if logits.scale > 0 else "it takes only a positive scale."
 
 
-def _with_sinks(logits: Logits, out: Tensor, lse: Tensor, sinks: Tensor | None) -> Forward:
+def with_sinks(logits: Logits, out: Tensor, lse: Tensor, sinks: Tensor | None) -> Forward:
     """A sink only adds to each row's total: ``L' = logaddexp(L, sink)`` and ``out' = out * exp(L - L')``."""
     lse = lse.reshape(*logits.shape[:3], 1).contiguous()
     result = empty_output(logits.q, out.shape[3], out.dtype)
     if sinks is not None:
-        out, lse = torch.mul(out, torch.sigmoid(lse - sinks), out=result), torch.logaddexp(lse, sinks)
+        share = torch.sigmoid(lse - sinks.clamp(min=torch.finfo(lse.dtype).min))  # both may be -inf
+        out, lse = torch.mul(out, share, out=result), torch.logaddexp(lse, sinks)
     elif out.stride() != result.stride():  # a compiled graph relies on the layout
         out = result.copy_(out)
     return Forward(out, Normalizer(lse, torch.zeros_like(lse)), None)
@@ -50,34 +53,44 @@ class TorchBackend:
     is_faster_than_sdpa = False
 
     def declines(self, logits: Logits, value_size: int) -> str | None:
-        q, band = logits.q, logits.mask.band
+        q = logits.q
         if not (q.is_cpu or q.is_cuda) or q.dtype == torch.float64 or (q.is_cuda and q.dtype == torch.float32):
             return f"it has no fused kernel for {q.dtype} on {q.device.type}."
         if reason := _declines(logits, value_size):
             return reason
-        if logits.softcap is not None or band not in (None, Band(None, 0)) or (band and q.shape[2] != logits.shape[3]):
-            return "it takes no softcap or window, and is causal only with as many queries as keys."
-        if q.is_cuda and _sdpa_choice(logits) not in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION):
-            return "SDPA would use neither its flash nor its cuDNN kernel here."
-        return None
+        if logits.softcap is not None or band_of(logits) not in (Band(None, None), CAUSAL):
+            return "it takes no softcap or window."
+        if q.is_cpu:
+            return "on a CPU it is causal only with as many queries as keys." if _follows_a_cache(logits) else None
+        return (
+            None if _cuda_kernel(logits) is not None else "SDPA could use neither its flash nor its cuDNN kernel here."
+        )
 
     def forward(
         self, logits: Logits, v: Tensor, sinks: Tensor | None, dropout: Dropout | None, with_moments: bool
     ) -> Forward:
         q, k, v = _adjacent(logits.q, logits.k, v)
-        options = {"is_causal": logits.mask.band is not None, "scale": logits.scale}
+        options = {"is_causal": band_of(logits) == CAUSAL, "scale": logits.scale}
         if q.is_cpu:
             results = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, **options)
-        elif _sdpa_choice(logits) == SDPBackend.CUDNN_ATTENTION:
+        elif _cuda_kernel(logits) == SDPBackend.CUDNN_ATTENTION:
             results = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, **options)
         else:
             results = aten._scaled_dot_product_flash_attention(q, k, v, **options)
-        return _with_sinks(logits, results[0], results[1], sinks)
+        return with_sinks(logits, results[0], results[1], sinks)
 
 
-def _sdpa_choice(logits: Logits) -> SDPBackend:
+def _follows_a_cache(logits: Logits) -> bool:
+    return band_of(logits) == CAUSAL and logits.shape[2] != logits.shape[3]
+
+
+def _cuda_kernel(logits: Logits) -> SDPBackend | None:
     q, k = _adjacent(logits.q, logits.k)
-    return SDPBackend(torch._fused_sdp_choice(q, k, k, is_causal=logits.mask.band is not None, enable_gqa=True))
+    if _follows_a_cache(logits):  # only the flash kernel puts the last query on the last key
+        can_run = torch.backends.cuda.can_use_flash_attention(SDPAParams(q, k, k, None, 0.0, False, True))
+        return SDPBackend.FLASH_ATTENTION if can_run else None
+    choice = SDPBackend(torch._fused_sdp_choice(q, k, k, is_causal=band_of(logits) == CAUSAL, enable_gqa=True))
+    return choice if choice in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION) else None
 
 
 class FlashAttnBackend:
@@ -109,7 +122,7 @@ class FlashAttnBackend:
     ) -> Forward:
         _, generation, function = self._installed
         inputs = (each.transpose(1, 2) for each in _adjacent(logits.q, logits.k, v))
-        band = logits.mask.band or Band(None, None)
+        band = band_of(logits) or Band(None, None)
         options: dict[str, Any] = {
             "softmax_scale": logits.scale,
             "causal": band.ahead == 0,
@@ -121,6 +134,6 @@ class FlashAttnBackend:
         else:
             if sinks is not None and sinks.shape == (1, logits.shape[1], 1, 1):  # its logsumexp then includes them
                 options["learnable_sink"], sinks = sinks.detach().flatten(), None
-            reaches = (None, None) if band.behind is None else (band.behind, band.ahead)
+            reaches = (None, None) if band == CAUSAL else tuple(band)
             out, lse = function(*inputs, **options, window_size=reaches, return_lse=True)
-        return _with_sinks(logits, out.transpose(1, 2), lse, sinks)
+        return with_sinks(logits, out.transpose(1, 2), lse, sinks)

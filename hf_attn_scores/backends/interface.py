@@ -7,10 +7,13 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..spec import Dropout, Logits, Normalizer, compute_dtype
+from ..spec import Band, Dropout, Logits, Normalizer, compute_dtype
 
 PRIMITIVES = ("forward", "backward", "block", "top_k", "spans", "columns")
+DEVICE_PRIMITIVES = (*PRIMITIVES, "keep")
 MAX_HEAD_SIZE = 512
+VECTOR_BYTES = 16  # a GPU's widest load
+FEW_ROWS = 16  # for each KV head: one tile on a GPU, as in decoding
 
 
 class Forward(NamedTuple):
@@ -26,6 +29,13 @@ class Gradients(NamedTuple):
     k: Tensor
     v: Tensor
     logits: Tensor | None  # dense [B,H,Q,K], so only asked of a block of rows
+
+
+class KeptKeys(NamedTuple):
+    """Keys that several maps share, both contiguous. One that has been written never changes."""
+
+    keys: Tensor  # [B,Hkv,slots,D]
+    is_written: Tensor  # bool [B,Hkv,slots]
 
 
 class Backend(Protocol):
@@ -62,6 +72,33 @@ class Backend(Protocol):
 
     def columns(self, logits: Logits, normalizer: Normalizer, weights: Tensor | None, take_max: bool) -> Tensor:
         """Each column's maximum, or its sum with `weights` [B,H,Q,1]: [B,H,1,K]."""
+
+
+class DeviceBackend(Backend, Protocol):
+    """For tensors whose values the host cannot look at without waiting."""
+
+    def keep(self, logits: Logits, kept: KeptKeys, verdicts: Tensor, entry: int, with_logits: bool) -> Tensor | None:
+        """Writes to `kept` the keys in view that it lacks, and sets `verdicts[entry]` if one that it has differs.
+
+        In view are the keys that are not padding, from the first that a query's interval holds to the last. On
+        request it returns the logits [B,H,Q,K].
+        """
+
+
+def has_few_rows(logits: Logits) -> bool:
+    return logits.q.shape[1] * logits.q.shape[2] <= FEW_ROWS * logits.k.shape[1]
+
+
+def band_of(logits: Logits) -> Band | None:
+    """The mask's band, less any limit that is too far off to hide a key. None if the intervals are no band."""
+    mask, (_, _, queries, keys) = logits.mask, logits.shape
+    if mask.band is None:
+        return Band(None, None) if mask.start is None else None
+    behind, ahead = mask.band
+    return Band(
+        None if behind is None or behind >= keys - 1 else behind,
+        None if ahead is None or ahead >= queries - 1 else ahead,
+    )
 
 
 def kernel_declines(logits: Logits, value_size: int) -> str | None:

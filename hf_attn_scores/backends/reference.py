@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..spec import ALL, Dropout, Logits, Normalizer, compute_dtype, select
-from .interface import Forward, Gradients, empty_output
+from .interface import Forward, Gradients, KeptKeys, empty_output
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager:
@@ -169,3 +169,18 @@ class ReferenceBackend:
             for rows, p in self._blocks(logits, normalizer)
         )
         return functools.reduce(merge, parts)
+
+    def keep(self, logits: Logits, kept: KeptKeys, verdicts: Tensor, entry: int, with_logits: bool) -> Tensor | None:
+        k, (start, end, key_valid) = logits.k, logits.mask[:3]
+        copies, is_written = kept.keys[:, :, : k.shape[2]], kept.is_written[:, :, : k.shape[2], None]
+        is_seen = torch.ones_like(is_written) if key_valid is None else key_valid.mT
+        if start is not None and end is not None:
+            start, end = start.clamp(min=0), end.clamp(max=k.shape[2])
+            low = start.masked_fill(start >= end, k.shape[2]).amin(2, keepdim=True)
+            high = end.masked_fill(start >= end, 0).amax(2, keepdim=True)
+            key = torch.arange(k.shape[2], device=k.device)[:, None]
+            is_seen = is_seen & (key >= low) & (key < high)
+        verdicts[entry].logical_or_(((copies != k) & (is_seen & is_written)).any())
+        torch.where(is_seen & ~is_written, k, copies, out=copies)
+        is_written |= is_seen
+        return self.block(logits, None) if with_logits else None

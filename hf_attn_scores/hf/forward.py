@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..attention import follow_autocast, map_of
+from .. import backends
+from ..attention import copied_out_of_graph, follow_autocast, map_of
 from ..autograd import Attended, attend
 from ..spec import Logits, check_factors
 from . import compat, recording
@@ -35,7 +36,8 @@ def flash_scores_attention(
     """Returns the output [B,Q,H,Dv], and the map [B,H,Q,K] if anything may read it."""
     is_recorded, is_wanted = recording.is_recorded(module), _is_wanted(module, keywords)
     dropout = float(dropout) if dropout and getattr(module, "training", True) else 0.0
-    is_plain = not (is_recorded or dropout or torch.compiler.is_compiling())
+    is_compiling = torch.compiler.is_compiling()
+    is_plain = not (is_recorded or dropout or is_compiling)
     if is_plain and (plan := plan_for(module, query, key, value, attention_mask, scaling, keywords)):
         return plan.attend(module, query, key, value, is_wanted and module not in MUTED.get())
     q, k, v = follow_autocast(query, key, value)
@@ -46,7 +48,9 @@ def flash_scores_attention(
     logits = logits_of(module, q, k, attention_mask, scaling, keywords)
     sinks = sinks_of(logits, keywords)
     sinks_come_after = sinks is not None and weights_leave_out_sinks(module)
-    attended = attend(logits, v, None if sinks_come_after else sinks, dropout, None, with_moments=is_recorded)
+    # A vendor's kernel gives no moments, so there a readout that needs them makes its own pass.
+    with_moments = is_recorded and (is_compiling or bool(dropout) or backends.vendor_for(logits, v.shape[3]) is None)
+    attended = attend(logits, v, None if sinks_come_after else sinks, dropout, None, with_moments)
     out = attended.out
     if sinks is not None and sinks_come_after:
         out = out * torch.sigmoid(attended.normalizer.lse - sinks).to(out.dtype)
@@ -54,7 +58,7 @@ def flash_scores_attention(
         out = out.to(value.dtype)
     weights = None
     if is_wanted or is_recorded:
-        weights = _hand_out(module, logits, attended, query.dtype, is_wanted)
+        weights = _hand_out(module, logits, attended, query.dtype, is_wanted, is_compiling)
     return out.transpose(1, 2).contiguous(), weights
 
 
@@ -74,7 +78,11 @@ def _passes_weights_up_itself(module_class: type[nn.Module]) -> bool:
 
 
 @torch.compiler.disable
-def _hand_out(module: nn.Module, logits: Logits, attended: Attended, dtype: torch.dtype, wanted: bool) -> Tensor | None:
+def _hand_out(
+    module: nn.Module, logits: Logits, attended: Attended, dtype: torch.dtype, wanted: bool, is_from_graph: bool
+) -> Tensor | None:
+    if is_from_graph:
+        logits, attended = copied_out_of_graph(logits, attended)
     weights = None
     if wanted and module not in MUTED.get():
         weights = map_of(kept_factors(module, logits, attended, dtype))

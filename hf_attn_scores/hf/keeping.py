@@ -7,6 +7,7 @@ import dataclasses
 import threading
 import weakref
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +15,12 @@ from torch import Tensor, nn
 from .. import backends
 from ..attention import factors_of
 from ..autograd import Attended
+from ..backends.interface import KeptKeys
 from ..maps.factors import Factors, KeyBuffer
-from ..spec import Logits, is_capturing
+from ..spec import Logits, Mask, is_capturing
+from .device_keys import share_keys
+from .key_buffers import can_hold, held_as_rows, room_for, rows_are_smaller, with_room
 from .pages import compact_copy
-
-_SPARE_KEYS = 32  # a growing cache copies its keys at every step; this copies them at every 32nd, or less often
 
 
 @dataclasses.dataclass
@@ -40,17 +42,31 @@ def kept_factors(module: nn.Module, logits: Logits, attended: Attended, dtype: t
 
 def take_ownership(module: nn.Module, factors: Factors) -> None:
     logits = factors.logits
-    q, k, scale, softcap, mask, bias = logits
-    can_share = _can_compare(k) and not factors.requires_grad
-    keys = shared_keys(module, k, logits.shape, keys_in_use(logits)) if can_share else KeyBuffer(compact_copy(k))
-    if keys is None:
-        factors.hold(as_dense_rows(logits, factors.backend))
-        return
+    k = logits.k
+    if not _can_compare(k) or factors.requires_grad:
+        keys = KeyBuffer(compact_copy(k))
+    elif not k.is_cpu:
+        return share_keys(module, factors, _with_own_mask(logits), _keep)
+    elif (shared := shared_keys(module, k, logits.shape, keys_in_use(logits))) is not None:
+        keys = shared
+    else:
+        return factors.hold(as_dense_rows(logits, factors.backend))
+    factors.hold(_with_own_mask(logits)._replace(q=compact_copy(logits.q)), keys)
+
+
+def _with_own_mask(logits: Logits) -> Logits:
+    """A mask's intervals and padding were made for this forward pass, but the rest may be the caller's."""
+    mask = logits.mask
     with _lock:
-        # A mask's intervals and padding were made for this forward pass, but the rest may be the caller's.
-        key_valid, allowed, bias = (None if t is None else _copy_once(t) for t in (mask.key_valid, mask.allowed, bias))
-    mask = mask._replace(key_valid=key_valid, allowed=allowed)
-    factors.hold(Logits(compact_copy(q), k, scale, softcap, mask, bias), keys)
+        parts = mask.key_valid, mask.allowed, logits.bias
+        key_valid, allowed, bias = (None if part is None else _copy_once(part) for part in parts)
+    return logits._replace(mask=mask._replace(key_valid=key_valid, allowed=allowed), bias=bias)
+
+
+def _keep(logits: Logits, kept: KeptKeys, verdicts: Tensor, entry: int, with_logits: bool) -> Tensor | None:
+    logits = logits.without_rule() if with_logits else logits._replace(mask=Mask(*logits.mask[:3]), bias=None)
+    backend: Any = backends.choose(logits) if 0 not in logits.shape else backends.REFERENCE
+    return backend.keep(logits, kept, verdicts, entry, with_logits)
 
 
 def _can_compare(tensor: Tensor) -> bool:
@@ -85,39 +101,29 @@ def keys_in_use(logits: Logits) -> int:
 
 def shared_keys(module: nn.Module, k: Tensor, shape: tuple[int, ...], count: int) -> KeyBuffer | None:
     """The keys of the layer's previous map, extended if need be, or else a new copy. None if dense rows are smaller."""
-    _, heads, queries, slots = shape
+    _, _, queries, slots = shape
     with _lock:
         latest = _latest_keys.get(module) if queries < count else None
         if latest and (buffer := latest.buffer()):
             if _extend(buffer, k, latest.count, count, slots):
                 latest.count = max(latest.count, count)
                 return buffer
-            if heads * queries * 4 < k.shape[1] * k.shape[3] * k.itemsize:
+            if rows_are_smaller(shape, k):
                 return None
         buffer = KeyBuffer(compact_copy(k))
         _latest_keys[module] = _LatestKeys(weakref.ref(buffer), count)
         return buffer
 
 
-def _with_room(keys: Tensor, slots: int) -> Tensor:
-    roomy = keys.new_empty(*keys.shape[:2], slots, keys.shape[3])
-    roomy[:, :, : keys.shape[2]] = keys
-    roomy[:, :, keys.shape[2] :] = 0
-    return roomy
-
-
 def _extend(buffer: KeyBuffer, k: Tensor, held: int, count: int, slots: int) -> bool:
     """Adds k's keys from `held` to `count`, if it starts as the buffer does."""
     kept, same = buffer.tensor, min(held, count)
-    batch, heads, room, size = kept.shape
-    if k.shape != (batch, heads, slots, size) or k.dtype != kept.dtype or k.device != kept.device:
+    if not can_hold(buffer, k):
         return False
-    if kept.is_inference() != torch.is_inference_mode_enabled():
-        return False
-    if slots > room:
+    if slots > kept.shape[2]:
         if not _copy_if_alike(kept, k, same, same):
             return False
-        buffer.tensor = _with_room(kept[:, :, :held], slots + max(_SPARE_KEYS, slots // 32))
+        buffer.tensor = with_room(kept[:, :, :held], room_for(slots))
         buffer.tensor[:, :, same:count] = k[:, :, same:count]
         return True
     return _copy_if_alike(kept, k, same, count)
@@ -125,7 +131,7 @@ def _extend(buffer: KeyBuffer, k: Tensor, held: int, count: int, slots: int) -> 
 
 def _copy_if_alike(kept: Tensor, k: Tensor, same: int, count: int) -> bool:
     cpu = backends.BACKENDS["cpu"]
-    if type(k) is Tensor and k.is_cpu and k.stride(3) == 1 and k.numel() and cpu.load_failure is None:
+    if type(k) is Tensor and k.stride(3) == 1 and k.numel() and cpu.load_failure is None:
         return cpu.extend(kept, k, same, count)
     old, new = kept[:, :, :same], k[:, :, :same]
     with contextlib.suppress(RuntimeError):  # whole words compare several times as fast, where the strides allow them
@@ -136,7 +142,4 @@ def _copy_if_alike(kept: Tensor, k: Tensor, same: int, count: int) -> bool:
 
 
 def as_dense_rows(logits: Logits, backend: str) -> Logits:
-    """The same logits, held as a bias on queries and keys that have no width."""
-    rows = backends.choose_after(logits, 0, backend).block(logits.without_rule(), None)
-    q, k = (factor.new_empty(*factor.shape[:3], 0) for factor in (logits.q, logits.k))
-    return Logits(q, k, 1.0, bias=rows)
+    return held_as_rows(logits, backends.choose_after(logits, 0, backend).block(logits.without_rule(), None))

@@ -53,7 +53,7 @@ def record(
     """Call `fn` on each layer's attention map while the model runs, and keep only what it returns.
 
     Yields the results: ``results[12]`` is a list for layer 12, with one entry a forward pass. Entropy, varentropy,
-    sink mass and max logit come out of the forward pass itself.
+    sink mass and max logit come out of the forward pass itself, or share one more pass where a GPU vendor's kernel ran.
 
     Args:
         model: A model that was loaded with ``attn_implementation="flash_scores"``.

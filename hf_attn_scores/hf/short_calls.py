@@ -1,8 +1,8 @@
-"""Small calls on the CPU, where Python would cost more than attention does.
+"""Small calls, where Python would cost more than attention does.
 
 The layers of a forward pass share a mask and their shapes, so the first one's checked call serves the rest with other
-addresses. Each call into torch is slow here, since a layer's weights have just pushed the dispatcher out of the caches.
-So a map keeps plain bytes, and its tensors and nodes are made when it is first read.
+addresses. On a CPU each call into torch is slow, since a layer's weights have just pushed the dispatcher out of the
+caches. So there a map keeps plain bytes, and its tensors and nodes are made when it is first read.
 """
 
 from __future__ import annotations
@@ -18,11 +18,13 @@ from torch import Tensor, nn
 
 from .. import backends
 from ..backends.cpu import CpuBackend, RepeatedForward
+from ..backends.interface import VECTOR_BYTES, KeptKeys
 from ..maps.factors import Factors, KeyBuffer
 from ..maps.lazy import Lazy
 from ..maps.tensor import deferred
-from ..spec import Logits, Normalizer, check_factors
+from ..spec import Logits, Normalizer, check_factors, is_capturing
 from . import keeping
+from .device_keys import share_keys
 from .keywords import KEYWORDS_WITH_TENSORS, is_causal, logits_of
 from .mask import CompactMask
 
@@ -52,7 +54,7 @@ class _MapLayout(NamedTuple):
         return self.lazy(Logits(q, keys.tensor[:, :, : self.shape[3]], *self.options), normalizer, keys)
 
 
-class Plan:
+class CpuPlan:
     def __init__(self, backend: CpuBackend, logits: Logits, v: Tensor) -> None:
         q, strides = logits.q, torch.empty_like(logits.q).stride()
         self._forward = RepeatedForward(backend, logits, v)
@@ -77,15 +79,55 @@ class Plan:
         return out, deferred(make, layout.shape, layout.dtype)
 
 
+class GpuPlan:
+    def __init__(self, backend: Any, logits: Logits, v: Tensor) -> None:
+        self._backend, self._options = backend, logits[2:]
+        self._forward = backend.RepeatedForward(logits, v, None, None, False)
+        self._repeated_keep: Any = None
+
+    def attend(
+        self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, is_wanted: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        out, normalizer, _ = self._forward(q, k, v)
+        out = out.transpose(1, 2).contiguous()
+        if not is_wanted:
+            return out, None
+        logits = Logits(q, k, *self._options)
+        factors = Factors(logits, normalizer, q.dtype, self._backend.name)
+        share_keys(module, factors, logits, self._keep)
+        shape = logits.shape
+        return out, deferred(functools.partial(Lazy.of_planes, factors, shape[:2]), shape, q.dtype, q.device)
+
+    def _keep(self, logits: Logits, kept: KeptKeys, verdicts: Tensor, entry: int, with_logits: bool) -> Tensor | None:
+        if self._repeated_keep is None:
+            if self._backend.declines(logits, 0) or not self._backend.passes(
+                "keep", logits, kept, verdicts, entry, with_logits
+            ):
+                return backends.REFERENCE.keep(logits, kept, verdicts, entry, with_logits)
+            self._repeated_keep = self._backend.RepeatedKeep(logits, with_logits)
+        return self._repeated_keep(logits.q, logits.k, kept, verdicts, entry)
+
+
+Plan = CpuPlan | GpuPlan
+
+
 def plan_for(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, scaling: float | None, keywords: dict[str, Any]
 ) -> Plan | None:
     """None unless this is plain inference, with a mask that is intervals and padding."""
-    if not (type(q) is type(k) is type(v) is Tensor and q.is_cpu and k.is_cpu and v.is_cpu):
+    if not (type(q) is type(k) is type(v) is Tensor):
+        return None
+    if q.is_cpu and k.is_cpu and v.is_cpu:
+        place, backend = None, backends.BACKENDS["cpu"]
+    elif q.is_cuda and not (is_capturing(q) or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % VECTOR_BYTES):
+        place, backend = (q.device, k.device, v.device), backends.BACKENDS["triton"]
+    else:
         return None
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         return None
-    if torch.is_autocast_enabled("cpu") or torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+    if torch.is_autocast_enabled("cuda" if place else "cpu"):
+        return None
+    if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
         return None
     for name in KEYWORDS_WITH_TENSORS.intersection(keywords):
         if keywords[name] is not None:
@@ -97,7 +139,7 @@ def plan_for(
     else:
         return None
     layouts = q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype
-    key = layouts, type(module), scaling, keywords.get("softcap"), causal, backends.BACKENDS["cpu"]
+    key = layouts, type(module), scaling, keywords.get("softcap"), causal, place, backend
     try:
         return plans[key]
     except KeyError:
@@ -114,6 +156,11 @@ def _new_plan(
         return None
     check_factors(q, k, v)
     logits = logits_of(module, q, k, mask, scaling, keywords)
-    backend = backends.choose(logits, v.shape[3])
-    is_plain = logits.bias is None and q.stride(3) == k.stride(3) == v.stride(3) == 1
-    return Plan(backend, logits, v) if is_plain and isinstance(backend, CpuBackend) else None
+    if logits.bias is not None or not q.stride(3) == k.stride(3) == v.stride(3) == 1:
+        return None
+    backend: Any = backends.choose_forward(logits, v.shape[3])
+    if isinstance(backend, CpuBackend):
+        return CpuPlan(backend, logits, v)
+    if not (q.is_cuda and backend.name == "triton" and all(backend.readable(each) is each for each in (q, k, v))):
+        return None
+    return GpuPlan(backend, logits, v) if backend.passes("forward", logits, v, None, None, False) else None

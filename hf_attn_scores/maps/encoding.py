@@ -103,12 +103,12 @@ class _Encoder:
         if isinstance(node, nodes.Dense):
             return _KINDS[type(node)], {"values": node.values, "shape": tuple(map(int, node.shape))}
         assert isinstance(node, Factors)
-        q, k, scale, softcap, mask, bias = node.logits
+        (q, k, scale, softcap, mask, bias), keys = node.held()
         if mask.rule is not None:
             check_fits((len(q), 1, *node.shape[1:]), torch.bool, q.device, "saving a mask that is only a function")
             mask = mask.without_rule(q.device)
         return "factors", {
-            **{"q": q, "k": node.keys.tensor, "key_count": k.shape[2], "scale": scale, "softcap": softcap},
+            **{"q": q, "k": keys.tensor, "key_count": k.shape[2], "scale": scale, "softcap": softcap},
             **dict(zip(Mask._fields[:4], mask)),
             **{"bias": bias, **node.normalizer._asdict(), "dtype": node.dtype, "backend": node.backend},
         }

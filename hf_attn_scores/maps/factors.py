@@ -69,18 +69,18 @@ class Factors(Node):
         return bool(self._borrowed)
 
     @property
-    def keys(self) -> KeyBuffer:
-        return self._state[1]
-
-    @property
     def logits(self) -> Logits:
+        return self.held()[0]
+
+    def held(self) -> tuple[Logits, KeyBuffer]:
+        """The logits and the buffer that their keys lie in, together: another thread may swap both with `hold`."""
         if any(tensor._version != version for tensor, version in self._borrowed):
             raise RuntimeError(
                 "This attention map borrows the inputs of hf_attn_scores.attention, and one of them has since been "
                 "changed in place. Read the map before changing them, or pass copies (k.clone())."
             )
         logits, keys = self._state
-        return logits._replace(k=take(keys.tensor, 2, range(self.shape[COLUMNS])))
+        return logits._replace(k=take(keys.tensor, 2, range(self.shape[COLUMNS]))), keys
 
     def tensors(self) -> Sequence[Tensor]:
         logits, keys = self._state
@@ -88,9 +88,9 @@ class Factors(Node):
         return [tensor for tensor in held if tensor is not None]
 
     def rebuilt(self, children: Sequence[Node], convert: Callable[[Tensor], Tensor]) -> Node:
-        q, k, scale, softcap, mask, bias = self.logits
-        keys = self.keys.tensor
-        buffer = self.keys if (converted := convert(keys)) is keys else KeyBuffer(converted)
+        (q, k, scale, softcap, mask, bias), buffer = self.held()
+        keys = buffer.tensor
+        buffer = buffer if (converted := convert(keys)) is keys else KeyBuffer(converted)
         bias = None if bias is None else convert(bias)
         logits = Logits(convert(q), converted[:, :, : k.shape[2]], scale, softcap, mask.map_tensors(convert), bias)
         normalizer = Normalizer(*map(convert, self.normalizer))
@@ -100,8 +100,8 @@ class Factors(Node):
         return factors.borrow() if self.is_borrowed else factors
 
     def as_logits(self) -> Factors:
-        dtype = self.normalizer.lse.dtype
-        return Factors(self.logits, self.normalizer, dtype, self.backend, self.moments, self.keys, gives_logits=True)
+        (logits, keys), dtype = self.held(), self.normalizer.lse.dtype
+        return Factors(logits, self.normalizer, dtype, self.backend, self.moments, keys, gives_logits=True)
 
     def pieces(self, cells: Cells) -> Iterator[Piece]:
         """In the order of `cells.planes`. The columns are sorted."""

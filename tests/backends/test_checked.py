@@ -3,11 +3,12 @@
 import pytest
 import torch
 from hypothesis import given
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import hf_attn_scores as hfa
 from hf_attn_scores import backends
-from hf_attn_scores.backends import checked
+from hf_attn_scores.backends import checked, samples
 from hf_attn_scores.backends.cpu import CpuBackend
 from hf_attn_scores.backends.interface import PRIMITIVES
 
@@ -38,6 +39,7 @@ def test_a_sound_backend_is_kept_and_the_check_leaves_no_trace(dtype, problem):
     unchecked = every_primitive(problem, dtype, dropout)
     with pytest.MonkeyPatch.context() as monkeypatch:
         put_first(monkeypatch, CpuBackend())
+        monkeypatch.setattr(samples, "lengths_like", lambda logits: [(min(logits.shape[2], 20), 30)])  # for speed
         assert all(map(torch.equal, every_primitive(problem, dtype, dropout), unchecked))
         assert hfa.attention(**problem.inputs(dtype))[1].backend == "triton"
 
@@ -52,12 +54,38 @@ def test_a_faulty_backend_is_dropped_with_one_warning_and_the_next_serves(monkey
     setattr(broken, primitive, lambda *arguments: tree_map_only(torch.Tensor, fault, sound(*arguments)))
     put_first(monkeypatch, broken)
     with pytest.warns(
-        hfa.PerformanceWarning, match=f"no longer used on cpu: its {primitive} kernel.*{reason}"
+        hfa.PerformanceWarning, match=f"no longer used for float32 .* on cpu: its {primitive} kernel.*{reason}"
     ) as caught:
         results = every_primitive(Problem())
     assert len(caught) == 1 and hfa.attention(**Problem().inputs())[1].backend == "cpu"
     for actual, wanted in zip(results, expected):
         assert_close(actual, wanted)
+
+
+def test_a_fault_in_one_dtype_drops_no_other(monkeypatch):
+    broken = CpuBackend()
+    sound = broken.forward
+    broken.forward = lambda logits, *rest: 1 / 0 if logits.q.dtype == torch.float32 else sound(logits, *rest)
+    put_first(monkeypatch, broken)
+    with pytest.warns(hfa.PerformanceWarning, match="no longer used for float32"):
+        assert hfa.attention(**Problem().inputs())[1].backend == "cpu"
+    assert hfa.attention(**Problem().inputs(torch.bfloat16))[1].backend == "triton"
+
+
+class RoundingAsTf32(TorchDispatchMode):
+    """Products of float32 matrices keep 10 bits of each factor, as under `TrainingArguments(tf32=True)`."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function in (torch.ops.aten.bmm.default, torch.ops.aten.mm.default) and args[0].dtype == torch.float32:
+            args = [factor.half().float() for factor in args]
+        return function(*args, **kwargs or {})
+
+
+def test_tf32_does_not_make_a_sound_backend_look_faulty(monkeypatch):
+    put_first(monkeypatch, CpuBackend())
+    with RoundingAsTf32():
+        every_primitive(Problem())
+    assert hfa.attention(**Problem().inputs())[1].backend == "triton"
 
 
 def test_the_check_comes_before_a_graph_capture_and_never_during_one(monkeypatch):

@@ -147,3 +147,16 @@ def test_nan_under_padding_is_never_read(backend, queries):
     out, a = hfa.attention(**inputs, backend=backend)
     assert_close(out, expected_out)
     assert_close(a, p)
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+@pytest.mark.parametrize("scale", [0.3, 3e4, -7e7])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3)])
+def test_rows_of_huge_logits_still_sum_to_one(backend, queries, scale, dtype, tolerance):
+    inputs = Problem(queries=queries, keys=200, scale=scale).inputs(dtype)
+    inputs |= {name: (inputs[name] * 40).round() for name in "qk"}  # so that their products are exact
+    out, a = hfa.attention(**inputs, backend=backend)
+    p = a.float().dense()
+    assert_close(p.sum(-1), torch.ones(a.shape[:3]), tolerance)
+    assert_close(a.float().sum(-2), p.sum(-2))
+    assert_close(out, p @ inputs["v"].float().repeat_interleave(2, 1), tolerance)

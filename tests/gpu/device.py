@@ -1,6 +1,7 @@
 import functools
 import os
 
+import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -8,6 +9,11 @@ from hf_attn_scores.backends.interface import kernel_declines
 from hf_attn_scores.backends.triton import TritonBackend
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+needs_a_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="the interpreter has no such thing")
+
+
+def on_device(inputs):
+    return {name: value.to(DEVICE) if isinstance(value, torch.Tensor) else value for name, value in inputs.items()}
 
 
 @functools.cache

@@ -10,20 +10,15 @@ from hf_attn_scores.backends.triton import TritonBackend
 from .. import oracle
 from ..models import assert_same_maps, batch, generate, pair
 from ..oracle import Problem, assert_close, converted
-from .device import DEVICE
+from .device import DEVICE, needs_a_gpu, on_device
 
 pytestmark = pytest.mark.gpu
-needs_a_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="the interpreter has no such thing")
 
 
 @pytest.fixture
 def triton_first(monkeypatch):
-    if DEVICE == "cpu":  # with no native kernel, kept keys are compared in torch too, as on a GPU
+    if DEVICE == "cpu":
         monkeypatch.setattr(backends.BACKENDS["cpu"], "load_failure", "it is switched off for this test.")
-
-
-def on_device(inputs):
-    return {name: value.to(DEVICE) if isinstance(value, torch.Tensor) else value for name, value in inputs.items()}
 
 
 def test_gpt_oss_matches_eager_in_maps_gradients_and_tokens(triton_first):
@@ -54,7 +49,9 @@ def test_keys_that_are_split_among_programs(triton_first, queries):
 def test_offsets_past_2_to_the_31_elements():
     memory = torch.empty(2**31 + 4096, dtype=torch.float16, device=DEVICE)
     k = memory.as_strided((1, 1, 33, 16), (0, 0, 2**26, 1)).normal_()
-    assert_close(hfa.attention(k, k, k, backend="triton")[1].float(), oracle.attention(*[k.double()] * 3)[1])
+    assert_close(
+        hfa.attention(k, k, k, backend="triton")[1].float().cpu(), oracle.attention(*[k.cpu().double()] * 3)[1]
+    )
 
 
 @needs_a_gpu
@@ -72,7 +69,6 @@ def test_a_map_that_leaves_the_gpu_is_read_by_the_cpu_kernel(monkeypatch):
 def test_whichever_forward_kernel_is_chosen_agrees_with_triton(dtype, window):
     inputs = on_device(Problem(queries=300, keys=300, size=64, value_size=64, sinks=True, window=window).inputs(dtype))
     (out, a), (expected_out, p) = (hfa.attention(**inputs, backend=name) for name in (None, "triton"))
-    print(a.backend)
     assert_close(out, expected_out, 2e-2)
     assert_close(a.float(), p.float(), 1e-4)
 

@@ -21,9 +21,12 @@ from .tiles import (
     logits_by_key,
     logits_by_row,
     own_row_tile,
+    own_tile,
+    probability,
     rows_at,
     seen_by_any,
     store_rows,
+    viewers_of,
 )
 
 
@@ -35,7 +38,7 @@ def _through_softcap(P, grad, dots):
     return grad
 
 
-@triton.jit(do_not_specialize=["queries", "keys"])
+@triton.jit
 def query_gradients(P, queries, keys, normalizer, v, dropout, grad_out, delta, grad_q, grad_logits):
     batch, kv_head, first_row = own_row_tile(P, queries)
     head, query, place, exists, start, end = rows_at(P, batch, kv_head, first_row, queries, keys)
@@ -53,31 +56,29 @@ def query_gradients(P, queries, keys, normalizer, v, dropout, grad_out, delta, g
         grad = dot(P, grad_rows, tl.trans(values))
         if dropout is not None:
             grad *= dropout_factor(dropout, place[:, None], key[None, :])
-        grad = tl.exp(logits - lse[:, None] - residual[:, None]) * (grad - row_delta[:, None])
+        grad = probability(logits, lse[:, None], residual[:, None]) * (grad - row_delta[:, None])
         if grad_logits is not None:
             tl.store(grad_logits + place[:, None] * keys + key[None, :], grad, mask=exists[:, None] & valid[None, :])
         sums = dot(P, _through_softcap(P, grad, dots), k, sums)
     store_rows(address(grad_q, batch, head, query), sums * P.scale, exists, P.SIZE)
 
 
-@triton.jit(do_not_specialize=["queries", "keys"])
+@triton.jit
 def key_gradients(P, queries, keys, normalizer, v, dropout, grad_out, delta, viewers, grad_k, grad_v):
-    """`viewers` holds, for each batch and tile of keys, the range of queries that may see it."""
     tiles = tl.cdiv(keys, P.KEYS)
-    group, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    batch, kv_head = group // P.kv_heads, group % P.kv_heads
+    batch, kv_head, tile = own_tile(P, tiles)
     key, valid = keys_at(P, batch, tile * P.KEYS, keys)
     k = load_keys(P, batch, kv_head, key, valid)
     values = load_rows(address(v, batch, kv_head, key), valid, P.VALUE_SIZE, P.PADDED_VALUE_SIZE)
     key_sums = tl.zeros([P.KEYS, P.PADDED_SIZE], tl.float32)
     value_sums = tl.zeros([P.KEYS, P.PADDED_VALUE_SIZE], tl.float32)
-    bounds = viewers + 2 * (batch * tiles + tile)
-    for row_tile in range(tl.load(bounds) * P.GROUP // P.ROWS, tl.cdiv(tl.load(bounds + 1) * P.GROUP, P.ROWS)):
+    bounds = viewers_of(viewers, batch, tile, tiles)
+    for row_tile in range(bounds[0] * P.GROUP // P.ROWS, tl.cdiv(bounds[1] * P.GROUP, P.ROWS)):
         head, query, place, exists, start, end = rows_at(P, batch, kv_head, row_tile * P.ROWS, queries, keys)
         q = load_queries(P, batch, head, query)
         logits, dots = logits_by_key(P, q, k, batch, head, query, start, end, key, valid)
         lse, residual = load_normalizer(normalizer, place, exists)
-        p = tl.exp(logits - lse[None, :] - residual[None, :])
+        p = probability(logits, lse[None, :], residual[None, :])
         grad_rows = load_rows(address(grad_out, batch, head, query), None, P.VALUE_SIZE, P.PADDED_VALUE_SIZE)
         grad, weights = dot(P, values, tl.trans(grad_rows)), p
         if dropout is not None:

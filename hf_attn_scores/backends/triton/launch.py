@@ -2,87 +2,54 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from ...spec import Dropout, Logits, Normalizer
-from ..interface import Forward, Gradients, empty_output
+from ..interface import FEW_ROWS, Forward, Gradients, KeptKeys, empty_output, has_few_rows
 from . import backward as backward_kernels
 from . import forward as forward_kernels
 from . import readouts, tuning
+from .arguments import Launch, Operand, Problem, cells_operand, constant, descriptor, padded, readable, rows_operand
+from .tiles import INTERPRETED
 
-Operand = tuple[Tensor, int, int, int, int]
-
-_MOST_SPLITS = 64
-
-
-class Problem(NamedTuple):
-    """The kernels' first argument. The fields in capitals, and which are None, are fixed at compile time."""
-
-    q: Operand
-    k: Operand
-    start: Tensor | None  # [B,Q]
-    end: Tensor | None
-    key_valid: Tensor | None  # [B,K]
-    allowed: Operand | None
-    bias: Operand | None
-    scale: float
-    softcap: float | None
-    kv_heads: int
-    GROUP: Any
-    SIZE: Any
-    PADDED_SIZE: Any
-    VALUE_SIZE: Any
-    PADDED_VALUE_SIZE: Any
-    ROWS: Any
-    KEYS: Any
-    PRECISION: Any
-
-
-def _operand(tensor: Tensor | None) -> Any:
-    if tensor is None:
-        return None
-    tensor = tensor.resolve_neg()
-    return tensor, *(0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride()))
-
-
-def _rows_operand(tensor: Tensor | None) -> Any:
-    """For tensors whose last axis is read in whole vectors."""
-    return _operand(tensor if tensor is None or tensor.stride(3) == 1 else tensor.contiguous())
-
-
-def _padded(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
+_FEWEST_TILES_IN_A_SPLIT = 1 if INTERPRETED else 4  # with fewer, the second launch costs more than it saves
+_MERGE = tuning.Tiling(FEW_ROWS, 16, 4, 1)
 
 
 def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-class _Launcher:
-    def __init__(self, logits: Logits, value_size: int = 0) -> None:
+class Launcher:
+    """What the kernels of one call share: the operands, the mask, and how the work is cut into tiles."""
+
+    def __init__(self, logits: Logits, value_size: int = 0, has_extras: bool = False) -> None:
         self.logits, self.value_size, self.device = logits, value_size, logits.q.device
         self.batch, self.heads, self.queries, self.keys = logits.shape
         self.chip, self.kv_heads = tuning.chip_of(self.device), logits.k.shape[1]
+        self.q, self.k = rows_operand(logits.q), rows_operand(logits.k)
         start, end, key_valid, allowed = logits.mask[:4]
         if start is not None and end is not None:
             start, end = (bound.expand(self.batch, 1, self.queries, 1).contiguous() for bound in (start, end))
         if key_valid is not None:
             key_valid = key_valid.expand(self.batch, 1, 1, self.keys).contiguous().view(torch.uint8)
-            start, end = self._without_outer_padding(start, end, key_valid)
-        self.start, self.end = start, end
-        dense = _operand(None if allowed is None else allowed.view(torch.uint8)), _operand(logits.bias)
-        self._fields = (_rows_operand(logits.q), _rows_operand(logits.k), start, end, key_valid, *dense)
-        is_dense = allowed is not None or logits.bias is not None
-        self._masks: tuning.Masks = "dense" if is_dense else "intervals" if key_valid is None else "padding"
+            if not has_few_rows(logits):  # there these few launches would cost more than the tiles that they skip
+                start, end = self._without_outer_padding(start, end, key_valid)
+        self.start, self.end, self.key_valid = start, end, key_valid
+        self._dense = cells_operand(None if allowed is None else allowed.view(torch.uint8)), cells_operand(logits.bias)
+        has_extras = has_extras or key_valid is not None or logits.softcap is not None
+        self.work = tuning.Work(
+            padded(max(logits.q.shape[3], value_size)),
+            logits.q.itemsize,
+            has_few_rows(logits),
+            "dense" if any(self._dense) else "extras" if has_extras else "plain",
+        )
 
     def _without_outer_padding(self, start: Any, end: Any, key_valid: Tensor) -> tuple[Any, Any]:
-        if self.queries <= tuning.FEW_ROWS:  # these few launches would cost more than the tiles that they skip
-            return start, end
         shape = (self.batch, 1, self.queries, 1)
         first = key_valid.argmax(3, keepdim=True).int().expand(shape)
         last = (self.keys - key_valid.flip(3).argmax(3, keepdim=True)).int().expand(shape)
@@ -91,46 +58,57 @@ class _Launcher:
         return first.contiguous(), last.contiguous()
 
     def tiling(self, kernel: Any) -> tuning.Tiling:
-        q = self.logits.q
-        has_few_rows = self.queries * self.heads // self.kv_heads <= tuning.FEW_ROWS
-        size = _padded(max(q.shape[3], self.value_size))
-        return tuning.tiling_for(kernel.__name__, self.chip, size, q.itemsize, has_few_rows, self._masks)
+        return tuning.tiling_for(kernel.__name__, self.chip, self.work)
 
     def row_tiles(self, kernel: Any) -> int:
-        return (
-            self.batch * self.kv_heads * _ceil_div(self.queries * self.heads // self.kv_heads, self.tiling(kernel).rows)
-        )
+        rows = self.queries * self.heads // self.kv_heads
+        return self.batch * self.kv_heads * _ceil_div(rows, self.tiling(kernel).rows)
+
+    def key_tiles(self, kernel: Any) -> int:
+        return _ceil_div(self.keys, self.tiling(kernel).keys)
 
     def splits(self, kernel: Any) -> int:
         """How many programs share the keys of a tile of rows, so that every processor has two."""
         wanted = 2 * self.chip.processors // self.row_tiles(kernel)
-        return max(1, min(wanted, _ceil_div(self.keys, self.tiling(kernel).keys), _MOST_SPLITS))
+        most = self.key_tiles(kernel) // _FEWEST_TILES_IN_A_SPLIT
+        return max(1, min(wanted, most, forward_kernels.MOST_SPLITS.value))
 
     def viewers(self, kernel: Any) -> Tensor:
-        """[B,tiles,2]: for each tile of keys, a range of queries outside which none sees it."""
-        width = self.tiling(kernel).keys
-        edges = torch.arange(0, self.keys, width, dtype=torch.int32, device=self.device).repeat(self.batch, 1)
+        """[B,tiles,4]: for each tile of keys, a range of queries outside which none sees it, and one that sees all."""
         if self.start is None or self.end is None:
-            return torch.stack([torch.zeros_like(edges), torch.full_like(edges, self.queries)], dim=2)
-        furthest = self.end.view(self.batch, -1).cummax(1).values
-        nearest = self.start.view(self.batch, -1).flip(1).cummin(1).values.flip(1)
-        first = torch.searchsorted(furthest, edges, right=True, out_int32=True)
-        return torch.stack([first, torch.searchsorted(nearest, edges + width, out_int32=True)], dim=2)
+            viewers = torch.zeros(self.batch, self.key_tiles(kernel), 4, dtype=torch.int32, device=self.device)
+            viewers[:, :, 1::2] = self.queries
+            return viewers
+        width = self.tiling(kernel).keys
+        edges = torch.arange(0, self.keys, width, dtype=torch.int32, device=self.device).repeat(2, self.batch, 1)
+        bounds = torch.stack([self.end, self.start]).view(2, self.batch, self.queries)
+        # Before these queries every end, or every start, is at or before the tile's first key.
+        up_to = torch.searchsorted(bounds.cummax(2).values, edges, right=True, out_int32=True)
+        # From these on, every one is past its last key.
+        from_on = torch.searchsorted(bounds.flip(2).cummin(2).values.flip(2), edges + width, out_int32=True)
+        return torch.stack([up_to[0], from_on[1], from_on[0], up_to[1]], dim=2)
 
     def empty(self, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(self.batch, self.heads, self.queries, width, dtype=dtype, device=self.device)
 
-    def run(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, groups: int | None = None) -> None:
-        q, tiling, groups = self.logits.q, self.tiling(kernel), groups or self.kv_heads
+    def problem(self, kernel: Any, groups: int | None = None) -> Problem:
+        q, _, scale, softcap, _, bias = self.logits
+        tiling, groups = self.tiling(kernel), groups or self.kv_heads
         # Triton's default for fp32 is TF32, which has the precision of fp16.
         precision = "tf32x3" if q.itemsize == 4 and not self.chip.is_amd else "ieee"
-        sizes = (q.shape[3], _padded(q.shape[3]), self.value_size, _padded(self.value_size))
-        constants = map(tl.constexpr, (self.heads // groups, *sizes, tiling.rows, tiling.keys, precision))
-        softcap = None if self.logits.softcap is None else float(self.logits.softcap)
-        problem = Problem._make((*self._fields, float(self.logits.scale), softcap, groups, *constants))
-        options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": True}
-        with torch.cuda.device(self.device) if q.is_cuda else contextlib.nullcontext():
-            kernel[grid](problem, self.queries, self.keys, *arguments, **options)
+        sizes = q.shape[3], padded(q.shape[3]), self.value_size, padded(self.value_size)
+        # Folding skips a rounding that readers make, which shows in fp32's row sums once logits pass 100.
+        folds_scale = q.itemsize == 2 and softcap is None and bias is None and scale > 1e-30
+        constants = map(constant, (self.heads // groups, *sizes, tiling.rows, tiling.keys, precision, folds_scale))
+        mask = self.start, self.end, self.key_valid, *self._dense
+        numbers = float(scale), None if softcap is None else float(softcap), groups
+        return Problem._make((self.q, self.k, *mask, *numbers, *constants))
+
+    def launch(self, kernel: Any, *grid: int) -> Launch:
+        return Launch(kernel, grid, self.device, self.tiling(kernel))
+
+    def run(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, groups: int | None = None) -> None:
+        self.launch(kernel, *grid)(self.problem(kernel, groups), self.queries, self.keys, *arguments)
 
 
 def _per_row(tensors: Any) -> Any:
@@ -144,21 +122,63 @@ def _dropout(dropout: Dropout | None) -> tuple[Tensor, int, float] | None:
     return seeds.contiguous(), int(probability * 2**24), 1 / (1 - probability) if probability < 1 else 0.0
 
 
+class _Repeated:
+    """A launch under one mask, for any q and k that are laid out as the first, which are `readable`.
+
+    It holds on to none of them.
+    """
+
+    def __init__(self, launcher: Launcher, kernel: Any) -> None:
+        problem = launcher.problem(kernel)
+        self._q_layout, self._k_layout, self._rest = problem.q[1:], problem.k[1:], problem[2:]
+        self._rows, self._keys, self._device = launcher.logits.shape[:3], launcher.keys, launcher.device
+
+    def _problem(self, q: Tensor, k: Tensor) -> Problem:
+        return Problem(Operand(q, *self._q_layout), Operand(k, *self._k_layout), *self._rest)
+
+    def _empty(self, width: int) -> Tensor:
+        return torch.empty(*self._rows, width, dtype=torch.float32, device=self._device)
+
+
+class RepeatedForward(_Repeated):
+    def __init__(
+        self, logits: Logits, v: Tensor | None, sinks: Tensor | None, dropout: Dropout | None, with_moments: bool
+    ) -> None:
+        value_size, kernel = 0 if v is None else v.shape[3], forward_kernels.forward
+        launcher = Launcher(logits, value_size, has_extras=with_moments or dropout is not None)
+        super().__init__(launcher, kernel)
+        self._v_layout, self._out_layout = () if v is None else rows_operand(v)[1:], ()
+        self._sinks, self._dropout, self._with_moments = cells_operand(sinks), _dropout(dropout), with_moments
+        tiling, self._splits = launcher.tiling(kernel), launcher.splits(kernel)
+        # The copy engine cannot leave out padding, which may hold NaN.
+        self._tile = tiling.keys if tiling.tma and launcher.key_valid is None else None
+        self._forward = launcher.launch(kernel, launcher.row_tiles(kernel), self._splits)
+        self._merge = Launch(forward_kernels.merge, (math.prod(self._rows),), launcher.device, _MERGE)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor | None) -> Forward:
+        problem, splits, (_, heads, queries) = self._problem(q, k), self._splits, self._rows
+        out = values = written = None
+        if v is not None:
+            # Written in its final dtype, except by the interpreter, which rounds to bf16 wrongly.
+            out = empty_output(q, v.shape[3], None if INTERPRETED else v.dtype)
+            self._out_layout = self._out_layout or rows_operand(out)[1:]
+            values, written = Operand(v, *self._v_layout), Operand(out, *self._out_layout)
+        lse, residual, moments = self._empty(1), self._empty(1), self._empty(4) if self._with_moments else None
+        results = written, lse, residual, moments
+        partials = self._empty(splits * (problem.PADDED_VALUE_SIZE.value + 4)) if splits > 1 else lse
+        tiles = (descriptor(problem.k, self._tile), descriptor(values, self._tile)) if self._tile else (None, None)
+        self._forward(problem, queries, self._keys, values, *tiles, self._sinks, self._dropout, results, partials)
+        if splits > 1:
+            sizes = problem.VALUE_SIZE, problem.PADDED_VALUE_SIZE
+            self._merge(heads, queries, splits, self._sinks, results, partials, *sizes)
+        return Forward(out, Normalizer(lse, residual), moments)
+
+
 def forward(
     logits: Logits, v: Tensor | None, sinks: Tensor | None, dropout: Dropout | None, with_moments: bool
 ) -> Forward:
-    launcher, kernel = _Launcher(logits, 0 if v is None else v.shape[3]), forward_kernels.forward
-    # Written in its final dtype, except by the interpreter, which rounds to bf16 wrongly.
-    out = None if v is None else empty_output(logits.q, v.shape[3], v.dtype if v.is_cuda else None)
-    lse, residual, moments = launcher.empty(1), launcher.empty(1), launcher.empty(4) if with_moments else None
-    results, splits = (_operand(out), lse, residual, moments), launcher.splits(kernel)
-    partials = launcher.empty(splits * (_padded(launcher.value_size) + 4)) if splits > 1 else None
-    arguments = (_rows_operand(v), _operand(sinks), _dropout(dropout), results, partials)
-    launcher.run(kernel, (launcher.row_tiles(kernel), splits), *arguments)
-    if partials is not None:
-        merge = forward_kernels.merge
-        launcher.run(merge, (launcher.row_tiles(merge),), _operand(sinks), results, partials, splits)
-    return Forward(out, Normalizer(lse, residual), moments)
+    q, k, v = readable(logits.q), readable(logits.k), None if v is None else readable(v)
+    return RepeatedForward(logits._replace(q=q, k=k), v, sinks, dropout, with_moments)(q, k, v)
 
 
 def backward(
@@ -170,32 +190,28 @@ def backward(
     delta: Tensor,
     with_logits: bool,
 ) -> Gradients:
-    launcher = _Launcher(logits, v.shape[3])
-    shared = (_per_row(normalizer), _rows_operand(v), _dropout(dropout), _rows_operand(grad_out), delta.contiguous())
-    grad_q, grad_k, grad_v = (
-        empty_output(logits.q, logits.q.shape[3]),
-        *(delta.new_empty(t.shape) for t in (logits.k, v)),
-    )
+    launcher = Launcher(logits, v.shape[3], has_extras=dropout is not None)
+    shared = (_per_row(normalizer), rows_operand(v), _dropout(dropout), rows_operand(grad_out), delta.contiguous())
+    grad_q = empty_output(logits.q, logits.q.shape[3])
+    grad_k, grad_v = delta.new_empty(logits.k.shape), delta.new_empty(v.shape)
     grad_logits = launcher.empty(launcher.keys).zero_() if with_logits else None
     kernel = backward_kernels.query_gradients
-    launcher.run(kernel, (launcher.row_tiles(kernel),), *shared, _operand(grad_q), grad_logits)
+    launcher.run(kernel, (launcher.row_tiles(kernel),), *shared, rows_operand(grad_q), grad_logits)
     kernel = backward_kernels.key_gradients
-    viewers = launcher.viewers(kernel)
-    launcher.run(
-        kernel, (viewers.numel() // 2 * launcher.kv_heads,), *shared, viewers, _operand(grad_k), _operand(grad_v)
-    )
+    grid = (launcher.batch * launcher.kv_heads * launcher.key_tiles(kernel),)
+    launcher.run(kernel, grid, *shared, launcher.viewers(kernel), rows_operand(grad_k), rows_operand(grad_v))
     return Gradients(grad_q, grad_k, grad_v, grad_logits)
 
 
 def block(logits: Logits, normalizer: Normalizer | None) -> Tensor:
-    launcher, kernel = _Launcher(logits), readouts.block
+    launcher, kernel = Launcher(logits), readouts.block
     out = launcher.empty(launcher.keys).fill_(-torch.inf if normalizer is None else 0)
     launcher.run(kernel, (launcher.row_tiles(kernel), launcher.splits(kernel)), _per_row(normalizer), out)
     return out
 
 
 def top_k(logits: Logits, normalizer: Normalizer, count: int) -> tuple[Tensor, Tensor]:
-    launcher, kernel = _Launcher(logits), readouts.top_k
+    launcher, kernel = Launcher(logits), readouts.top_k
     if not 0 < count <= min(launcher.keys, launcher.tiling(kernel).keys):
         raise ValueError(f"The Triton kernel cannot take the top {count} of {launcher.keys} keys.")
     values, keys = launcher.empty(count), launcher.empty(count, torch.int64)
@@ -205,7 +221,7 @@ def top_k(logits: Logits, normalizer: Normalizer, count: int) -> tuple[Tensor, T
 
 
 def spans(logits: Logits, normalizer: Normalizer, spans: Tensor, take_max: bool) -> Tensor:
-    launcher, kernel = _Launcher(logits), readouts.spans
+    launcher, kernel = Launcher(logits), readouts.spans
     out = launcher.empty(len(spans))
     launcher.run(
         kernel, (launcher.row_tiles(kernel), len(spans)), _per_row(normalizer), spans.contiguous(), out, take_max
@@ -214,10 +230,34 @@ def spans(logits: Logits, normalizer: Normalizer, spans: Tensor, take_max: bool)
 
 
 def columns(logits: Logits, normalizer: Normalizer, weights: Tensor | None, take_max: bool) -> Tensor:
-    launcher, kernel = _Launcher(logits), readouts.columns
+    launcher, kernel = Launcher(logits), readouts.columns
     batch, heads, queries, keys = logits.shape
-    out, viewers = normalizer.lse.new_empty(batch, heads, 1, keys), launcher.viewers(kernel)
+    out, tiling = normalizer.lse.new_empty(batch, heads, 1, keys), launcher.tiling(kernel)
     weights = None if weights is None else weights.expand(batch, heads, queries, 1).contiguous()
-    arguments = (_per_row(normalizer), weights, viewers, out, heads // launcher.kv_heads, take_max)
-    launcher.run(kernel, (viewers.numel() // 2 * heads,), *arguments, groups=heads)
+    q_tiles = descriptor(launcher.q, tiling.rows) if tiling.tma else None
+    arguments = q_tiles, _per_row(normalizer), weights, launcher.viewers(kernel), out, heads // launcher.kv_heads
+    launcher.run(kernel, (batch * heads * launcher.key_tiles(kernel),), *arguments, take_max, groups=heads)
     return out
+
+
+class RepeatedKeep(_Repeated):
+    def __init__(self, logits: Logits, with_logits: bool) -> None:
+        launcher, kernel = Launcher(logits), readouts.keep
+        super().__init__(launcher, kernel)
+        self._with_logits = with_logits
+        self._keep = launcher.launch(kernel, launcher.batch * launcher.kv_heads * launcher.key_tiles(kernel))
+        self._layouts: dict[int, tuple[Any, ...]] = {}
+
+    def __call__(self, q: Tensor, k: Tensor, kept: KeptKeys, verdicts: Tensor, entry: int) -> Tensor | None:
+        slots = kept.keys.shape[2]
+        if slots not in self._layouts:
+            self._layouts[slots] = rows_operand(kept.keys)[1:]
+        out = self._empty(self._keys) if self._with_logits else None
+        store = Operand(kept.keys, *self._layouts[slots]), kept.is_written, slots
+        self._keep(self._problem(q, k), self._rows[2], self._keys, *store, verdicts, entry, out)
+        return out
+
+
+def keep(logits: Logits, kept: KeptKeys, verdicts: Tensor, entry: int, with_logits: bool) -> Tensor | None:
+    q, k = readable(logits.q), readable(logits.k)
+    return RepeatedKeep(logits._replace(q=q, k=k), with_logits)(q, k, kept, verdicts, entry)

@@ -1,25 +1,31 @@
-"""Reading a map after the forward pass: blocks, top-k, spans and columns."""
+"""Reading a map after the forward pass: blocks, top-k, spans and columns, and the keys that it keeps."""
 
 import triton
 import triton.language as tl
 
 from .tiles import (
     HIDDEN,
+    address,
+    inner_tiles,
     keys_at,
     load_keys,
     load_normalizer,
     load_queries,
-    logits_by_key,
+    load_rows,
+    load_tile,
     logits_by_row,
     max_keeping_nan,
     own_row_tile,
+    own_tile,
+    probability,
     rows_at,
     seen_by_any,
     store_rows,
+    viewers_of,
 )
 
 
-@triton.jit(do_not_specialize=["queries", "keys"])
+@triton.jit
 def block(P, queries, keys, normalizer, out):
     """The programs along axis 1 take turns at the tiles of keys. `out` comes filled with a hidden cell's value."""
     batch, kv_head, first_row = own_row_tile(P, queries)
@@ -32,11 +38,11 @@ def block(P, queries, keys, normalizer, out):
         cells, _ = logits_by_row(P, q, k, batch, head, query, start, end, key, valid)
         if normalizer is not None:
             lse, residual = load_normalizer(normalizer, place, exists)
-            cells = tl.exp(cells - lse[:, None] - residual[:, None])
+            cells = probability(cells, lse[:, None], residual[:, None])
         tl.store(out + place[:, None] * keys + key[None, :], cells, mask=exists[:, None] & valid[None, :])
 
 
-@triton.jit(do_not_specialize=["queries", "keys", "count"])
+@triton.jit
 def top_k(P, queries, keys, normalizer, count, values, indices):
     """In no order. `count` is at most a tile of keys. The first keys start as the best, so that all stay distinct."""
     batch, kv_head, first_row = own_row_tile(P, queries)
@@ -64,11 +70,11 @@ def top_k(P, queries, keys, normalizer, count, values, indices):
             logits = tl.where(slot[None, :] == found[:, None], HIDDEN, logits)
             top, bar = tl.max(logits, 1), tl.min(best, 1)
     lse, residual = load_normalizer(normalizer, place, exists)
-    store_rows(values + place * count, tl.exp(best - lse[:, None] - residual[:, None]), exists, count)
+    store_rows(values + place * count, probability(best, lse[:, None], residual[:, None]), exists, count)
     store_rows(indices + place * count, best_keys, exists, count)
 
 
-@triton.jit(do_not_specialize=["queries", "keys"])
+@triton.jit
 def spans(P, queries, keys, normalizer, bounds, out, TAKE_MAX: tl.constexpr):
     """One span for each program along axis 1."""
     batch, kv_head, first_row = own_row_tile(P, queries)
@@ -83,7 +89,7 @@ def spans(P, queries, keys, normalizer, bounds, out, TAKE_MAX: tl.constexpr):
         key, valid = keys_at(P, batch, first_key, keys)
         k = load_keys(P, batch, kv_head, key, valid)
         logits, _ = logits_by_row(P, q, k, batch, head, query, start, end, key, valid)
-        p = tl.exp(logits - lse[:, None] - residual[:, None])
+        p = probability(logits, lse[:, None], residual[:, None])
         if TAKE_MAX:
             result = tl.maximum(result, max_keeping_nan(p, 1), propagate_nan=tl.PropagateNan.ALL)
         else:
@@ -91,25 +97,56 @@ def spans(P, queries, keys, normalizer, bounds, out, TAKE_MAX: tl.constexpr):
     tl.store(out + place * tl.num_programs(1) + tl.program_id(1), result, mask=exists)
 
 
-@triton.jit(do_not_specialize=["queries", "keys"])
-def columns(P, queries, keys, normalizer, weights, viewers, out, heads_per_kv_head, TAKE_MAX: tl.constexpr):
-    """A program owns a tile of one head's keys, so `P` counts each head as a group. `viewers` is as in backward.py."""
+@triton.jit
+def columns(P, queries, keys, q_tiles, normalizer, weights, viewers, out, heads_per_kv_head, TAKE_MAX: tl.constexpr):
+    """A program owns a tile of one head's keys, so `P` counts each head as a group."""
     tiles = tl.cdiv(keys, P.KEYS)
-    plane, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    batch, own_head = plane // P.kv_heads, plane % P.kv_heads
+    batch, own_head, tile = own_tile(P, tiles)
     key, valid = keys_at(P, batch, tile * P.KEYS, keys)
     k = load_keys(P, batch, own_head // heads_per_kv_head, key, valid)
-    result = tl.zeros([P.KEYS], tl.float32)
-    bounds = viewers + 2 * (batch * tiles + tile)
-    for row_tile in range(tl.load(bounds) // P.ROWS, tl.cdiv(tl.load(bounds + 1), P.ROWS)):
-        head, query, place, exists, start, end = rows_at(P, batch, own_head, row_tile * P.ROWS, queries, keys)
-        logits, _ = logits_by_key(P, load_queries(P, batch, head, query), k, batch, head, query, start, end, key, valid)
-        lse, residual = load_normalizer(normalizer, place, exists)
-        p = tl.exp(logits - lse[None, :] - residual[None, :])
-        if weights is not None:
-            p *= tl.load(weights + place)[None, :]
-        if TAKE_MAX:
-            result = tl.maximum(result, max_keeping_nan(p, 1), propagate_nan=tl.PropagateNan.ALL)
-        else:
-            result += tl.sum(p, 1)
-    tl.store(out + plane.to(tl.int64) * keys + key, result, mask=key < keys)
+    bounds = viewers_of(viewers, batch, tile, tiles)
+    first_tile = bounds[0] // P.ROWS
+    last_tile = tl.maximum(tl.cdiv(bounds[1], P.ROWS), first_tile)
+    first_inner, inner = inner_tiles(first_tile, last_tile, bounds[2], bounds[3], P.ROWS)
+    cells = tl.zeros([P.ROWS, P.KEYS], tl.float32)  # threads exchange nothing until the end
+    for on_edge in tl.static_range(2):
+        begin = first_tile if on_edge else first_inner
+        stop = last_tile - inner if on_edge else first_inner + inner
+        for step in range(begin, stop):
+            first = (step + tl.where(step < first_inner, 0, inner) if on_edge else step) * P.ROWS
+            head, query, place, exists, start, end = rows_at(P, batch, own_head, first, queries, keys)
+            q = load_tile(P.q, q_tiles, batch, own_head, first, query, None, P.SIZE, P.PADDED_SIZE)
+            lse, residual = load_normalizer(normalizer, place, exists)
+            logits, _ = logits_by_row(P, q, k, batch, head, query, start, end, key, valid, on_edge)
+            p = probability(logits, lse[:, None], residual[:, None])
+            if weights is not None:
+                p *= tl.load(weights + place)[:, None]
+            cells = tl.maximum(cells, p, propagate_nan=tl.PropagateNan.ALL) if TAKE_MAX else cells + p
+    result = max_keeping_nan(cells, 0) if TAKE_MAX else tl.sum(cells, 0)
+    tl.store(out + (batch.to(tl.int64) * P.kv_heads + own_head) * keys + key, result, mask=key < keys)
+
+
+@triton.jit
+def keep(P, queries, keys, kept, is_written, slots, verdicts, entry, out):
+    """A program owns a tile of one KV head's keys. It writes their logits to `out`, and adds them to `kept`."""
+    batch, kv_head, tile = own_tile(P, tl.cdiv(keys, P.KEYS))
+    key, valid = keys_at(P, batch, tile * P.KEYS, keys)
+    k = load_keys(P, batch, kv_head, key, valid)
+    low, high = keys, 0
+    for first in range(0, queries * P.GROUP, P.ROWS):
+        head, query, place, exists, start, end = rows_at(P, batch, kv_head, first, queries, keys)
+        own_low, own_high = seen_by_any(start, end, keys)
+        low, high = tl.minimum(low, own_low), tl.maximum(high, own_high)
+        if out is not None:
+            q = load_queries(P, batch, head, query)
+            logits, _ = logits_by_row(P, q, k, batch, head, query, start, end, key, valid)
+            tl.store(out + place[:, None] * keys + key[None, :], logits, mask=exists[:, None] & (key < keys)[None, :])
+    is_seen = valid & (key >= low) & (key < high)
+    marks = is_written + (batch.to(tl.int64) * P.kv_heads + kv_head) * slots + key
+    is_old = tl.load(marks, mask=is_seen, other=0) != 0
+    copies = address(kept, batch, kv_head, key)
+    differs = (load_rows(copies, is_old, P.SIZE, P.PADDED_SIZE) != k) & is_old[:, None]
+    tl.store(verdicts + entry, True, mask=tl.max(differs.to(tl.int32)) > 0)
+    store_rows(copies, k, is_seen & ~is_old, P.SIZE)
+    tl.debug_barrier()  # several threads read each mark
+    tl.store(marks, True, mask=is_seen)

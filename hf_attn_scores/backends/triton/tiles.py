@@ -1,19 +1,30 @@
 """What every kernel shares: its rows, its keys, and the one routine that turns dot products into logits.
 
-`P` is a `launch.Problem`. An operand is ``(pointer, batch stride, head stride, row stride, column stride)``. The rows
-of the heads that share a KV head are numbered query by query, so one tile serves them all and spans few positions.
+`P` is an `arguments.Problem`. The rows of the heads that share a KV head are numbered query by query, so one tile
+serves them all and spans few positions. The compiler fuses no multiplication with an addition: a logit must round alike
+in every kernel, or a large one would exceed its own logsumexp. So `tl.fma` is written out where it is safe.
 """
 
 import triton
 import triton.language as tl
 
 HIDDEN = tl.constexpr(float("-inf"))
+LOG2_E = tl.constexpr(1.4426950408889634)
+GROUPS_AT_ONCE = tl.constexpr(8)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
 def address(operand, batch, head, row):
-    return operand[0] + batch.to(tl.int64) * operand[1] + head.to(tl.int64) * operand[2] + row.to(tl.int64) * operand[3]
+    plane = batch.to(tl.int64) * operand.batch_stride + head.to(tl.int64) * operand.head_stride
+    return operand.pointer + plane * operand.UNIT + row.to(tl.int64) * operand.row_stride * operand.UNIT
+
+
+@triton.jit
+def _multipliable(values):
+    if INTERPRETED and values.dtype == tl.bfloat16:  # the interpreter multiplies its bits as integers
+        values = values.to(tl.float32)
+    return values
 
 
 @triton.jit
@@ -28,8 +39,17 @@ def load_rows(starts, wanted, WIDTH: tl.constexpr, PADDED: tl.constexpr):
         values = tl.load(starts[:, None] + columns, mask=wanted[:, None], other=0.0)
     else:
         values = tl.load(starts[:, None] + columns, mask=wanted[:, None] & (columns < WIDTH), other=0.0)
-    if INTERPRETED and values.dtype == tl.bfloat16:  # the interpreter multiplies its bits as integers
-        values = values.to(tl.float32)
+    return _multipliable(values)
+
+
+@triton.jit
+def load_tile(operand, descriptor, batch, head, first, rows, wanted, WIDTH: tl.constexpr, PADDED: tl.constexpr):
+    """Consecutive `rows` of one head, from `first` on. With a descriptor, the chip's copy engine (TMA) fetches them."""
+    if descriptor is None:
+        values = load_rows(address(operand, batch, head, rows), wanted, WIDTH, PADDED)
+    else:
+        place = [tl.where(operand.batch_stride == 0, 0, batch), tl.where(operand.head_stride == 0, 0, head), first, 0]
+        values = _multipliable(descriptor.load(place).reshape(rows.shape[0], PADDED))
     return values
 
 
@@ -40,11 +60,38 @@ def store_rows(starts, values, wanted, width):
 
 
 @triton.jit
+def own_tile(P, tiles):
+    """This program's batch, KV head and tile.
+
+    Tile 0 of several groups starts before tile 1 of any, so that the longest work is not left to the end. They are
+    only several, so that their keys stay in the cache.
+    """
+    section, turn = tl.program_id(0) // (tiles * GROUPS_AT_ONCE), tl.program_id(0) % (tiles * GROUPS_AT_ONCE)
+    groups = tl.minimum(tl.num_programs(0) // tiles - section * GROUPS_AT_ONCE, GROUPS_AT_ONCE)
+    group = section * GROUPS_AT_ONCE + turn % groups
+    return group // P.kv_heads, group % P.kv_heads, turn // groups
+
+
+@triton.jit
 def own_row_tile(P, queries):
     """This program's batch, KV head and first row. Last rows go first: under a causal mask they cost most."""
     tiles = tl.cdiv(queries * P.GROUP, P.ROWS)
-    group = tl.program_id(0) // tiles
-    return group // P.kv_heads, group % P.kv_heads, (tiles - 1 - tl.program_id(0) % tiles) * P.ROWS
+    batch, kv_head, tile = own_tile(P, tiles)
+    return batch, kv_head, (tiles - 1 - tile) * P.ROWS
+
+
+@triton.jit
+def viewers_of(viewers, batch, tile, tiles):
+    """From `Launcher.viewers`: the queries that may see some key of this tile, then those that see all of them."""
+    bounds = viewers + 4 * (batch.to(tl.int64) * tiles + tile)
+    return tl.load(bounds), tl.load(bounds + 1), tl.load(bounds + 2), tl.load(bounds + 3)
+
+
+@triton.jit
+def inner_tiles(first_tile, last_tile, low, high, WIDTH: tl.constexpr):
+    """Of the tiles in a range, the first that lies wholly between `low` and `high`, and how many do."""
+    first_inner = tl.minimum(tl.maximum(tl.cdiv(low, WIDTH), first_tile), last_tile)
+    return first_inner, tl.maximum(tl.minimum(tl.maximum(high, 0) // WIDTH, last_tile) - first_inner, 0)
 
 
 @triton.jit
@@ -98,10 +145,11 @@ def dot(P, left, right, total=None):
 def tanh(x):
     # The quotient cancels near 0, and a softcap of 50 would magnify that. The fit is that of csrc/simd.h.
     square = x * x
-    series = (((square * -0.00570493396 + 0.0206390419) * square - 0.0537397019) * square + 0.13331442) * square
-    decay = tl.exp(-2.0 * tl.abs(x))
+    series = tl.fma(tl.fma(square, -0.00570493396, 0.0206390419), square, -0.0537397019)
+    series = tl.fma(tl.fma(series, square, 0.13331442), square, -0.333332819)
+    decay = tl.exp2(tl.abs(x) * (-2.0 * LOG2_E))
     quotient = (1.0 - decay) / (1.0 + decay)
-    return tl.where(square < 0.390625, x + x * square * (series - 0.333332819), tl.where(x < 0, -quotient, quotient))
+    return tl.where(square < 0.390625, tl.fma(x * square, series, x), tl.where(x < 0, -quotient, quotient))
 
 
 @triton.jit
@@ -113,16 +161,16 @@ def capped(P, dots):
 
 
 @triton.jit
-def to_logits(P, dots, batch, head, query, start, end, key, valid, ON_EDGE: tl.constexpr):
+def _masked(P, logits, batch, head, query, start, end, key, valid, ON_EDGE: tl.constexpr):
     """Rows and keys lie along different axes, either way round. Away from an edge, intervals hide nothing."""
-    logits = capped(P, dots)
     if P.bias is not None:
-        bias = tl.load(address(P.bias, batch, head, query) + key.to(tl.int64) * P.bias[4], mask=valid, other=0.0)
+        cells = address(P.bias, batch, head, query) + key.to(tl.int64) * P.bias.column_stride
+        bias = tl.load(cells, mask=valid, other=0.0)
         lowest: tl.constexpr = -32752.0 if bias.dtype == tl.float16 else -1.6e38
         logits = tl.where(bias.to(tl.float32) <= lowest, HIDDEN, logits + bias.to(tl.float32))
     if P.allowed is not None:
-        cells = address(P.allowed, batch, head, query) + key.to(tl.int64) * P.allowed[4]
-        logits = tl.where(tl.load(cells, mask=valid, other=0) != 0, logits, HIDDEN)
+        flags = address(P.allowed, batch, head, query) + key.to(tl.int64) * P.allowed.column_stride
+        logits = tl.where(tl.load(flags, mask=valid, other=0) != 0, logits, HIDDEN)
     if P.key_valid is not None:
         logits = tl.where(valid, logits, HIDDEN)
     if ON_EDGE:
@@ -131,11 +179,16 @@ def to_logits(P, dots, batch, head, query, start, end, key, valid, ON_EDGE: tl.c
 
 
 @triton.jit
+def masked_by_row(P, cells, batch, head, query, start, end, key, valid, ON_EDGE: tl.constexpr):
+    rows = head[:, None], query[:, None], start[:, None], end[:, None]
+    return _masked(P, cells, batch, rows[0], rows[1], rows[2], rows[3], key[None, :], valid[None, :], ON_EDGE)
+
+
+@triton.jit
 def logits_by_row(P, q, k, batch, head, query, start, end, key, valid, ON_EDGE: tl.constexpr = True):
     """[rows, keys], and the dot products that they came from."""
     dots = dot(P, q, tl.trans(k))
-    rows = head[:, None], query[:, None], start[:, None], end[:, None]
-    return to_logits(P, dots, batch, rows[0], rows[1], rows[2], rows[3], key[None, :], valid[None, :], ON_EDGE), dots
+    return masked_by_row(P, capped(P, dots), batch, head, query, start, end, key, valid, ON_EDGE), dots
 
 
 @triton.jit
@@ -143,14 +196,20 @@ def logits_by_key(P, q, k, batch, head, query, start, end, key, valid):
     """[keys, rows], for sums down the columns."""
     dots = dot(P, k, tl.trans(q))
     rows = head[None, :], query[None, :], start[None, :], end[None, :]
-    return to_logits(P, dots, batch, rows[0], rows[1], rows[2], rows[3], key[:, None], valid[:, None], True), dots
+    logits = _masked(P, capped(P, dots), batch, rows[0], rows[1], rows[2], rows[3], key[:, None], valid[:, None], True)
+    return logits, dots
 
 
 @triton.jit
 def load_normalizer(normalizer, place, exists):
-    """Rows that see nothing, and spare rows, get probability 0."""
+    """What `probability` takes. Rows that see nothing, and spare rows, get probability 0."""
     lse = tl.load(normalizer[0] + place)
-    return tl.where(exists & (lse != HIDDEN), lse, -HIDDEN), tl.load(normalizer[1] + place)
+    return tl.where(exists & (lse != HIDDEN), lse, -HIDDEN), tl.load(normalizer[1] + place) * -LOG2_E
+
+
+@triton.jit
+def probability(logits, lse, residual):
+    return tl.exp2(tl.fma(logits - lse, LOG2_E, residual))
 
 
 @triton.jit

@@ -1,11 +1,20 @@
-"""Tile sizes for each kernel and architecture. They follow from the head size and the dtype, never from a length."""
+"""Tile sizes for each kernel and architecture. They follow from the head size and the dtype, never from a length.
+
+`tilings.json` holds those that `make gpu-tune` has measured. A rule gives the rest.
+"""
 
 from __future__ import annotations
 
 import functools
+import json
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
+
+from ..interface import FEW_ROWS
+
+TABLE = Path(__file__).with_name("tilings.json")
 
 
 class Chip(NamedTuple):
@@ -20,6 +29,15 @@ class Chip(NamedTuple):
     @property
     def is_cramped(self) -> bool:
         return self.shared_memory < 128 << 10
+
+    @property
+    def has_tma(self) -> bool:
+        return self.architecture in ("sm_90", "sm_100", "interpreter")
+
+    @property
+    def multiplies_in_registers(self) -> bool:
+        """Whether both operands of a product must be there, which leaves less room for the rest."""
+        return not (self.has_tma or self.is_amd)
 
     @property
     def widest_fp32_head(self) -> int:
@@ -44,8 +62,9 @@ def chip_of(device: torch.device) -> Chip:
     if device.type != "cuda":
         return _INTERPRETER
     properties = torch.cuda.get_device_properties(device)
-    known = "gfx942" if torch.version.hip else f"sm_{properties.major}{properties.minor}"
-    return CHIPS.get(known, CHIPS["sm_86"])._replace(processors=properties.multi_processor_count)
+    name = properties.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+    like = CHIPS.get(name) or CHIPS["gfx942" if torch.version.hip else "sm_86"]
+    return Chip(name, like.shared_memory, properties.multi_processor_count)
 
 
 class Tiling(NamedTuple):
@@ -53,32 +72,55 @@ class Tiling(NamedTuple):
     keys: int
     warps: int
     stages: int
+    tma: bool = False  # the copy engine fetches the tiles
 
 
-Masks = Literal["intervals", "padding", "dense"]  # dense: a mask or a bias is read for every cell
-FEW_ROWS = 16
+class Work(NamedTuple):
+    """What the best tiling depends on."""
+
+    padded_size: int
+    itemsize: int
+    has_few_rows: bool
+    # Extras need registers: padding, a softcap, dropout or moments. Dense: a mask or a bias is read for every cell.
+    features: Literal["plain", "extras", "dense"]
+
+    def name(self, kernel: str) -> str:
+        rows = "few" if self.has_few_rows else "many"
+        return f"{kernel}, {8 * self.itemsize} bits, size {self.padded_size}, {rows} rows, {self.features}"
+
 
 # For half precision at head sizes up to 128.
 _TILINGS = {
     "forward": Tiling(128, 64, 8, 3),
-    "merge": Tiling(16, 16, 4, 1),
     "query_gradients": Tiling(128, 32, 8, 2),
     "key_gradients": Tiling(32, 64, 8, 2),
     "block": Tiling(64, 64, 8, 1),
     "top_k": Tiling(128, 32, 8, 2),
     "spans": Tiling(64, 64, 4, 2),
     "columns": Tiling(64, 128, 8, 2),
+    "keep": Tiling(16, 64, 4, 1),
 }
 _OWNS_KEYS = ("key_gradients", "columns")
 _FEWEST_KEYS = {"top_k": 32}  # it keeps its candidates in one tile
 
 
 @functools.cache
-def tiling_for(kernel: str, chip: Chip, padded_size: int, itemsize: int, has_few_rows: bool, masks: Masks) -> Tiling:
-    rows, keys, warps, stages = _TILINGS[kernel]
-    is_dense = masks == "dense"
-    if masks == "padding" and kernel == "forward" and padded_size > 64 and chip.architecture in ("sm_80", "sm_86"):
-        keys = 32  # these chips hold both operands of a product in registers
+def measured() -> dict[str, dict[str, list[int]]]:
+    """By architecture, then by `Work.name`."""
+    return json.loads(TABLE.read_bytes())
+
+
+@functools.cache
+def tiling_for(kernel: str, chip: Chip, work: Work) -> Tiling:
+    entry = measured().get(chip.architecture, {}).get(work.name(kernel))
+    return by_rule(kernel, chip, work) if entry is None else Tiling._make(entry)
+
+
+def by_rule(kernel: str, chip: Chip, work: Work) -> Tiling:
+    rows, keys, warps, stages, _ = _TILINGS[kernel]
+    is_dense = work.features == "dense"
+    if work.features == "extras" and kernel == "forward" and work.padded_size > 64 and chip.multiplies_in_registers:
+        keys = 32
     if chip.is_amd:  # its waves are twice as wide
         warps, stages = 4, min(stages, 2)
     if is_dense or chip.is_cramped:
@@ -86,12 +128,14 @@ def tiling_for(kernel: str, chip: Chip, padded_size: int, itemsize: int, has_few
     if is_dense and chip is not _INTERPRETER:  # fewer cells at a time, along the axis that the kernel walks
         rows, keys = (rows // 2, keys) if kernel in _OWNS_KEYS else (rows, min(keys, 32))
     # fp32 is multiplied as three products of split operands, which take twice the room again.
-    row_bytes = padded_size * (2 if itemsize == 2 else 8)
+    row_bytes = work.padded_size * (2 if work.itemsize == 2 else 8)
     shrink = max(1, row_bytes // 256)
     if shrink > 1 and chip is not _INTERPRETER:
         rows, keys, stages = rows // shrink, keys // max(1, shrink // 2), 1 if shrink > 2 else min(stages, 2)
         if chip.is_cramped:
             keys, stages = keys // 2, 1
-    if has_few_rows and kernel not in _OWNS_KEYS:
+    if work.has_few_rows and kernel not in _OWNS_KEYS:
         rows, warps = FEW_ROWS, 4
-    return Tiling(max(rows, 16), max(keys, _FEWEST_KEYS.get(kernel, 16)), warps, stages)
+    is_common = shrink == 1 and work.features == "plain" and not work.has_few_rows
+    tma = chip.has_tma and kernel in ("forward", "columns") and is_common
+    return Tiling(max(rows, 16), max(keys, _FEWEST_KEYS.get(kernel, 16)), warps, stages, tma)

@@ -1,0 +1,38 @@
+"""The kernel that compares and extends shared keys, against the reference."""
+
+import pytest
+import torch
+from hypothesis import given
+from torch.utils._pytree import tree_map_only
+
+from hf_attn_scores import backends
+from hf_attn_scores.attention import with_dense_mask
+from hf_attn_scores.backends.interface import KeptKeys
+from hf_attn_scores.backends.triton import TritonBackend
+from hf_attn_scores.spec import Logits, Mask
+
+from ..conftest import examples
+from ..oracle import assert_close, problems
+from .device import DEVICE
+
+pytestmark = pytest.mark.gpu
+
+
+@examples(150)
+@given(problem=problems)
+def test_it_writes_what_is_missing_and_notices_what_differs(problem):
+    problem.queries, problem.size = min(problem.queries, 17), min(problem.size, 128)
+    inputs, generator = problem.inputs(torch.float16), torch.Generator().manual_seed(problem.seed)
+    k, mask = inputs["k"], Mask.banded(problem.queries, problem.keys, problem.causal, problem.window, "cpu")
+    logits = Logits(inputs["q"], k, 0.1, problem.softcap, mask)
+    if inputs["mask"] is not None:
+        logits = with_dense_mask(logits, "mask", inputs["mask"])
+    is_written = torch.rand(*k.shape[:2], problem.keys + 3, generator=generator) < 0.8
+    kept = KeptKeys(torch.nn.functional.pad(k, (0, 0, 0, 3)).contiguous() * is_written[..., None], is_written)
+    if problem.seed % 2:
+        kept.keys[-1, -1, problem.seed % problem.keys, -1] += 1
+    given = logits, kept, torch.zeros(3, dtype=torch.bool)
+    ours = tree_map_only(torch.Tensor, lambda tensor: tensor.to(DEVICE, copy=True), given)
+    assert_close(TritonBackend().keep(*ours, 1, True).cpu(), backends.REFERENCE.keep(*given, 1, True))
+    for actual, expected in zip((*ours[1], ours[2]), (*given[1], given[2])):
+        assert torch.equal(actual.cpu(), expected)
