@@ -104,7 +104,9 @@ def seconds_on_gpu(run: Callable[[], Any]) -> float:
 
 def agree(ours: Any, expected: Any) -> bool:
     pairs = ((a.float(), b.float()) for a, b in zip(tree_leaves(ours), tree_leaves(expected)) if a is not None)
-    return all(torch.allclose(a, b, rtol=0, atol=0.02 * max(1, b.nan_to_num(0, 0, 0).abs().max())) for a, b in pairs)
+    return all(
+        torch.allclose(a, b, rtol=0, atol=0.02 * max(1, float(b.nan_to_num(0, 0, 0).abs().max()))) for a, b in pairs
+    )
 
 
 def sweep(kernel: str, work: Work, lock_path: Path, deadline: float) -> dict[Tiling, float | str]:

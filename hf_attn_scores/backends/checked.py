@@ -41,6 +41,8 @@ class Checked:
         variant = samples.variant(primitive, logits, arguments)
         if variant in self._trusted:
             return True
+        if samples.input_kind(logits) in self._dropped:
+            return False
         if is_capturing(logits.q):
             raise RuntimeError(
                 f"The {self.name} kernel is checked on first use, which cannot happen while a CUDA graph is being "

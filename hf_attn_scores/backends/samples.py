@@ -25,17 +25,17 @@ def value_size(primitive: str, arguments: tuple[Any, ...]) -> int:
 def input_kind(logits: Logits) -> Hashable:
     """What all the kernels that could serve these logits have in common."""
     q, k, scale, softcap, mask, bias = logits
-    band = band_of(logits)
-    intervals = mask.start is None, band and (band.behind is None, band.ahead is None, band.ahead == 0)
-    cells = (t is None or (t.dtype, _has_adjacent_keys(t)) for t in (mask.allowed, bias))
     sizes = q.shape[1] // k.shape[1], q.shape[3], has_few_rows(logits)
-    return q.device, q.dtype, sizes, _is_positive(scale), softcap is None, intervals, mask.key_valid is None, *cells
+    return q.device, q.dtype, sizes, _is_positive(scale), *(part is None for part in (softcap, bias, *mask[:4]))
 
 
 def variant(primitive: str, logits: Logits, arguments: tuple[Any, ...]) -> Hashable:
     """All that may select different machine code."""
     present = (a if isinstance(a, bool) else a.dtype if isinstance(a, Tensor) else a is None for a in arguments)
-    return primitive, input_kind(logits), value_size(primitive, arguments), *present
+    band = band_of(logits) if primitive == "forward" else None  # only vendors' kernels look at it
+    reach = band and (band.behind is None, band.ahead is None, band.ahead == 0)
+    cells = (t is None or (t.dtype, _has_adjacent_keys(t)) for t in (logits.mask.allowed, logits.bias))
+    return primitive, input_kind(logits), value_size(primitive, arguments), reach, *cells, *present
 
 
 def _has_adjacent_keys(cells: Tensor) -> bool:

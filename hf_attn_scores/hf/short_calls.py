@@ -100,9 +100,7 @@ class GpuPlan:
 
     def _keep(self, logits: Logits, kept: KeptKeys, verdicts: Tensor, entry: int, with_logits: bool) -> Tensor | None:
         if self._repeated_keep is None:
-            if self._backend.declines(logits, 0) or not self._backend.passes(
-                "keep", logits, kept, verdicts, entry, with_logits
-            ):
+            if not self._backend.passes("keep", logits, kept, verdicts, entry, with_logits):
                 return backends.REFERENCE.keep(logits, kept, verdicts, entry, with_logits)
             self._repeated_keep = self._backend.RepeatedKeep(logits, with_logits)
         return self._repeated_keep(logits.q, logits.k, kept, verdicts, entry)
