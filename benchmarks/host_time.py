@@ -6,6 +6,7 @@ through Triton's launcher to the rehearsal's recording driver.
 
 import contextlib
 import copy
+from collections.abc import Iterator
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,11 +18,11 @@ from tests.rehearsal.driver import recording
 
 from .timing import Contestant, table, times_over
 
-_STEPS = 8
+_STEPS = 32
 
 
 def posing_as_cuda() -> contextlib.ExitStack:
-    stream = SimpleNamespace(cuda_stream=0, record_event=lambda: SimpleNamespace(query=lambda: True))
+    stream = SimpleNamespace(record_event=lambda: SimpleNamespace(query=lambda: True))
     stack = contextlib.ExitStack()
     stack.enter_context(recording())
     stack.enter_context(mock.patch.multiple(torch.Tensor, is_cuda=True, is_cpu=False))
@@ -33,6 +34,7 @@ def posing_as_cuda() -> contextlib.ExitStack:
             current_stream=lambda device: stream,
         )
     )
+    stack.enter_context(mock.patch.object(torch.accelerator, "current_stream", lambda index: 0))
     return stack
 
 
@@ -42,12 +44,14 @@ def decoding(implementation: str, layers: int, with_maps: bool) -> Contestant:
     model(torch.ones(1, 16, dtype=torch.long), past_key_values=prompt)
     token = torch.ones(1, 1, dtype=torch.long)
 
-    def run() -> object:
-        cache = copy.copy(prompt)
-        cache.layers = [copy.copy(layer) for layer in prompt.layers]
-        return [model(token, past_key_values=cache, output_attentions=with_maps) for _ in range(_STEPS)]
+    def steps() -> Iterator[None]:
+        while True:
+            cache, kept = copy.deepcopy(prompt), []
+            for _ in range(_STEPS):
+                kept.append(model(token, past_key_values=cache, output_attentions=with_maps))
+                yield
 
-    return run
+    return steps().__next__
 
 
 def row(layers: int) -> list[str]:

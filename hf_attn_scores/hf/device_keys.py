@@ -11,49 +11,102 @@ import dataclasses
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..backends.interface import KeptKeys
 from ..maps.factors import Factors, KeyBuffer
-from ..spec import Logits
-from .key_buffers import can_hold, held_as_rows, room_for, rows_are_smaller, with_room
+from ..spec import Logits, Normalizer
+from .key_buffers import held_as_rows, room_for, rows_are_smaller, with_room
 
-Keep = Callable[[Logits, KeptKeys, Tensor, int, bool], Tensor | None]
+# The `keep` primitive, given queries and keys in place of the logits.
+Keep = Callable[[Tensor, Tensor, KeptKeys, Tensor, int, bool], Tensor | None]
 
 _MOST_VERDICTS = 256
 
 
-@dataclasses.dataclass
-class _State:
-    """Of a buffer that later steps may extend."""
+@dataclasses.dataclass(eq=False)
+class _Shared:
+    """A layer's latest keys. It lives for as long as some map holds them."""
 
-    queue: Hashable  # work on another stream could race with ours
+    buffer: weakref.ref[KeyBuffer]
+    kind: Hashable  # of the keys that it can take
     end: Tensor | None  # the first map's intervals end here; later slots of a static cache were unused
-    is_retry: bool  # it replaced a stale buffer, and has served no other step yet
+    is_retry: bool  # it replaced a stale one, and has served no other step yet
     is_stale: bool = False
-    is_written: Tensor | None = None
+    kept: KeptKeys | None = None
+    room: int = 0
+
+    def with_slots(self, buffer: KeyBuffer, slots: int) -> KeptKeys:
+        if self.kept is not None and slots <= self.room:
+            return self.kept
+        keys, (batch, heads, room, _) = buffer.tensor, buffer.tensor.shape
+        if self.kept is not None:
+            is_written = self.kept.is_written
+        elif self.end is None:
+            is_written = keys.new_ones(batch, heads, room, dtype=torch.bool)
+        else:
+            is_written = (torch.arange(room, device=keys.device) < self.end.max()).repeat(batch, heads, 1)
+        if slots > room:
+            keys, is_written = with_room(keys, room_for(slots)), with_room(is_written, room_for(slots))
+        buffer.tensor, self.kept, self.room = keys, KeptKeys(keys, is_written), keys.shape[2]
+        return self.kept
 
 
-class _Claim(NamedTuple):
-    """What a map will hold if the verdict allows."""
+class Holding:
+    """The tensors of one map, which need not have been made yet."""
 
-    entry: int
-    logits: Logits
-    buffer: KeyBuffer
-    holds_rows: bool
+    __slots__ = ("__weakref__", "claim", "count", "factors", "keys", "options", "q")
+
+    def __init__(
+        self,
+        q: Tensor,
+        options: tuple[Any, ...],
+        count: int,
+        keys: KeyBuffer | Tensor,
+        claim: tuple[KeyBuffer, _Shared] | None,
+    ) -> None:
+        self.q, self.options, self.count = q, options, count
+        self.keys = keys  # or the dense rows
+        self.claim = claim  # what takes their place if the verdict allows
+        self.factors: weakref.ref[Factors] | None = None
+
+    def _held(self) -> tuple[Logits, KeyBuffer | None]:
+        if isinstance(self.keys, Tensor):
+            return held_as_rows(self.keys, self.q, 1), None
+        return Logits(self.q, self.keys.tensor[:, :, : self.count], *self.options), self.keys
+
+    def new_factors(self, normalizer: Normalizer, backend: str) -> Factors:
+        return self.give_to(Factors(self._held()[0], normalizer, self.q.dtype, backend))
+
+    def give_to(self, factors: Factors) -> Factors:
+        with _lock:
+            factors.hold(*self._held())
+            if self.claim is not None:
+                self.factors, _awaiting[factors] = weakref.ref(factors), self
+        return factors
+
+    def settle(self, differs: bool) -> None:
+        assert self.claim is not None
+        (buffer, shared), self.claim = self.claim, None
+        if not differs:
+            self.keys, shared.is_retry = buffer, False
+        elif not (shared.is_retry and isinstance(self.keys, Tensor)):  # a full sliding window differs at every step
+            shared.is_stale = True
+        if self.factors is not None and (factors := self.factors()) is not None:
+            factors.hold(*self._held())
+            del _awaiting[factors]
 
 
 class _Ledger:
-    """The verdicts of one forward pass."""
+    """The verdicts of one forward pass, in the order of its layers."""
 
     @torch.inference_mode(False)
     def __init__(self, device: torch.device) -> None:
         self.differs = torch.zeros(_MOST_VERDICTS, dtype=torch.bool, device=device)
-        self.layers: set[int] = set()
-        self.claims: weakref.WeakKeyDictionary[Factors, _Claim] = weakref.WeakKeyDictionary()
+        self.holdings: dict[int, weakref.ref[Holding]] = {}  # by the layer's id
         self._arrival: Any = None
 
     def send(self) -> None:
@@ -66,65 +119,63 @@ class _Ledger:
         return self._arrival is None or self._arrival.query()
 
     def settle(self) -> None:
-        differs = self.differs.tolist()
-        for factors, claim in list(self.claims.items()):
-            state = _states[claim.buffer]
-            if not differs[claim.entry]:
-                factors.hold(claim.logits, claim.buffer)
-                state.is_retry = False
-            elif not (state.is_retry and claim.holds_rows):  # a full sliding window differs at every step
-                state.is_stale = True
+        for reference, differs in zip(self.holdings.values(), self.differs.tolist()):
+            if (holding := reference()) is not None:
+                holding.settle(differs)
 
 
-_latest: weakref.WeakKeyDictionary[nn.Module, weakref.ref[KeyBuffer]] = weakref.WeakKeyDictionary()
-_states: weakref.WeakKeyDictionary[KeyBuffer, _State] = weakref.WeakKeyDictionary()
-_open: dict[Hashable, _Ledger] = {}  # by queue
+_latest: weakref.WeakKeyDictionary[nn.Module, weakref.ref[_Shared]] = weakref.WeakKeyDictionary()
+# These two only keep their values alive.
+_shared: weakref.WeakKeyDictionary[KeyBuffer, _Shared] = weakref.WeakKeyDictionary()
+_awaiting: weakref.WeakKeyDictionary[Factors, Holding] = weakref.WeakKeyDictionary()
+_open: dict[Hashable, _Ledger] = {}  # by stream
 _sent: list[_Ledger] = []
 _lock = threading.Lock()
 
 
-def share_keys(module: nn.Module, factors: Factors, logits: Logits, keep: Keep) -> None:
-    """Gives `factors` keys of its own. All else in `logits` is its own already, except the queries."""
-    k, (_, _, queries, slots) = logits.k, logits.shape
-    queue = k.device, k.is_cuda and torch.cuda.current_stream(k.device).cuda_stream
-    own = logits._replace(q=logits.q.clone(memory_format=torch.contiguous_format))
-    with _lock:
-        _collect_verdicts(queue, module)
-        buffer = latest() if (latest := _latest.get(module)) and 0 < queries < slots else None
-        state = _states[buffer] if buffer else None
-        if not (buffer and state and state.queue == queue and can_hold(buffer, k)) or state.is_stale:
-            buffer = KeyBuffer(k.clone(memory_format=torch.contiguous_format))
-            end = logits.mask.end if logits.mask.band is None and queries else None
-            _states[buffer] = _State(queue, end, is_retry=state is not None and state.is_stale)
-            _latest[module] = weakref.ref(buffer)
-            return factors.hold(own, buffer)
-        ledger = _open.get(queue) or _open.setdefault(queue, _Ledger(k.device))
-        entry, holds_rows = len(ledger.layers), rows_are_smaller(logits.shape, k)
-        ledger.layers.add(id(module))
-        rows = keep(logits, _with_slots(buffer, state, slots), ledger.differs, entry, holds_rows)
-        if rows is None:
-            factors.hold(own, KeyBuffer(k.clone(memory_format=torch.contiguous_format)))
-        else:
-            factors.hold(held_as_rows(logits, rows))
-        ledger.claims[factors] = _Claim(entry, own._replace(k=own.q), buffer, holds_rows)
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _collect_verdicts(queue: Hashable, module: nn.Module) -> None:
-    ledger = _open.get(queue)
-    if ledger and (id(module) in ledger.layers or len(ledger.layers) == _MOST_VERDICTS):  # a new pass has begun
-        del _open[queue]
-        if ledger.claims:
+class Sharer:
+    """Gives maps queries and keys of their own, for calls that are shaped like `logits`, whose mask is theirs already."""
+
+    def __init__(self, logits: Logits) -> None:
+        k, mask, (batch, heads, queries, self._slots) = logits.k, logits.mask, logits.shape
+        self._options, self._device, self._gpu = logits[2:], k.device, k.get_device() if k.is_cuda else None
+        self._kind = batch, k.shape[1], k.shape[3], k.dtype
+        self._follows_a_cache, self._end = 0 < queries < self._slots, mask.end if queries and not mask.band else None
+        self._keeps_rows = rows_are_smaller(heads * queries, k.shape[1] * k.shape[3] * k.itemsize)
+
+    def __call__(self, module: nn.Module, q: Tensor, k: Tensor, keep: Keep) -> Holding:
+        # Work on another stream could race with ours.
+        stream = self._device if self._gpu is None else torch.accelerator.current_stream(self._gpu)
+        kind, q_copy = (stream, self._kind, torch.is_inference_mode_enabled()), _copy(q)
+        with _lock:
+            ledger = _ledger_for(stream, self._device, module)
+            shared = latest() if self._follows_a_cache and (latest := _latest.get(module)) else None
+            buffer = shared.buffer() if shared and shared.kind == kind and not shared.is_stale else None
+            if shared is None or buffer is None:
+                buffer, is_retry = KeyBuffer(_copy(k)), shared is not None and shared.is_stale
+                _shared[buffer] = shared = _Shared(weakref.ref(buffer), kind, self._end, is_retry)
+                _latest[module] = weakref.ref(shared)
+                return Holding(q_copy, self._options, self._slots, buffer, None)
+            kept = shared.with_slots(buffer, self._slots)
+            rows = keep(q, k, kept, ledger.differs, len(ledger.holdings), self._keeps_rows)
+            stopgap = KeyBuffer(_copy(k)) if rows is None else rows
+            holding = Holding(q_copy, self._options, self._slots, stopgap, (buffer, shared))
+            ledger.holdings[id(module)] = weakref.ref(holding)
+            return holding
+
+
+def _ledger_for(stream: Hashable, device: torch.device, module: nn.Module) -> _Ledger:
+    """The present pass's. It also acts on the verdicts of earlier ones that have arrived."""
+    ledger = _open.get(stream)
+    if ledger is None or id(module) in ledger.holdings or len(ledger.holdings) == _MOST_VERDICTS:
+        if ledger is not None and any(reference() for reference in ledger.holdings.values()):
             ledger.send()
             _sent.append(ledger)
+        ledger = _open[stream] = _Ledger(device)
     while _sent and _sent[0].has_arrived():
         _sent.pop(0).settle()
-
-
-def _with_slots(buffer: KeyBuffer, state: _State, slots: int) -> KeptKeys:
-    batch, heads, room, _ = buffer.tensor.shape
-    if state.is_written is None:
-        used = room if state.end is None else state.end.max()
-        state.is_written = (torch.arange(room, device=buffer.tensor.device) < used).repeat(batch, heads, 1)
-    if slots > room:
-        buffer.tensor, state.is_written = (with_room(t, room_for(slots)) for t in (buffer.tensor, state.is_written))
-    return KeptKeys(buffer.tensor, state.is_written)
+    return ledger

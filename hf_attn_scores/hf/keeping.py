@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import threading
 import weakref
 from collections.abc import Hashable
@@ -18,8 +19,8 @@ from ..autograd import Attended
 from ..backends.interface import KeptKeys
 from ..maps.factors import Factors, KeyBuffer
 from ..spec import Logits, Mask, is_capturing
-from .device_keys import share_keys
-from .key_buffers import can_hold, held_as_rows, room_for, rows_are_smaller, with_room
+from .device_keys import Sharer
+from .key_buffers import held_as_rows, room_for, rows_are_smaller, with_room
 from .pages import compact_copy
 
 
@@ -46,7 +47,9 @@ def take_ownership(module: nn.Module, factors: Factors) -> None:
     if not _can_compare(k) or factors.requires_grad:
         keys = KeyBuffer(compact_copy(k))
     elif not k.is_cpu:
-        return share_keys(module, factors, _with_own_mask(logits), _keep)
+        logits = _with_own_mask(logits)
+        Sharer(logits)(module, logits.q, k, functools.partial(_keep, logits[2:])).give_to(factors)
+        return None
     elif (shared := shared_keys(module, k, logits.shape, keys_in_use(logits))) is not None:
         keys = shared
     else:
@@ -63,7 +66,10 @@ def _with_own_mask(logits: Logits) -> Logits:
     return logits._replace(mask=mask._replace(key_valid=key_valid, allowed=allowed), bias=bias)
 
 
-def _keep(logits: Logits, kept: KeptKeys, verdicts: Tensor, entry: int, with_logits: bool) -> Tensor | None:
+def _keep(
+    options: tuple[Any, ...], q: Tensor, k: Tensor, kept: KeptKeys, verdicts: Tensor, entry: int, with_logits: bool
+) -> Tensor | None:
+    logits = Logits(q, k, *options)
     logits = logits.without_rule() if with_logits else logits._replace(mask=Mask(*logits.mask[:3]), bias=None)
     backend: Any = backends.choose(logits) if 0 not in logits.shape else backends.REFERENCE
     return backend.keep(logits, kept, verdicts, entry, with_logits)
@@ -101,14 +107,14 @@ def keys_in_use(logits: Logits) -> int:
 
 def shared_keys(module: nn.Module, k: Tensor, shape: tuple[int, ...], count: int) -> KeyBuffer | None:
     """The keys of the layer's previous map, extended if need be, or else a new copy. None if dense rows are smaller."""
-    _, _, queries, slots = shape
+    _, heads, queries, slots = shape
     with _lock:
         latest = _latest_keys.get(module) if queries < count else None
         if latest and (buffer := latest.buffer()):
             if _extend(buffer, k, latest.count, count, slots):
                 latest.count = max(latest.count, count)
                 return buffer
-            if rows_are_smaller(shape, k):
+            if rows_are_smaller(heads * queries, k.shape[1] * k.shape[3] * k.itemsize):
                 return None
         buffer = KeyBuffer(compact_copy(k))
         _latest_keys[module] = _LatestKeys(weakref.ref(buffer), count)
@@ -118,9 +124,12 @@ def shared_keys(module: nn.Module, k: Tensor, shape: tuple[int, ...], count: int
 def _extend(buffer: KeyBuffer, k: Tensor, held: int, count: int, slots: int) -> bool:
     """Adds k's keys from `held` to `count`, if it starts as the buffer does."""
     kept, same = buffer.tensor, min(held, count)
-    if not can_hold(buffer, k):
+    batch, heads, room, size = kept.shape
+    if k.shape != (batch, heads, slots, size) or k.dtype != kept.dtype:
         return False
-    if slots > kept.shape[2]:
+    if kept.is_inference() != torch.is_inference_mode_enabled():
+        return False
+    if slots > room:
         if not _copy_if_alike(kept, k, same, same):
             return False
         buffer.tensor = with_room(kept[:, :, :held], room_for(slots))
@@ -142,4 +151,5 @@ def _copy_if_alike(kept: Tensor, k: Tensor, same: int, count: int) -> bool:
 
 
 def as_dense_rows(logits: Logits, backend: str) -> Logits:
-    return held_as_rows(logits, backends.choose_after(logits, 0, backend).block(logits.without_rule(), None))
+    rows = backends.choose_after(logits, 0, backend).block(logits.without_rule(), None)
+    return held_as_rows(rows, logits.q, logits.k.shape[1])

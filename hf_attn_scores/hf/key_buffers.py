@@ -2,19 +2,11 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
-from ..maps.factors import KeyBuffer
 from ..spec import Logits
 
 _SPARE_KEYS = 32  # a growing cache copies its keys at every step; this copies them at every 32nd, or less often
-
-
-def can_hold(buffer: KeyBuffer, k: Tensor) -> bool:
-    kept = buffer.tensor
-    is_alike = k.shape[:2] == kept.shape[:2] and k.shape[3] == kept.shape[3] and k.dtype == kept.dtype
-    return is_alike and k.device == kept.device and kept.is_inference() == torch.is_inference_mode_enabled()
 
 
 def room_for(slots: int) -> int:
@@ -29,12 +21,12 @@ def with_room(per_key: Tensor, slots: int) -> Tensor:
     return roomy
 
 
-def rows_are_smaller(shape: tuple[int, ...], k: Tensor) -> bool:
-    _, heads, queries, _ = shape
-    return heads * queries * 4 < k.shape[1] * k.shape[3] * k.itemsize
+def rows_are_smaller(rows: int, bytes_of_a_key: int) -> bool:
+    """Both count all heads of one sequence."""
+    return 4 * rows < bytes_of_a_key
 
 
-def held_as_rows(logits: Logits, rows: Tensor) -> Logits:
-    """The same logits, whose values are `rows`, as a bias on queries and keys that have no width."""
-    q, k = (factor.new_empty(*factor.shape[:3], 0) for factor in (logits.q, logits.k))
-    return Logits(q, k, 1.0, bias=rows)
+def held_as_rows(rows: Tensor, q: Tensor, kv_heads: int) -> Logits:
+    """Logits whose values are `rows`, as a bias on queries and keys that have no width."""
+    batch, heads, queries, keys = rows.shape
+    return Logits(q.new_empty(batch, heads, queries, 0), q.new_empty(batch, kv_heads, keys, 0), 1.0, bias=rows)

@@ -40,14 +40,19 @@ def build_mask(
     # With no mask, a layer of a causal model that is being run both ways would fall back on its own `is_causal`.
     if sees_everything and getattr(config, "is_causal", True):
         return None
-    queries = torch.arange(q_length, device=device)[None] + q_offset
-    interval = intervals.known_intervals(mask_function, queries)
-    if interval is None:
-        mask = intervals.scan(mask_function, batch_size, queries, torch.arange(kv_length, device=device) + kv_offset)
-    else:
-        mask = intervals.as_mask(interval, kv_offset, kv_length)
     ends_on_last_key = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
     band = intervals.known_band(mask_function) if ends_on_last_key else None
+    if band is not None and q_length == 1 and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        first = 0 if band.behind is None else max(0, kv_length - 1 - band.behind)
+        start, end = (torch.full((1, 1, 1, 1), key, dtype=torch.int32, device=device) for key in (first, kv_length))
+        mask = Mask(start, end)  # a decoding step: two launches in place of ten
+    else:
+        queries = torch.arange(q_length, device=device)[None] + q_offset
+        if (interval := intervals.known_intervals(mask_function, queries)) is not None:
+            mask = intervals.as_mask(interval, kv_offset, kv_length)
+        else:
+            keys = torch.arange(kv_length, device=device) + kv_offset
+            mask = intervals.scan(mask_function, batch_size, queries, keys)
     return _carrying(mask._replace(key_valid=key_valid, band=band), (batch_size, 1, q_length, kv_length), dtype)
 
 

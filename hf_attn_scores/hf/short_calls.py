@@ -18,13 +18,13 @@ from torch import Tensor, nn
 
 from .. import backends
 from ..backends.cpu import CpuBackend, RepeatedForward
-from ..backends.interface import VECTOR_BYTES, KeptKeys
+from ..backends.interface import VECTOR_BYTES, band_of, has_few_rows
 from ..maps.factors import Factors, KeyBuffer
 from ..maps.lazy import Lazy
 from ..maps.tensor import deferred
-from ..spec import Logits, Normalizer, check_factors, is_capturing
+from ..spec import Band, Logits, Mask, Normalizer, check_factors, is_capturing
 from . import keeping
-from .device_keys import share_keys
+from .device_keys import Holding, Sharer
 from .keywords import KEYWORDS_WITH_TENSORS, is_causal, logits_of
 from .mask import CompactMask
 
@@ -32,6 +32,7 @@ _MOST_QUERY_ELEMENTS = 1 << 18
 _MOST_PLANS = 8
 
 _plans_without_a_mask: dict[Hashable, Plan | None] = {}
+_latest_gpu_plans: dict[Hashable, GpuPlan] = {}
 
 
 class _MapLayout(NamedTuple):
@@ -80,30 +81,39 @@ class CpuPlan:
 
 
 class GpuPlan:
-    def __init__(self, backend: Any, logits: Logits, v: Tensor) -> None:
-        self._backend, self._options = backend, logits[2:]
-        self._forward = backend.RepeatedForward(logits, v, None, None, False)
-        self._repeated_keep: Any = None
+    """`earlier` is the plan of a call that differed only in the number of its keys, which spares most of the work."""
+
+    def __init__(self, backend: Any, logits: Logits, v: Tensor, earlier: GpuPlan | None) -> None:
+        self._backend, self._options, self._share = backend, logits[2:], Sharer(logits)
+        self._shape, self._dtype, self._device = logits.shape, v.dtype, v.device
+        self._forward: Any
+        self._keep: Any = None
+        if earlier is None:
+            self._forward = backend.RepeatedForward(logits, v, None, None, False, tokens_first=True)
+        else:
+            self._forward = earlier._forward.for_other_keys(logits, v)
+            self._keep = earlier._keep and earlier._keep.like(self._forward)
 
     def attend(
         self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, is_wanted: bool
     ) -> tuple[Tensor, Tensor | None]:
         out, normalizer, _ = self._forward(q, k, v)
-        out = out.transpose(1, 2).contiguous()
         if not is_wanted:
             return out, None
-        logits = Logits(q, k, *self._options)
-        factors = Factors(logits, normalizer, q.dtype, self._backend.name)
-        share_keys(module, factors, logits, self._keep)
-        shape = logits.shape
-        return out, deferred(functools.partial(Lazy.of_planes, factors, shape[:2]), shape, q.dtype, q.device)
+        holding = self._share(module, q, k, self._keep or self._first_keep)
+        return out, deferred(functools.partial(_lazy_of, holding, normalizer), self._shape, self._dtype, self._device)
 
-    def _keep(self, logits: Logits, kept: KeptKeys, verdicts: Tensor, entry: int, with_logits: bool) -> Tensor | None:
-        if self._repeated_keep is None:
-            if not self._backend.passes("keep", logits, kept, verdicts, entry, with_logits):
-                return backends.REFERENCE.keep(logits, kept, verdicts, entry, with_logits)
-            self._repeated_keep = self._backend.RepeatedKeep(logits, with_logits)
-        return self._repeated_keep(logits.q, logits.k, kept, verdicts, entry)
+    def _first_keep(self, q: Tensor, k: Tensor, *arguments: Any) -> Tensor | None:
+        logits = Logits(q, k, *self._options)
+        if not self._backend.passes("keep", logits, *arguments):
+            return backends.REFERENCE.keep(logits, *arguments)
+        self._keep = keep = self._backend.RepeatedKeep(logits)
+        return keep(q, k, *arguments)
+
+
+@torch.inference_mode(False)
+def _lazy_of(holding: Holding, normalizer: Normalizer) -> Lazy:
+    return Lazy.of_planes(holding.new_factors(normalizer, "triton"), normalizer.lse.shape[:2])
 
 
 Plan = CpuPlan | GpuPlan
@@ -118,7 +128,7 @@ def plan_for(
     if q.is_cpu and k.is_cpu and v.is_cpu:
         place, backend = None, backends.BACKENDS["cpu"]
     elif q.is_cuda and not (is_capturing(q) or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % VECTOR_BYTES):
-        place, backend = (q.device, k.device, v.device), backends.BACKENDS["triton"]
+        place, backend = (q.get_device(), k.get_device(), v.get_device()), backends.BACKENDS["triton"]
     else:
         return None
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
@@ -156,9 +166,28 @@ def _new_plan(
     logits = logits_of(module, q, k, mask, scaling, keywords)
     if logits.bias is not None or not q.stride(3) == k.stride(3) == v.stride(3) == 1:
         return None
-    backend: Any = backends.choose_forward(logits, v.shape[3])
-    if isinstance(backend, CpuBackend):
-        return CpuPlan(backend, logits, v)
-    if not (q.is_cuda and backend.name == "triton" and all(backend.readable(each) is each for each in (q, k, v))):
+    if q.is_cuda:
+        return _new_gpu_plan(logits, v)
+    backend = backends.choose(logits, v.shape[3])
+    return CpuPlan(backend, logits, v) if isinstance(backend, CpuBackend) else None
+
+
+def _new_gpu_plan(logits: Logits, v: Tensor) -> GpuPlan | None:
+    (q, k, scale, softcap, mask, _), triton = logits, backends.BACKENDS["triton"]
+    if not has_few_rows(logits):  # a vendor's kernel may be faster
         return None
-    return GpuPlan(backend, logits, v) if backend.passes("forward", logits, v, None, None, False) else None
+    if band_of(logits) == Band(None, None):
+        logits = logits._replace(mask=(mask := Mask(key_valid=mask.key_valid)))
+    layout = q.shape, q.stride(), q.dtype, q.device, k.shape[1], v.shape[3]
+    key = triton, layout, scale, softcap, mask.start is None, mask.key_valid is None
+    earlier = _latest_gpu_plans.get(key)
+    if earlier is None and triton.declines(logits, v.shape[3]):
+        return None
+    if not all(triton.readable(each) is each for each in (q, k, v)):
+        return None
+    if earlier is None and not triton.passes("forward", logits, v, None, None, False):
+        return None
+    if len(_latest_gpu_plans) >= _MOST_PLANS and earlier is None:
+        _latest_gpu_plans.clear()
+    plan = _latest_gpu_plans[key] = GpuPlan(triton, logits, v, earlier)
+    return plan

@@ -54,7 +54,7 @@ def compiled(request, monkeypatch):
     kernels = Kernels()
 
     def compile_instead(launch, *given):
-        kernels.append((launch.binary(given), launch._tiling))
+        kernels.append((launch.binary(given), launch.tiling))
 
     monkeypatch.setattr(triton.runtime.driver, "_active", Driver())
     monkeypatch.setattr(arguments, "_binaries", {})

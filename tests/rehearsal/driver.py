@@ -1,4 +1,4 @@
-"""Triton's real compiler and launcher, for an H100, on a driver that only records. Kernels leave their results unset."""
+"""Triton's real compiler and launcher, for an H100, on a driver that only records. Kernels write no results."""
 
 import contextlib
 import ctypes

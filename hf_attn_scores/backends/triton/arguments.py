@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -84,13 +85,15 @@ def readable(rows: Tensor) -> Tensor:
     return rows.clone(memory_format=torch.contiguous_format)
 
 
+def layout_of(rows: Tensor) -> tuple[Any, ...]:
+    """All of an `Operand` but its pointer, for `readable` rows."""
+    unit, (batch, head, row, _) = _unit(rows), _strides(rows)
+    return batch // unit, head // unit, row // unit, constant(1), constant(unit)
+
+
 def rows_operand(rows: Tensor | None) -> Any:
     """For queries, keys, values and their like."""
-    if rows is None:
-        return None
-    rows = readable(rows)
-    unit, (batch, head, row, _) = _unit(rows), _strides(rows)
-    return Operand(rows, batch // unit, head // unit, row // unit, constant(1), constant(unit))
+    return None if rows is None else Operand(rows := readable(rows), *layout_of(rows))
 
 
 def cells_operand(cells: Tensor | None) -> Any:
@@ -113,7 +116,7 @@ def descriptor(operand: Operand | None, rows: int) -> TensorDescriptor | None:
     return TensorDescriptor(operand.pointer, [*shape, width], [*in_elements, 1], [1, 1, rows, padded(width)])
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _Pointer:
     dtype: torch.dtype
     is_aligned: bool
@@ -122,38 +125,43 @@ class _Pointer:
         return 0 if self.is_aligned else self.dtype.itemsize
 
 
-@dataclasses.dataclass(frozen=True)
-class _Tiles:
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-
-_pointer = functools.cache(_Pointer)
-
-
-def _kind(value: Any) -> Any:
-    """A hashable stand-in for all values that run the same machine code."""
+def _stand_in(value: Any) -> Any:
+    """What Triton compiles for, in place of `value`."""
     if isinstance(value, Tensor):
-        return _pointer(value.dtype, False)
+        return _Pointer(value.dtype, False)
     if type(value) is Operand:
-        pointer = _pointer(value.pointer.dtype, value.UNIT.value > 1)
-        return Operand(pointer, _ANY_INT64, _ANY_INT64, _kind(value.row_stride), _kind(value.column_stride), value.UNIT)
-    if type(value) is int:
-        return _ANY_INT32 if -(2**31) <= value < 2**31 else _ANY_INT64
-    if type(value) is float:
-        return 0.5
+        pointer = _Pointer(value.pointer.dtype, value.UNIT.value > 1)
+        return Operand(pointer, _ANY_INT64, _ANY_INT64, *map(_stand_in, value[3:]))
     if isinstance(value, tuple):
-        return tuple.__new__(type(value), map(_kind, value))
-    if type(value) is TensorDescriptor:
-        return _Tiles(value.base.dtype, tuple(value.block_shape))
+        return tuple.__new__(type(value), map(_stand_in, value))
+    if type(value) is int:
+        return _ANY_INT32 if value < 2**31 else _ANY_INT64
     return value
 
 
-def _stand_in(kind: Any) -> Any:
-    if type(kind) is not _Tiles:
-        return kind
-    width = kind.shape[3]
-    return TensorDescriptor(_pointer(kind.dtype, True), list(kind.shape), [width, width, width, 1], list(kind.shape))
+def _kinds(values: tuple[Any, ...]) -> Hashable:
+    """Equal for arguments whose stand-ins compile alike, and quicker to find than those.
+
+    A descriptor's dtype and tile follow from the other arguments.
+    """
+    kinds: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind is tl.constexpr:
+            kinds.append(value.value)
+        elif value is None or kind is bool:
+            kinds.append(value)
+        elif kind is int:
+            kinds.append(int if value < 2**31 else "int64")
+        elif kind is Operand:
+            kinds.append(
+                (value[0].dtype, value[3] < 2**31, type(value[4]) is int and (value[4] < 2**31,), value[5].value)
+            )
+        elif isinstance(value, tuple):
+            kinds.append(_kinds(value))
+        else:
+            kinds.append(value.dtype if isinstance(value, Tensor) else kind)
+    return tuple(kinds)
 
 
 _binaries: dict[Hashable, Any] = {}
@@ -163,22 +171,30 @@ class Launch:
     """A kernel on a grid. Every call must pass arguments of the same kinds as the first."""
 
     def __init__(self, kernel: Any, grid: tuple[int, ...], device: torch.device, tiling: Tiling) -> None:
-        self._kernel, self._grid, self._device, self._tiling = kernel, (*grid, 1, 1)[:3], device, tiling
-        self._run: Callable[..., Any] | None = kernel[grid] if INTERPRETED else None
+        self._kernel, self.grid, self._device, self.tiling = kernel, (*grid, 1, 1)[:3], device, tiling
+        self._index, self._binary = device.index, None
+
+    def on_grid(self, *grid: int) -> Launch:
+        other = Launch(self._kernel, grid, self._device, self.tiling)
+        other._binary = self._binary
+        return other
 
     def binary(self, arguments: tuple[Any, ...]) -> Any:
         """The kernel, compiled for the current device."""
-        kinds, tiling = _kind(arguments), self._tiling
-        key = self._kernel.__name__, self._device, tiling, kinds
+        tiling = self.tiling
+        key = self._kernel.__name__, self._device, tiling, _kinds(arguments)
         if (binary := _binaries.get(key)) is None:
             options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": False}
-            binary = _binaries[key] = self._kernel.warmup(*map(_stand_in, kinds), grid=(1,), **options)
+            binary = _binaries[key] = self._kernel.warmup(*_stand_in(arguments), grid=(1,), **options)
         return binary
 
     def __call__(self, *arguments: Any) -> None:
-        if self._device.index is not None and self._device.index != torch.cuda.current_device():
-            with torch.cuda.device(self._device):
+        if INTERPRETED.value:
+            return self._kernel[self.grid](*arguments)
+        if self._index is not None and self._index != torch.cuda.current_device():
+            with torch.cuda.device(self._index):
                 return self(*arguments)
-        if self._run is None:
-            self._run = self.binary(arguments)[self._grid]
-        self._run(*arguments)
+        binary = self._binary = self._binary or self.binary(arguments)
+        stream = triton.runtime.driver.active.get_current_stream(self._index)
+        # As torch.compile launches: Triton's own wrapper would describe each launch for a profiler's hooks.
+        binary.run(*self.grid, stream, binary.function, binary.packed_metadata, None, None, None, *arguments)

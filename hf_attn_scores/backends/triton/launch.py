@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -13,15 +14,41 @@ from ..interface import FEW_ROWS, Forward, Gradients, KeptKeys, empty_output, ha
 from . import backward as backward_kernels
 from . import forward as forward_kernels
 from . import readouts, tuning
-from .arguments import Launch, Operand, Problem, cells_operand, constant, descriptor, padded, readable, rows_operand
+from .arguments import (
+    Launch,
+    Operand,
+    Problem,
+    cells_operand,
+    constant,
+    descriptor,
+    layout_of,
+    padded,
+    readable,
+    rows_operand,
+)
 from .tiles import INTERPRETED
 
 _FEWEST_TILES_IN_A_SPLIT = 1 if INTERPRETED else 4  # with fewer, the second launch costs more than it saves
+_new: Any = tuple.__new__  # makes a named tuple with no call into Python
 _MERGE = tuning.Tiling(FEW_ROWS, 16, 4, 1)
 
 
 def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def _by_sequence(logits: Logits) -> tuple[Any, Any, Any]:
+    """The mask's intervals and padding, as the kernels read them."""
+    (start, end, key_valid), (batch, _, queries, keys) = logits.mask[:3], logits.shape
+    if start is not None and end is not None:
+        start, end = (bound.expand(batch, 1, queries, 1).contiguous() for bound in (start, end))
+    return start, end, None if key_valid is None else key_valid.expand(batch, 1, 1, keys).contiguous().view(torch.uint8)
+
+
+def _splits(chip: tuning.Chip, row_tiles: int, key_tiles: int) -> int:
+    """How many programs share the keys of a tile of rows, so that every processor has two."""
+    wanted = 2 * chip.processors // row_tiles
+    return max(1, min(wanted, key_tiles // _FEWEST_TILES_IN_A_SPLIT, forward_kernels.MOST_SPLITS.value))
 
 
 class Launcher:
@@ -32,14 +59,10 @@ class Launcher:
         self.batch, self.heads, self.queries, self.keys = logits.shape
         self.chip, self.kv_heads = tuning.chip_of(self.device), logits.k.shape[1]
         self.q, self.k = rows_operand(logits.q), rows_operand(logits.k)
-        start, end, key_valid, allowed = logits.mask[:4]
-        if start is not None and end is not None:
-            start, end = (bound.expand(self.batch, 1, self.queries, 1).contiguous() for bound in (start, end))
-        if key_valid is not None:
-            key_valid = key_valid.expand(self.batch, 1, 1, self.keys).contiguous().view(torch.uint8)
-            if not has_few_rows(logits):  # there these few launches would cost more than the tiles that they skip
-                start, end = self._without_outer_padding(start, end, key_valid)
-        self.start, self.end, self.key_valid = start, end, key_valid
+        self.start, self.end, self.key_valid = _by_sequence(logits)
+        if self.key_valid is not None and not has_few_rows(logits):  # there it would cost more than the tiles it skips
+            self.start, self.end = self._without_outer_padding(self.start, self.end, self.key_valid)
+        key_valid, allowed = logits.mask.key_valid, logits.mask.allowed
         self._dense = cells_operand(None if allowed is None else allowed.view(torch.uint8)), cells_operand(logits.bias)
         has_extras = has_extras or key_valid is not None or logits.softcap is not None
         self.work = tuning.Work(
@@ -68,10 +91,7 @@ class Launcher:
         return _ceil_div(self.keys, self.tiling(kernel).keys)
 
     def splits(self, kernel: Any) -> int:
-        """How many programs share the keys of a tile of rows, so that every processor has two."""
-        wanted = 2 * self.chip.processors // self.row_tiles(kernel)
-        most = self.key_tiles(kernel) // _FEWEST_TILES_IN_A_SPLIT
-        return max(1, min(wanted, most, forward_kernels.MOST_SPLITS.value))
+        return _splits(self.chip, self.row_tiles(kernel), self.key_tiles(kernel))
 
     def viewers(self, kernel: Any) -> Tensor:
         """[B,tiles,4]: for each tile of keys, a range of queries outside which none sees it, and one that sees all."""
@@ -125,29 +145,52 @@ def _dropout(dropout: Dropout | None) -> tuple[Tensor, int, float] | None:
 class _Repeated:
     """A launch under one mask, for any q and k that are laid out as the first, which are `readable`.
 
-    It holds on to none of them.
+    It holds on to none of them, and does as little as it can in a call: a decoding step makes one for each layer.
     """
 
     def __init__(self, launcher: Launcher, kernel: Any) -> None:
         problem = launcher.problem(kernel)
         self._q_layout, self._k_layout, self._rest = problem.q[1:], problem.k[1:], problem[2:]
-        self._rows, self._keys, self._device = launcher.logits.shape[:3], launcher.keys, launcher.device
+        self._rows, self._keys, self._chip = launcher.logits.shape[:3], launcher.keys, launcher.chip
+        self._like_rows = launcher.empty(1)  # `empty_like` is the quickest way to allocate
 
     def _problem(self, q: Tensor, k: Tensor) -> Problem:
-        return Problem(Operand(q, *self._q_layout), Operand(k, *self._k_layout), *self._rest)
+        return _new(Problem, (_new(Operand, (q, *self._q_layout)), _new(Operand, (k, *self._k_layout)), *self._rest))
+
+    def _with_keys(self, k_layout: tuple[Any, ...], mask: tuple[Any, ...], keys: int) -> Any:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _k_layout=k_layout, _rest=(*mask, *self._rest[3:]), _keys=keys)
+        return other
 
     def _empty(self, width: int) -> Tensor:
-        return torch.empty(*self._rows, width, dtype=torch.float32, device=self._device)
+        return self._like_rows.new_empty((*self._rows, width))
 
 
 class RepeatedForward(_Repeated):
+    """With `tokens_first` its output is [B,Q,H,Dv], as a model wants it."""
+
     def __init__(
-        self, logits: Logits, v: Tensor | None, sinks: Tensor | None, dropout: Dropout | None, with_moments: bool
+        self,
+        logits: Logits,
+        v: Tensor | None,
+        sinks: Tensor | None,
+        dropout: Dropout | None,
+        with_moments: bool,
+        tokens_first: bool = False,
     ) -> None:
         value_size, kernel = 0 if v is None else v.shape[3], forward_kernels.forward
         launcher = Launcher(logits, value_size, has_extras=with_moments or dropout is not None)
         super().__init__(launcher, kernel)
-        self._v_layout, self._out_layout = () if v is None else rows_operand(v)[1:], ()
+        if v is not None:
+            # Written in its final dtype, except by the interpreter, which rounds to bf16 wrongly.
+            out = empty_output(logits.q, value_size, None if INTERPRETED else v.dtype)
+            if tokens_first:
+                out = out.new_empty(launcher.batch, launcher.queries, launcher.heads, value_size).transpose(1, 2)
+            self._v_layout, self._out_layout = layout_of(v), layout_of(out)
+            out = out.transpose(1, 2) if tokens_first else out
+            self._new_out = functools.partial(
+                torch.empty_strided, out.shape, out.stride(), dtype=out.dtype, device=out.device
+            )
         self._sinks, self._dropout, self._with_moments = cells_operand(sinks), _dropout(dropout), with_moments
         tiling, self._splits = launcher.tiling(kernel), launcher.splits(kernel)
         # The copy engine cannot leave out padding, which may hold NaN.
@@ -155,15 +198,22 @@ class RepeatedForward(_Repeated):
         self._forward = launcher.launch(kernel, launcher.row_tiles(kernel), self._splits)
         self._merge = Launch(forward_kernels.merge, (math.prod(self._rows),), launcher.device, _MERGE)
 
+    def for_other_keys(self, logits: Logits, v: Tensor) -> RepeatedForward:
+        """For few rows: the same call with any number of keys, under a mask that has the same parts."""
+        other = self._with_keys(layout_of(logits.k), _by_sequence(logits), logits.k.shape[2])
+        row_tiles, width = self._forward.grid[0], self._forward.tiling.keys
+        other._v_layout, other._splits = layout_of(v), _splits(self._chip, row_tiles, _ceil_div(other._keys, width))
+        other._forward = self._forward.on_grid(row_tiles, other._splits)
+        return other
+
     def __call__(self, q: Tensor, k: Tensor, v: Tensor | None) -> Forward:
         problem, splits, (_, heads, queries) = self._problem(q, k), self._splits, self._rows
         out = values = written = None
         if v is not None:
-            # Written in its final dtype, except by the interpreter, which rounds to bf16 wrongly.
-            out = empty_output(q, v.shape[3], None if INTERPRETED else v.dtype)
-            self._out_layout = self._out_layout or rows_operand(out)[1:]
-            values, written = Operand(v, *self._v_layout), Operand(out, *self._out_layout)
-        lse, residual, moments = self._empty(1), self._empty(1), self._empty(4) if self._with_moments else None
+            out = self._new_out()
+            values, written = _new(Operand, (v, *self._v_layout)), _new(Operand, (out, *self._out_layout))
+        lse, residual = torch.empty_like(self._like_rows), torch.empty_like(self._like_rows)
+        moments = self._empty(4) if self._with_moments else None
         results = written, lse, residual, moments
         partials = self._empty(splits * (problem.PADDED_VALUE_SIZE.value + 4)) if splits > 1 else lse
         tiles = (descriptor(problem.k, self._tile), descriptor(values, self._tile)) if self._tile else (None, None)
@@ -171,7 +221,7 @@ class RepeatedForward(_Repeated):
         if splits > 1:
             sizes = problem.VALUE_SIZE, problem.PADDED_VALUE_SIZE
             self._merge(heads, queries, splits, self._sinks, results, partials, *sizes)
-        return Forward(out, Normalizer(lse, residual), moments)
+        return _new(Forward, (out, _new(Normalizer, (lse, residual)), moments))
 
 
 def forward(
@@ -241,23 +291,33 @@ def columns(logits: Logits, normalizer: Normalizer, weights: Tensor | None, take
 
 
 class RepeatedKeep(_Repeated):
-    def __init__(self, logits: Logits, with_logits: bool) -> None:
+    """Every call must have the same `with_logits`."""
+
+    def __init__(self, logits: Logits) -> None:
         launcher, kernel = Launcher(logits), readouts.keep
         super().__init__(launcher, kernel)
-        self._with_logits = with_logits
         self._keep = launcher.launch(kernel, launcher.batch * launcher.kv_heads * launcher.key_tiles(kernel))
-        self._layouts: dict[int, tuple[Any, ...]] = {}
+        self._layouts: dict[int, tuple[Any, ...]] = {}  # of the kept keys, by their number
+        self._groups = launcher.batch * launcher.kv_heads
 
-    def __call__(self, q: Tensor, k: Tensor, kept: KeptKeys, verdicts: Tensor, entry: int) -> Tensor | None:
-        slots = kept.keys.shape[2]
-        if slots not in self._layouts:
-            self._layouts[slots] = rows_operand(kept.keys)[1:]
-        out = self._empty(self._keys) if self._with_logits else None
-        store = Operand(kept.keys, *self._layouts[slots]), kept.is_written, slots
-        self._keep(self._problem(q, k), self._rows[2], self._keys, *store, verdicts, entry, out)
+    def like(self, forward: RepeatedForward) -> RepeatedKeep:
+        """For the keys and the mask that `for_other_keys` gave to `forward`."""
+        other = self._with_keys(forward._k_layout, forward._rest[:3], forward._keys)
+        other._keep = self._keep.on_grid(self._groups * _ceil_div(other._keys, self._keep.tiling.keys))
+        other._layouts = {}
+        return other
+
+    def __call__(
+        self, q: Tensor, k: Tensor, kept: KeptKeys, verdicts: Tensor, entry: int, with_logits: bool
+    ) -> Tensor | None:
+        keys, is_written = kept
+        if (slots := keys.shape[2]) not in self._layouts:
+            self._layouts[slots] = layout_of(keys)
+        copies, out = _new(Operand, (keys, *self._layouts[slots])), self._empty(self._keys) if with_logits else None
+        self._keep(self._problem(q, k), self._rows[2], self._keys, copies, is_written, slots, verdicts, entry, out)
         return out
 
 
 def keep(logits: Logits, kept: KeptKeys, verdicts: Tensor, entry: int, with_logits: bool) -> Tensor | None:
     q, k = readable(logits.q), readable(logits.k)
-    return RepeatedKeep(logits._replace(q=q, k=k), with_logits)(q, k, kept, verdicts, entry)
+    return RepeatedKeep(logits._replace(q=q, k=k))(q, k, kept, verdicts, entry, with_logits)
