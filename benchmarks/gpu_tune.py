@@ -44,6 +44,7 @@ _MANY_ROWS = {
     "block": [(64, 64, 4, 2), (128, 64, 8, 2), (64, 128, 4, 2), (64, 128, 8, 2)],
 }  # fmt: skip
 _FEW_ROWS = [(16, *rest) for rest in [(32, 4, 3), (64, 4, 2), (64, 4, 4), (128, 4, 2), (128, 4, 3), (128, 8, 2)]]
+_TOKENS = 8192
 _WORTH_AN_ENTRY = 0.97  # of the rule's time
 
 
@@ -109,11 +110,10 @@ def agree(ours: Any, expected: Any) -> bool:
     )
 
 
-def sweep(kernel: str, work: Work, lock_path: Path, deadline: float) -> dict[Tiling, float | str]:
+def sweep(kernel: str, work: Work, device: torch.device, lock_path: Path, deadline: float) -> dict[Tiling, float | str]:
     """Each candidate's seconds, or why it has none."""
     from hf_attn_scores.backends.triton import arguments
 
-    device, gpu = torch.device("cuda", torch.cuda.current_device()), filelock.FileLock(lock_path)
     results: dict[Tiling, float | str] = {}
 
     def trying(tiling: Tiling) -> Any:
@@ -136,8 +136,8 @@ def sweep(kernel: str, work: Work, lock_path: Path, deadline: float) -> dict[Til
             results[tiling] = "compiled"
         except Exception as error:
             results[tiling] = f"{type(error).__name__}: {str(error).strip().splitlines()[-1][:100]}"
-    with gpu:
-        run, expected = workload(kernel, work, device, 8192), None
+    with filelock.FileLock(lock_path):
+        run, expected = workload(kernel, work, device, _TOKENS), None
         for tiling in [each for each, outcome in results.items() if outcome == "compiled"]:
             with trying(tiling):
                 expected = expected if expected is not None else run()
@@ -149,7 +149,7 @@ def sweep_apart(kernel: str, work: Work, lock_path: Path, deadline: float) -> di
     if time.time() > deadline:
         return None
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
-        return process.submit(sweep, kernel, work, lock_path, deadline).result()
+        return process.submit(sweep, kernel, work, torch.device("cuda", 0), lock_path, deadline).result()
 
 
 def write_table(path: Path, architecture: str, name: str, tiling: Tiling | None) -> None:

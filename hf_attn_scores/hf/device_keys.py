@@ -138,7 +138,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 class Sharer:
-    """Gives maps queries and keys of their own, for calls that are shaped like `logits`, whose mask is theirs already."""
+    """Gives maps queries and keys of their own, in calls shaped like `logits`. The mask must be theirs already."""
 
     def __init__(self, logits: Logits) -> None:
         k, mask, (batch, heads, queries, self._slots) = logits.k, logits.mask, logits.shape

@@ -91,7 +91,7 @@ def as_cuda(monkeypatch):
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
         monkeypatch.setattr(device.MODULE, name, stand_in, raising=False)
-    monkeypatch.setattr(torch.accelerator, "current_stream", stand_ins["current_stream"])
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda index=None: stream)
     monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: tensor.device.type == DEVICE.type))
     monkeypatch.setattr(torch.Tensor, "is_pinned", device.is_pinned)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda t: t if device.is_pinned(t) else device.pin(t.clone()))

@@ -1,5 +1,7 @@
 """Decoding steps share their keys with no wait, and stay exact. Here the reference does the kernels' work."""
 
+import random
+
 import pytest
 import torch
 from hypothesis import given
@@ -78,11 +80,11 @@ def test_a_full_sliding_window_does_not_copy_its_keys_at_every_step():
 @examples(25)
 @given(
     actions=st.lists(st.sampled_from(["step", "step", "step", "chunk", "crop", "edit", "swap", "drop"]), min_size=12),
-    arrivals=st.randoms(use_true_random=False),
+    seed=st.integers(0, 1 << 30),
 )
 @torch.no_grad()
-def test_whatever_happens_to_the_cache_and_however_late_the_verdicts(actions, arrivals):
-    runs, ids = [], batch(40, padding=0)["input_ids"]
+def test_whatever_happens_to_the_cache_and_however_late_the_verdicts(actions, seed):
+    runs, ids, arrivals = [], batch(40, padding=0)["input_ids"], random.Random(seed)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(device_keys._Ledger, "has_arrived", lambda ledger: arrivals.random() < 0.4)
         for model in model_and_eager():
