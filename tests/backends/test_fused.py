@@ -28,11 +28,17 @@ def test_values_and_gradients(layout, causal, sinks):
         assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_window_that_hides_nothing_is_taken(causal):
+    inputs = Problem(causal=causal, window=37).inputs()
+    assert_close(hfa.attention(**inputs, backend="torch")[0], oracle.attention(**converted(inputs, torch.float64))[0])
+
+
 @pytest.mark.parametrize(
     ("problem", "options", "reason"),
     [
         (Problem(mask="holes"), {}, "no mask"),
-        (Problem(window=5), {}, "no softcap or window"),
+        (Problem(window=36), {}, "no softcap or window"),
         (Problem(softcap=5.0), {}, "no softcap or window"),
         (Problem(queries=20), {}, "as many queries as keys"),
         (Problem(queries=50), {}, "every query sees a key"),

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models
+from torch.utils._device import _device_constructors
 from transformers import PreTrainedTokenizerFast
 
 from . import device
@@ -95,6 +96,7 @@ def as_cuda(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: tensor.device.type == DEVICE.type))
     monkeypatch.setattr(torch.Tensor, "is_pinned", device.is_pinned)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda t: t if device.is_pinned(t) else device.pin(t.clone()))
+    _device_constructors()  # `with torch.device(...)` lists them once, and must not list our wrappers
     for name in ("empty", "empty_like", "zeros", "tensor"):
         monkeypatch.setattr(torch, name, _able_to_pin(getattr(torch, name)))
     return gpu

@@ -23,7 +23,6 @@ STATIC = {"cache_implementation": "static", "disable_compile": True}
 
 @pytest.fixture(autouse=True)
 def _on_the_reference(as_cuda, monkeypatch):
-    monkeypatch.delitem(backends.BACKENDS, "cpu")
     monkeypatch.setattr(backends.BACKENDS["triton"], "declines", lambda *_: "it is switched off for this test.")
     monkeypatch.setattr(backends, "FORWARD_ONLY", {})
 

@@ -5,16 +5,20 @@ import weakref
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache, StaticCache
 
 import hf_attn_scores as hfa
 from hf_attn_scores import backends
+from hf_attn_scores.backends.triton import arguments
 from hf_attn_scores.hf import short_calls
 from hf_attn_scores.spec import Logits, Mask
 
 from ..models import small
 from .device import DEVICE, on_device, watching
 from .driver import launches, recording
+
+MASK_DTYPES = (torch.int32, torch.uint8)
 
 
 @pytest.fixture(autouse=True)
@@ -98,6 +102,36 @@ def test_a_decoding_step_with_maps_makes_no_wait_and_two_launches_a_layer(is_sta
         kept += run
     assert seen.waits == [] and len(seen.transfers) == 5  # each step's verdicts
     assert [kernel.name for kernel in kernels] == ["forward", "keep"] * 3 * 5
+
+
+@pytest.mark.parametrize("padding", [0, 5])
+@pytest.mark.parametrize("window", [None, 300])
+@torch.no_grad()
+def test_a_plan_made_from_the_last_step_s_launches_as_a_new_one_does(monkeypatch, padding, window):
+    def described(value):
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.shape, value.stride(), value.dtype, value.tolist() if value.dtype in MASK_DTYPES else None
+
+    def launched(is_afresh):
+        seen, cache, kept = [], DynamicCache(), []
+        monkeypatch.setattr(
+            arguments.Launch, "__call__", lambda launch, *given: seen.append((launch.grid, *tree_leaves(given)))
+        )
+        for length in (510, 1, 1, 1, 1):  # past 512 keys there are more tiles and splits
+            if len(kept) == 1:
+                seen.clear()  # the prompt's
+            if is_afresh:
+                short_calls._latest_gpu_plans.clear()
+                short_calls._plans_without_a_mask.clear()
+            mask = (torch.arange(cache.get_seq_length() + length) >= padding)[None].to(DEVICE)
+            ids = on_device(torch.ones(1, length, dtype=torch.long))
+            kept.append(model(ids, mask, past_key_values=cache, output_attentions=True))
+        return [list(map(described, each)) for each in seen]
+
+    model = small("mistral", head_dim=64, sliding_window=window).to(DEVICE, torch.bfloat16).model
+    launched(is_afresh=True)  # the first-use checks
+    assert launched(is_afresh=False) == launched(is_afresh=True) != []
 
 
 def test_a_plan_keeps_no_cache_alive():
