@@ -127,8 +127,9 @@ def forward(P, queries, keys, v, k_tiles, v_tiles, sinks, dropout, results, part
         state = partials + (place * tl.num_programs(1) + tl.program_id(1)) * (P.PADDED_VALUE_SIZE + 4)
         tl.store(state, peak, mask=exists)
         tl.store(state + 1, total, mask=exists)
-        tl.store(state + 2, first, mask=exists)
-        tl.store(state + 3, second, mask=exists)
+        if results[3] is not None:  # otherwise the compiler drops them from the loops, and from `merge`
+            tl.store(state + 2, first, mask=exists)
+            tl.store(state + 3, second, mask=exists)
         store_rows(state + 4, sums, exists, P.PADDED_VALUE_SIZE)
 
 

@@ -139,5 +139,5 @@ def by_rule(kernel: str, chip: Chip, work: Work) -> Tiling:
     is_common = shrink == 1 and work.features == "plain" and not work.has_few_rows
     tma = chip.has_tma and kernel in ("forward", "columns") and is_common
     if is_common and kernel == "forward" and chip.architecture == "sm_90":
-        keys = 128
+        keys, stages = 128, 2  # a third stage spills in Triton 3.6
     return Tiling(max(rows, 16), max(keys, _FEWEST_KEYS.get(kernel, 16)), warps, stages, tma)
