@@ -63,7 +63,7 @@ def candidates(kernel: str, chip: tuning.Chip, work: Work) -> list[Tiling]:
 
 
 def workload(kernel: str, work: Work, device: torch.device, tokens: int) -> Callable[[], Any]:
-    """Causal attention with Llama-3.1-8B's heads. Its extras are padding and moments."""
+    """Causal attention with Llama-3.1-8B's heads. Its extra is padding."""
     backend, has_extras = TritonBackend(), work.features == "extras"
     batch, queries, keys = (4, 1, 2 * tokens) if work.has_few_rows else (1, tokens, tokens)
     if kernel == "block":
@@ -73,7 +73,7 @@ def workload(kernel: str, work: Work, device: torch.device, tokens: int) -> Call
     key_valid = (torch.arange(keys, device=device) > 9).view(1, 1, 1, keys) if has_extras else None
     logits = Logits(q, k, 0.1, mask=Mask.banded(queries, keys, True, None, device)._replace(key_valid=key_valid))
     if kernel == "forward":
-        return lambda: backend.forward(logits, v, None, None, has_extras and not work.has_few_rows)
+        return lambda: backend.forward(logits, v, None, None, False)
     if kernel == "keep":
         kept, verdicts = KeptKeys(k.clone(), k.new_ones(k.shape[:3], dtype=torch.bool)), k.new_zeros(1).bool()
         return lambda: backend.keep(logits, kept, verdicts, 0, True)

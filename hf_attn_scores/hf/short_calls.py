@@ -183,7 +183,8 @@ def _new_gpu_plan(logits: Logits, v: Tensor) -> GpuPlan | None:
     earlier = _latest_gpu_plans.get(key)
     if earlier is None and triton.declines(logits, v.shape[3]):
         return None
-    if not all(triton.readable(each) is each for each in (q, k, v)):
+    readable = triton.readable
+    if not (readable(q) is q and readable(k) is k and readable(v) is v):
         return None
     if earlier is None and not triton.passes("forward", logits, v, None, None, False):
         return None

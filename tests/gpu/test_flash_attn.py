@@ -19,6 +19,7 @@ def _a_hopper_chip(monkeypatch):
         "FLASH_ATTENTION_NUM_SMS": "132",
     }.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr("hf_attn_scores.backends.triton._compute_capability", lambda device: (9, 0))
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def _splits(chip: tuning.Chip, row_tiles: int, key_tiles: int) -> int:
 class Launcher:
     """What the kernels of one call share: the operands, the mask, and how the work is cut into tiles."""
 
-    def __init__(self, logits: Logits, value_size: int = 0, has_extras: bool = False) -> None:
+    def __init__(self, logits: Logits, value_size: int = 0, features: tuning.Features = "plain") -> None:
         self.logits, self.value_size, self.device = logits, value_size, logits.q.device
         self.batch, self.heads, self.queries, self.keys = logits.shape
         self.chip, self.kv_heads = tuning.chip_of(self.device), logits.k.shape[1]
@@ -64,13 +64,12 @@ class Launcher:
             self.start, self.end = self._without_outer_padding(self.start, self.end, self.key_valid)
         key_valid, allowed = logits.mask.key_valid, logits.mask.allowed
         self._dense = cells_operand(None if allowed is None else allowed.view(torch.uint8)), cells_operand(logits.bias)
-        has_extras = has_extras or key_valid is not None or logits.softcap is not None
-        self.work = tuning.Work(
-            padded(max(logits.q.shape[3], value_size)),
-            logits.q.itemsize,
-            has_few_rows(logits),
-            "dense" if any(self._dense) else "extras" if has_extras else "plain",
-        )
+        if any(self._dense):
+            features = "dense"
+        elif features == "plain" and (key_valid is not None or logits.softcap is not None):
+            features = "extras"
+        size = padded(max(logits.q.shape[3], value_size))
+        self.work = tuning.Work(size, logits.q.itemsize, has_few_rows(logits), features)
 
     def _without_outer_padding(self, start: Any, end: Any, key_valid: Tensor) -> tuple[Any, Any]:
         shape = (self.batch, 1, self.queries, 1)
@@ -179,7 +178,8 @@ class RepeatedForward(_Repeated):
         tokens_first: bool = False,
     ) -> None:
         value_size, kernel = 0 if v is None else v.shape[3], forward_kernels.forward
-        launcher = Launcher(logits, value_size, has_extras=with_moments or dropout is not None)
+        extras: tuning.Features = "extras" if with_moments or dropout else "plain"
+        launcher = Launcher(logits, value_size, "moments" if with_moments and v is not None else extras)
         super().__init__(launcher, kernel)
         if v is not None:
             # Written in its final dtype, except by the interpreter, which rounds to bf16 wrongly.
@@ -240,7 +240,7 @@ def backward(
     delta: Tensor,
     with_logits: bool,
 ) -> Gradients:
-    launcher = Launcher(logits, v.shape[3], has_extras=dropout is not None)
+    launcher = Launcher(logits, v.shape[3], "extras" if dropout else "plain")
     shared = (_per_row(normalizer), rows_operand(v), _dropout(dropout), rows_operand(grad_out), delta.contiguous())
     grad_q = empty_output(logits.q, logits.q.shape[3])
     grad_k, grad_v = delta.new_empty(logits.k.shape), delta.new_empty(v.shape)

@@ -75,14 +75,18 @@ class Tiling(NamedTuple):
     tma: bool = False  # the copy engine fetches the tiles
 
 
+# By their need for registers. Extras: padding, a softcap, dropout, or moments alone. Moments: those and the output.
+# Dense: a mask or a bias is read for every cell.
+Features = Literal["plain", "extras", "moments", "dense"]
+
+
 class Work(NamedTuple):
     """What the best tiling depends on."""
 
     padded_size: int
     itemsize: int
     has_few_rows: bool
-    # Extras need registers: padding, a softcap, dropout or moments. Dense: a mask or a bias is read for every cell.
-    features: Literal["plain", "extras", "dense"]
+    features: Features
 
     def name(self, kernel: str) -> str:
         rows = "few" if self.has_few_rows else "many"
@@ -98,8 +102,9 @@ _TILINGS = {
     "top_k": Tiling(128, 32, 8, 2),
     "spans": Tiling(64, 64, 4, 2),
     "columns": Tiling(64, 128, 8, 2),
-    "keep": Tiling(16, 64, 4, 1),
+    "keep": Tiling(16, 64, 8, 1),
 }
+_DENSE_TILES = {"key_gradients": (16, 64), "columns": (64, 64)}
 _OWNS_KEYS = ("key_gradients", "columns")
 _FEWEST_KEYS = {"top_k": 32}  # it keeps its candidates in one tile
 
@@ -119,14 +124,17 @@ def tiling_for(kernel: str, chip: Chip, work: Work) -> Tiling:
 def by_rule(kernel: str, chip: Chip, work: Work) -> Tiling:
     rows, keys, warps, stages, _ = _TILINGS[kernel]
     is_dense = work.features == "dense"
-    if work.features == "extras" and kernel == "forward" and work.padded_size > 64 and chip.multiplies_in_registers:
-        keys = 32
+    if kernel == "forward" and work.padded_size > 64:
+        if work.features == "moments":
+            rows, keys = 64 if chip.multiplies_in_registers else rows, 32
+        elif work.features == "extras" and chip.multiplies_in_registers:
+            keys = 32
     if chip.is_amd:  # its waves are twice as wide
         warps, stages = 4, min(stages, 2)
     if is_dense or chip.is_cramped:
         stages = min(stages, 2)
-    if is_dense and chip is not _INTERPRETER:  # fewer cells at a time, along the axis that the kernel walks
-        rows, keys = (rows // 2, keys) if kernel in _OWNS_KEYS else (rows, min(keys, 32))
+    if is_dense and chip is not _INTERPRETER:  # each cell then has an address of its own
+        rows, keys = _DENSE_TILES.get(kernel, (min(rows, 64), 32))
     # fp32 is multiplied as three products of split operands, which take twice the room again.
     row_bytes = work.padded_size * (2 if work.itemsize == 2 else 8)
     shrink = max(1, row_bytes // 256)
@@ -134,7 +142,7 @@ def by_rule(kernel: str, chip: Chip, work: Work) -> Tiling:
         rows, keys, stages = rows // shrink, keys // max(1, shrink // 2), 1 if shrink > 2 else min(stages, 2)
         if chip.is_cramped:
             keys, stages = keys // 2, 1
-    if work.has_few_rows and kernel not in _OWNS_KEYS:
+    if work.has_few_rows and kernel not in (*_OWNS_KEYS, "keep"):
         rows, warps = FEW_ROWS, 4
     is_common = shrink == 1 and work.features == "plain" and not work.has_few_rows
     tma = chip.has_tma and kernel in ("forward", "columns") and is_common
