@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ import torch
 from . import encoding
 from .lazy import Lazy
 from .tensor import AttentionMap, unwrap, wrap
+from .whole_files import replacing
 
 _METADATA_KEY = "hf_attn_scores"
 
@@ -41,36 +41,37 @@ def _separate(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return separate
 
 
+def _is_special(path: str | os.PathLike[str]) -> bool:
+    file = Path(path).expanduser()
+    return file.exists() and not (file.is_file() or file.is_dir())
+
+
 def save(attentions: Any, path: str | os.PathLike[str]) -> None:
     """Write a map, or any lists, tuples and dicts of maps and plain tensors, to one file.
 
     The file holds queries and keys rather than probabilities, so its size is linear in length. It appears whole or
-    not at all: a failed save leaves an earlier file as it was.
+    not at all: a failed save leaves an earlier file as it was, and the next save in that folder clears up after a
+    process that was killed.
     """
     if attentions is None:
         raise ValueError("`attentions` is None. Call the model with output_attentions=True.")
     target = Path(path).expanduser().resolve()
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give a file name, such as attentions.safetensors.")
+    if _is_special(path):
+        raise ValueError(f"Cannot save to {path}: it is a pipe, socket or device. Save to a file, and copy that.")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save to {path}: there is no folder {target.parent}.")
     description, tensors = encoding.encode(_convert(attentions, AttentionMap, unwrap))
-    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        temporary.touch(exist_ok=False)
-        mode = (target if target.exists() else temporary).stat().st_mode
-        safetensors.torch.save_file(_separate(tensors), temporary, metadata={_METADATA_KEY: description})
-        with temporary.open("r+b") as file:
-            os.fsync(file.fileno())
-        temporary.chmod(mode)
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with replacing(target) as draft:
+        safetensors.torch.save_file(_separate(tensors), draft, metadata={_METADATA_KEY: description})
 
 
 def load(path: str | os.PathLike[str]) -> Any:
     """Read what `save` wrote, in the same structure, on the CPU. Nothing in the file is executed."""
     source = Path(path).expanduser()
+    if _is_special(path):  # opening a pipe would wait for a writer
+        raise ValueError(f"Cannot load {path}: it is a pipe, socket or device. Copy it to a file, and load that.")
     source.open("rb").close()  # for Python's own errors about a missing file, a folder or permissions
     try:
         with safetensors.safe_open(source, framework="pt") as file:

@@ -1,4 +1,9 @@
+import concurrent.futures
 import json
+import multiprocessing
+import os
+import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -61,6 +66,64 @@ def test_a_failed_save_leaves_the_earlier_file(path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         hfa.save(twins(seed=1)[0], path)
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+def test_the_next_save_clears_up_after_one_that_was_killed(path):
+    def die_midway(tensors, filename, metadata):
+        Path(filename).with_name(".part").write_bytes(b"half")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def save():
+        safetensors.torch.save_file = die_midway
+        hfa.save([], path)
+
+    before, process = path.read_bytes(), multiprocessing.get_context("fork").Process(target=save)
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL and len(list(path.parent.iterdir())) == 2
+    hfa.save([], path.with_name("b"))
+    assert path.read_bytes() == before and set(path.parent.iterdir()) == {path, path.with_name("b")}
+
+
+def test_a_save_leaves_alone_one_that_is_running(path, monkeypatch):
+    save_file, is_written, may_finish = safetensors.torch.save_file, threading.Event(), threading.Event()
+
+    def save_slowly(*arguments, **options):
+        save_file(*arguments, **options)
+        if not is_written.is_set():
+            is_written.set()
+            may_finish.wait(30)
+
+    monkeypatch.setattr(safetensors.torch, "save_file", save_slowly)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        slow = pool.submit(hfa.save, "slow", path)
+        is_written.wait(30)
+        hfa.save("quick", path)
+        between = hfa.load(path)
+        may_finish.set()
+        slow.result()
+    assert (between, hfa.load(path)) == ("quick", "slow") and list(path.parent.iterdir()) == [path]
+
+
+def test_a_file_system_without_locks_can_be_saved_to(path, monkeypatch):
+    def refuse(*arguments, **options):
+        raise NotImplementedError
+
+    path.chmod(0o640)
+    monkeypatch.setattr("filelock.FileLock.acquire", refuse)
+    hfa.save("new", path)
+    assert hfa.load(path) == "new" and path.stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.parametrize("name", ["pipe", "link"])
+def test_a_pipe_is_refused_and_left_in_place(tmp_path, name):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "link").symlink_to("pipe")
+    with pytest.raises(ValueError, match=r"Cannot save .* pipe"):
+        hfa.save([], tmp_path / name)
+    with pytest.raises(ValueError, match=r"Cannot load .* pipe"):
+        hfa.load(tmp_path / name)
+    assert (tmp_path / name).is_fifo() and len(list(tmp_path.iterdir())) == 2
 
 
 @pytest.mark.parametrize(
