@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -15,7 +16,7 @@ def run(monkeypatch, capsys, tmp_path):
         monkeypatch.chdir(tmp_path)
         monkeypatch.setattr(sys, "argv", [name, *arguments])
         with torch.enable_grad():  # restores the mode, which a script may turn off
-            runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+            run_example.variables = runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
         return capsys.readouterr().out
 
     return run_example
@@ -49,6 +50,16 @@ def test_lookback_ratios(run):
 def test_image_overlay(run, tmp_path):
     assert "2,304 patches" in run("image_overlay")
     assert (tmp_path / "overlay.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_image_overlay_leaves_out_register_tokens(run, tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 56}
+    config = transformers.Dinov2WithRegistersConfig(**sizes, num_register_tokens=4, initializer_range=0.5)
+    eager = transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
+    eager.save_pretrained(tmp_path / "model")
+    assert "144 patches" in run("image_overlay", "--model", "model")
+    weights = eager(run.variables["pixels"], output_attentions=True).attentions[-1]
+    torch.testing.assert_close(run.variables["heat"].flatten(), weights[0, :, 0, 5:].mean(0))
 
 
 def test_whisper_timestamps(run):
