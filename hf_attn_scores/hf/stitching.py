@@ -17,6 +17,7 @@ from ..maps.readouts import as_lazy
 from ..maps.tensor import AttentionMap, wrap
 
 _INSTEAD = "To get every row, run the model once on output.sequences with output_attentions=True."
+_THE_STEPS = "Read the steps themselves, output.attentions[step][layer]."
 
 
 def stitch(output: Any) -> tuple[Tensor, ...]:
@@ -24,14 +25,15 @@ def stitch(output: Any) -> tuple[Tensor, ...]:
 
     Row and column t belong to ``output.sequences[:, t]``. The last token was never fed to the model, so T is one less
     than the sequences' length. For an encoder-decoder these are the decoder's self-attentions. Rows after the end of
-    a beam are zero.
+    a beam are zero. Raises ValueError if positions cannot be known, as when the cache lost keys along the way.
     """
     steps = _steps_of(output)
     beams = output.get("beam_indices")
     if beams is not None:
         steps, beams = steps[: beams.shape[1]], beams.numpy(force=True)
     ends = _positions_reached(steps)
-    _check_nothing_is_missing(output, ends[-1], len(steps))
+    _check_no_keys_were_lost(steps, ends, _cache_of(output))
+    _check_rows_are_tokens(output, ends[-1], len(steps))
     return tuple(_stitch_layer(layer, ends, beams) for layer in zip(*steps))
 
 
@@ -68,12 +70,56 @@ def _positions_reached(steps: Sequence[Sequence[Tensor]]) -> list[int]:
     return ends
 
 
-def _check_nothing_is_missing(output: Any, rows: int, steps: int) -> None:
+def _cache_of(output: Any) -> Any:
+    cache = next((value for value in output.values() if hasattr(value, "get_seq_length")), None)
+    return getattr(cache, "self_attention_cache", cache)
+
+
+def _check_no_keys_were_lost(steps: Sequence[Sequence[Tensor]], ends: list[int], cache: Any) -> None:
+    """A step does not say which keys it had. If it had too few, only a sliding window tells us."""
+    for number, layer in enumerate(zip(*steps)):
+        counts = [min(step.shape[3], end) for step, end in zip(layer, ends)]
+        is_whole, window = counts == ends and not _was_packed_down(layer[-1], ends[-1], cache), counts[-1]
+        is_a_window = window < ends[-1] and counts == [ends[0], *(min(window, end) for end in ends[1:])]
+        if not (is_whole or (is_a_window and _slides(window, number, steps[0], cache))):
+            unless = "" if cache is not None else "If it only has a sliding window, keep past_key_values in `output`. "
+            raise ValueError(
+                f"Layer {number}'s cache lost keys during generate (it was cut, pruned or compressed), so the "
+                f"positions of its columns are unknown. {unless}{_THE_STEPS}"
+            )
+
+
+def _was_packed_down(last_step: Tensor, end: int, cache: Any) -> bool:
+    """A static cache keeps its size, but then the last token's own key is not in its column."""
+    # Neither sign is proof alone: a later call may have reused the cache, and a sparse layer may pass over that key.
+    lengths = [layer.get_seq_length() for layer in _layers_with_keys(cache)]
+    return last_step.shape[2] == 1 and min(lengths, default=0) < end and not last_step[:, :, -1, end - 1].any()
+
+
+def _layers_with_keys(cache: Any) -> list[Any]:
+    return [layer for layer in getattr(cache, "layers", ()) if getattr(layer, "keys", None) is not None]
+
+
+def _slides(window: int, number: int, prompt: Sequence[Tensor], cache: Any) -> bool:
+    """Whether layer `number` has this window, by its cache's word or else by the last row of the prompt."""
+    if layers := _layers_with_keys(cache):
+        candidates = [layers[number]] if len(layers) == len(prompt) else layers  # some layers may share a cache
+        return any(each.is_sliding and each.get_max_length() == window for each in candidates)
+    is_seen = prompt[number][:, :, -1, : prompt[number].shape[2]].amax((0, 1)) > 0
+    return len(is_seen) > window and bool(is_seen[-window]) and not is_seen[:-window].any()
+
+
+def _check_rows_are_tokens(output: Any, rows: int, steps: int) -> None:
     tokens = output["sequences"].shape[1] - 1
     if tokens + 1 == steps and rows > tokens:  # the prompt was given as embeddings, so only the cache knows its length
-        caches = [value for value in output.values() if hasattr(value, "get_seq_length")]
-        tokens = int(caches[0].get_seq_length()) if caches and output.get("beam_indices") is None else rows
-    if tokens != rows:
+        cache = _cache_of(output) if output.get("beam_indices") is None else None
+        tokens = rows if cache is None else max(rows, int(cache.get_seq_length()))
+    if rows > tokens:
+        raise ValueError(
+            f"The model read {rows - tokens} positions that output.sequences does not have, such as the virtual tokens "
+            f"of prompt tuning, so rows cannot be matched with tokens. {_INSTEAD}"
+        )
+    if rows < tokens:
         raise ValueError(
             f"generate returned rows for {rows} tokens, but the model read {tokens}. It drops the earlier rows with "
             f"prefill_chunk_size, and never makes those of a cache that was passed in. {_INSTEAD}"
@@ -100,8 +146,8 @@ def _stitch_layer(steps: Sequence[Tensor], ends: list[int], beams: np.ndarray | 
 def _own_rows(step: Tensor, rows: int, end: int) -> Tensor:
     if step.shape[3] > end and step[:, :, -1:, end:].amax() > 0:  # a static cache's unused slots are zero
         raise ValueError(
-            f"A step attends to more keys than the {end} tokens so far, so its columns are not token positions (a "
-            "prefix, compressed keys or a chunked prefill). Read the steps themselves, output.attentions[step][layer]."
+            f"A step attends to more keys than the {end} tokens so far, so its columns are not token positions, as "
+            f"with prefix tuning, compressed keys, or a prompt of embeddings that was read in parts. {_THE_STEPS}"
         )
     return step if step.shape[2] == rows and step.shape[3] <= end else step[:, :, -rows:, :end]
 

@@ -1,5 +1,8 @@
 """generate's steps against eager's, and stitched maps against one pass over the whole sequence."""
 
+import itertools
+
+import peft
 import pytest
 import torch
 from transformers import DynamicCache
@@ -105,6 +108,74 @@ def test_stitch_says_why_when_rows_are_missing_or_garbled(implementation, way, r
     output = generate(model, inputs, 6, **options[way]())
     with pytest.raises(ValueError, match=reason):
         hfa.stitch(output)
+
+
+def keep_keys(layer, kept):
+    """Drops a cache layer's other keys. A static one keeps its size, and moves them to the front."""
+    if not layer.is_compileable:
+        layer.keys, layer.values = layer.keys[:, :, kept], layer.values[:, :, kept]
+        return
+    for stored in (layer.keys, layer.values):
+        stored[:, :, : len(kept)] = stored[:, :, kept]
+    layer.cumulative_length.fill_(len(kept))
+
+
+# Each is given the cache's layers after every forward pass, and the number of that pass.
+LOSSES = {
+    "cut after the prompt": lambda layers, step: step or [keep_keys(x, [0, 1, 2, 3, 16, 17, 18, 19]) for x in layers],
+    "cropped midway": lambda layers, step: step != 2 or [keep_keys(x, list(range(19))) for x in layers],
+    "held to a budget": lambda layers, step: [keep_keys(x, [0, 6, 7] if step == 0 else [0, 2, 3]) for x in layers],
+}
+
+
+def generate_while_losing_keys(model, lose, **options):
+    steps = itertools.count()
+    hook = model.register_forward_hook(lambda _, args, out: lose(out.past_key_values.layers, next(steps)) and None)
+    with hook:
+        return generate(model, {"input_ids": batch(20)["input_ids"][1:]}, 5, **options)
+
+
+@pytest.mark.parametrize("implementation", ["flash_scores", "eager"])
+@pytest.mark.parametrize("mode", ["greedy", "static"])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_stitch_refuses_a_cache_that_lost_keys(loss, mode, implementation):
+    output = generate_while_losing_keys(small("llama", implementation), LOSSES[loss], **MODES[mode])
+    for given in (output, {name: output[name] for name in ("sequences", "attentions")}):
+        with pytest.raises(ValueError, match="Layer 0's cache lost keys"):
+            hfa.stitch(given)
+
+
+@pytest.mark.parametrize(
+    ("layer", "lose"),
+    [
+        (1, lambda layers, step: keep_keys(layers[1], [0, -2, -1])),  # as many as its neighbour's window holds
+        (0, lambda layers, step: step != 1 or keep_keys(layers[0], [0, 2])),
+    ],
+)
+def test_a_sliding_window_does_not_hide_pruning(layer, lose):
+    with pytest.raises(ValueError, match=f"Layer {layer}'s cache lost keys"):
+        hfa.stitch(generate_while_losing_keys(small("gemma2"), lose))
+
+
+@pytest.mark.parametrize("mode", ["greedy", "static"])
+def test_stitch_needs_no_cache_after_a_long_prompt_and_ignores_its_later_use(mode):
+    (model, eager), inputs = pair("gemma2"), batch(7, padding=0)
+    output = generate(model, inputs, **MODES[mode])
+    expected = whole_pass(eager, output, inputs["attention_mask"])[0]
+    assert_same_maps(hfa.stitch({name: output[name] for name in ("sequences", "attentions")}), expected)
+    keep_keys(output.past_key_values.layers[1], [0, 1])
+    assert_same_maps(hfa.stitch(output), expected)
+
+
+@pytest.mark.parametrize(
+    ("method", "cause"),
+    [(peft.PromptTuningConfig, "read 3 positions .* prompt tuning"), (peft.PrefixTuningConfig, "prefix tuning")],
+)
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+def test_stitch_names_virtual_tokens_as_the_cause(method, cause):
+    model = peft.get_peft_model(small(), method(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    with pytest.raises(ValueError, match=cause):
+        hfa.stitch(generate(model, batch(padding=0)))
 
 
 def held_bytes(maps):
