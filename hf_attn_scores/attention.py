@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from . import backends
+from . import backends, transforms
 from .autograd import Attended, attend
 from .backends.interface import has_few_rows
 from .maps.factors import Factors
@@ -35,6 +35,7 @@ def attention(
     """Attention in linear memory. Returns the output [B, H, Q, Dv] and the probabilities [B, H, Q, K].
 
     The map borrows `q`, `k` and `mask`, as autograd does: reading it after they were changed in place raises.
+    Under torch.func, forward-mode differentiation, export and ``fullgraph=True`` it is a plain tensor.
 
     Args:
         q: Queries [B, H, Q, D].
@@ -68,6 +69,8 @@ def attention(
     if mask is not None:
         logits = with_dense_mask(logits, "mask", mask)
     attended = attend(logits, v, sinks, float(dropout), backend)
+    if transforms.rules_out_lazy_maps():
+        return attended.out, cast(AttentionMap, transforms.plain_map(logits, attended.normalizer, q.dtype))
     return attended.out, _borrowing_map(logits, attended, backend, torch.compiler.is_compiling())
 
 

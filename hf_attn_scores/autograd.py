@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import backends
+from . import backends, transforms
 from .backends.interface import Backend, Forward, empty_output
 from .spec import ALL, Band, Dropout, Logits, Mask, Normalizer, Rule, compute_dtype, select, select_optional
 
@@ -26,13 +26,15 @@ def attend(
     q, k, scale, softcap, mask, bias = logits
     if sinks is not None:
         sinks = sinks.to(compute_dtype(q.dtype))
+    if transforms.rules_out_kernels(logits):
+        return Attended(*transforms.plain_attention(logits, v, sinks, dropout), None, False)
     seeds = None
     if dropout:
         seeds = torch.randint(-(2**31), 2**31 - 1, (*q.shape[:3], 2), dtype=torch.int32, device=q.device)
     band = None if mask.band is None else [-1 if reach is None else reach for reach in mask.band]
     arguments = (q, k, v, bias, sinks, seeds, *mask[:4], band, scale, softcap, dropout, backend, with_moments)
     # The dispatcher costs as much as a small attention call, so the operator is kept for tracing.
-    if mask.rule is None and (torch.compiler.is_compiling() or type(q) is not Tensor or _is_transformed(q)):
+    if mask.rule is None and _is_traced(q):
         results = _attend_op(*arguments)
     elif torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in arguments[:5]):
         results = _Attend.apply(*arguments, mask.rule)
@@ -42,8 +44,8 @@ def attend(
     return Attended(out, Normalizer(lse, residual), moments if with_moments else None, not (dropout or with_moments))
 
 
-def _is_transformed(q: Tensor) -> bool:
-    return q.is_meta or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+def _is_traced(q: Tensor) -> bool:
+    return transforms.is_building_a_graph() or type(q) is not Tensor or q.is_meta or transforms.is_transforming()
 
 
 def _unpack(arguments: tuple[Any, ...]) -> tuple[Logits, Tensor, Tensor | None, Dropout | None, str | None, bool]:
@@ -129,6 +131,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
 
 
 def _differentiate(backward: Any, ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+    transforms.check_gradients_are_plain(grad_out, grad_lse)
     out, lse, residual, *tensors = ctx.saved_tensors
     needed = ctx.needs_input_grad
     gradients = backward(grad_out, grad_lse, out, lse, residual, needed[3], *tensors, *ctx.options)

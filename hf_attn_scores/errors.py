@@ -1,13 +1,13 @@
 """Warnings, raised at the user's own line."""
 
+import importlib.util
 import os
 import sys
 import warnings
 
-import torch
-import transformers
-
-_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__, transformers.__file__))
+# `kernels`, where it is installed, wraps the `forward` of Transformers' layers.
+_SPECS = map(importlib.util.find_spec, (__package__, "torch", "transformers", "kernels"))
+LIBRARY_FOLDERS = tuple(os.path.dirname(spec.origin) + os.sep for spec in _SPECS if spec and spec.origin)
 _already_said: set[str] = set()
 
 
@@ -17,7 +17,7 @@ class PerformanceWarning(UserWarning):
 
 def warn(message: str, category: type[Warning] = PerformanceWarning) -> None:
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import hf_attn_scores as hfa
 
@@ -164,6 +165,59 @@ def test_a_second_derivative_is_refused():
     for result in hfa.attention(**inputs):
         with pytest.raises(NotImplementedError, match="second derivative"):
             torch.autograd.grad(result.sum(), inputs["q"], create_graph=True)
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "sinks", "mask"])
+def test_forward_mode_derivatives_match_float64(small_blocks, name):
+    problem = Problem(sinks=True, mask="bias", softcap=1.5, window=7)
+    inputs, tangent = problem.inputs(), torch.randn_like(problem.inputs()[name])
+    wide = converted(inputs, torch.float64)
+    expected = torch.func.jvp(lambda x: oracle.attention(**wide | {name: x}), (wide[name],), (tangent.double(),))[1]
+    by_jvp = torch.func.jvp(lambda x: hfa.attention(**inputs | {name: x}), (inputs[name],), (tangent,))[1]
+    with forward_ad.dual_level():
+        results = hfa.attention(**inputs | {name: forward_ad.make_dual(inputs[name], tangent)})
+        by_duals = [forward_ad.unpack_dual(each).tangent for each in results]
+    for ours, theirs in zip((*by_jvp, *by_duals), expected * 2):
+        assert_close(torch.zeros_like(theirs) if ours is None else ours, theirs)
+
+
+@pytest.mark.parametrize("mask", ["left padding", "rows"])
+def test_under_transforms_rows_that_see_nothing_have_finite_derivatives(mask):
+    def derivatives(attention, dtype):
+        inputs = converted(Problem(mask=mask).inputs(), dtype)
+        q = inputs.pop("q")
+        gradient = torch.func.grad(lambda q: sum(each.square().sum() for each in attention(q, **inputs)))
+        return torch.func.jvp(gradient, (q,), (q.flip(2),))
+
+    assert not hfa.attention(**Problem(mask=mask).inputs())[1].sum(-1).all()
+    for ours, theirs in zip(derivatives(hfa.attention, torch.float32), derivatives(oracle.attention, torch.float64)):
+        assert_close(ours, theirs)
+
+
+def test_under_a_transform_dropout_applies_and_a_large_map_warns(monkeypatch):
+    q, v = torch.zeros(1, 2, 256, 8), torch.eye(256).expand(1, 2, 256, 256)
+    monkeypatch.setattr("hf_attn_scores.transforms._QUIET_CELLS", 100)
+    with pytest.warns(hfa.PerformanceWarning, match="N x N"):
+        (out, a), (tangent, _) = torch.func.jvp(lambda v: hfa.attention(q, q, v, dropout=0.3), (v.clone(),), (2 * v,))
+    assert (out > 0).float().mean() == pytest.approx(0.7, abs=0.01) and torch.equal(tangent, 2 * out)
+    assert_close(a, torch.full_like(out, 1 / 256))
+
+
+def test_batched_or_dual_gradients_of_an_ordinary_forward_pass_are_refused():
+    inputs = converted(Problem().inputs(), requires_grad=True)
+    out = hfa.attention(**inputs)[0]
+    ones = torch.ones_like(out)
+
+    def backward(gradient, **options):
+        return torch.autograd.grad(out, inputs["q"], gradient, retain_graph=True, **options)
+
+    for call in (
+        lambda: backward(ones[None], is_grads_batched=True),
+        lambda: torch.vmap(backward)(ones[None]),
+        lambda: torch.func.jvp(backward, (ones,), (ones,)),
+    ):
+        with pytest.raises(NotImplementedError, match=r"torch\.func\.jacrev"):
+            call()
 
 
 def test_the_operator_is_fit_to_compile():

@@ -9,11 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._dynamo
 import transformers
-from torch import nn
 
 NAME = "flash_scores"
 _PAGED_NAME = f"paged|{NAME}"  # what continuous batching asks for in older releases
+# A model that cannot use our name gets this. It equals "eager" but is another object, so that a stock model to which
+# it is passed on can tell that the user asked for ours. A subclass of str would stop Dynamo.
+STAND_IN = "EAGER".lower()
 TESTED_VERSIONS = "5.17.0 to 5.27.1"
 
 Function = Callable[..., Any]
@@ -39,7 +42,7 @@ def unsupported_release(problem: str) -> ImportError:
 
 
 _COLLECTOR = find("utils.output_capturing", "_active_collector")
-_CAPTURING_HOOK = "output_capturing_hook"
+COLLECTING_CALL = find("utils.output_capturing", "capture_outputs")(lambda model: None).__code__
 
 
 def implementation_of(owner: Any) -> str | None:
@@ -50,11 +53,7 @@ def implementation_of(owner: Any) -> str | None:
 def is_collecting_attentions() -> bool | None:
     """Whether the running model gathers attentions through Transformers' collector. None if it has no collector."""
     collected = _COLLECTOR.get()
-    return None if collected is None else any("attention" in key for key in collected)
-
-
-def has_own_hooks(module: nn.Module) -> bool:
-    return any(getattr(hook, "__name__", None) != _CAPTURING_HOOK for hook in module._forward_hooks.values())
+    return None if collected is None else bool(collected) and any("attention" in key for key in collected)
 
 
 def _redirect(function: Any, replacement: Function) -> None:
@@ -70,6 +69,8 @@ def _redirect(function: Any, replacement: Function) -> None:
     function.__dict__["__signature__"] = inspect.signature(function)
     function.__code__, function.__defaults__ = trampoline.__code__, None
     function.__kwdefaults__ = {"_replacement": replacement, "_original": original}
+    # Dynamo remembers the signature of every function that it has traced.
+    getattr(torch._dynamo.variables.functions, "_spec_cache", {}).pop(function, None)
 
 
 def _is_flash_attention(
@@ -98,13 +99,15 @@ def accept_our_name() -> None:
     _redirect(find("configuration_utils", "PreTrainedConfig.validate_output_attentions"), _validate_output_attentions)
 
 
-def intercept_choice(choose: Callable[[Any], str]) -> None:
-    """`choose(model)` runs whenever a model is given our name, and returns the implementation that it gets."""
+def intercept_choice(choose: Callable[[Any, str], str]) -> None:
+    """`choose(model, name)` runs whenever a model is given our name or `STAND_IN`, and returns the one that it gets."""
 
     def replacement(original: Function, model: Any, requested_attention: Any, *args: Any, **kwargs: Any) -> str:
         if requested_attention == _PAGED_NAME:
             raise ValueError(f"{NAME} is not supported for continuous batching. Use generate on a padded batch.")
-        return original(model, choose(model) if requested_attention == NAME else requested_attention, *args, **kwargs)
+        if requested_attention == NAME or requested_attention is STAND_IN:
+            requested_attention = choose(model, requested_attention)
+        return original(model, requested_attention, *args, **kwargs)
 
     _redirect(find("modeling_utils", "PreTrainedModel.get_correct_attn_implementation"), replacement)
 

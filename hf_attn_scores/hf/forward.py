@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .. import backends
+from .. import backends, transforms
 from ..attention import copied_out_of_graph, follow_autocast, map_of
 from ..autograd import Attended, attend
 from ..spec import Logits, check_factors
-from . import compat, recording
+from . import recording
 from .keeping import kept_factors
 from .keywords import logits_of, sinks_of, weights_leave_out_sinks
+from .readers import may_be_read
 from .short_calls import plan_for
 
 # Layers that return no map even though attentions were asked for.
@@ -34,7 +33,7 @@ def flash_scores_attention(
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the output [B,Q,H,Dv], and the map [B,H,Q,K] if anything may read it."""
-    is_recorded, is_wanted = recording.is_recorded(module), _is_wanted(module, keywords)
+    is_recorded, is_wanted = recording.is_recorded(module), may_be_read(module, keywords)
     dropout = float(dropout) if dropout and getattr(module, "training", True) else 0.0
     is_compiling = torch.compiler.is_compiling()
     is_plain = not (is_recorded or dropout or is_compiling)
@@ -57,24 +56,13 @@ def flash_scores_attention(
     if not torch.is_autocast_enabled(q.device.type if q.device.type != "meta" else "cpu"):
         out = out.to(value.dtype)
     weights = None
-    if is_wanted or is_recorded:
+    if (is_wanted or is_recorded) and transforms.rules_out_lazy_maps():
+        weights = transforms.plain_map(logits, attended.normalizer, query.dtype)
+        if is_recorded:
+            recording.show(module, weights, logits, attended, query.dtype)
+    elif is_wanted or is_recorded:
         weights = _hand_out(module, logits, attended, query.dtype, is_wanted, is_compiling)
     return out.transpose(1, 2).contiguous(), weights
-
-
-def _is_wanted(module: nn.Module, keywords: dict[str, Any]) -> bool:
-    """A map costs a copy of the queries, so it is left out where it is certain that nothing will read it."""
-    collecting = compat.is_collecting_attentions()
-    if keywords.get("output_attentions") or collecting:
-        return True
-    if torch.compiler.is_compiling():
-        return False
-    return collecting is None or _passes_weights_up_itself(type(module)) or compat.has_own_hooks(module)  # type: ignore[arg-type]
-
-
-@functools.cache
-def _passes_weights_up_itself(module_class: type[nn.Module]) -> bool:
-    return "output_attentions" in inspect.signature(module_class.forward).parameters
 
 
 @torch.compiler.disable

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from ..errors import warn_once
 from ..maps.limits import QUIET_BYTES
 from ..spec import ALL, Band, Mask, Rule, is_capturing
+from ..transforms import is_building_a_graph, is_transforming
 from . import intervals
 
 aten = torch.ops.aten
@@ -42,7 +43,7 @@ def build_mask(
         return None
     ends_on_last_key = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
     band = intervals.known_band(mask_function) if ends_on_last_key else None
-    if band is not None and q_length == 1 and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+    if band is not None and q_length == 1 and not is_building_a_graph():
         first = 0 if band.behind is None else max(0, kv_length - 1 - band.behind)
         start, end = (torch.full((1, 1, 1, 1), key, dtype=torch.int32, device=device) for key in (first, kv_length))
         mask = Mask(start, end)  # a decoding step: two launches in place of ten
@@ -64,7 +65,7 @@ def _carrying(mask: Mask, shape: Any, dtype: torch.dtype) -> CompactMask:
 def _valid_keys(padding: Tensor, first: int, count: int) -> Tensor | None:
     valid = padding[:, first : first + count].bool()
     valid = F.pad(valid, (0, count - valid.shape[1]))  # a static cache has more slots than tokens; this also copies
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or valid.is_meta or is_capturing(valid)
+    is_traced = is_building_a_graph() or is_transforming() or valid.is_meta or is_capturing(valid)
     if not is_traced and valid.all():  # waits for a GPU once a forward pass, as Transformers does for SDPA
         return None
     return valid[:, None, None, :]

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..attention import factors_of, map_of
 from ..autograd import Attended
 from ..spec import Logits
+from ..transforms import is_transforming
 from .keeping import kept_factors, take_ownership
 from .layers import AttentionLayers, layer_path
 
@@ -94,6 +95,7 @@ def is_recorded(module: nn.Module) -> bool:
     return len(_listeners) > 0 and id(module) in _listeners
 
 
+@torch.compiler.disable
 def show(module: nn.Module, weights: Tensor | None, logits: Logits, attended: Attended, dtype: torch.dtype) -> None:
     """Calls the module's listeners with `weights`, or with a map of their own if the layer returns none."""
     listeners = _listeners.get(id(module))
@@ -117,6 +119,7 @@ def show(module: nn.Module, weights: Tensor | None, logits: Logits, attended: At
 
 def _call(listeners: tuple[Listener, ...], weights: Tensor) -> None:
     # A checkpoint must not count what a listener saves, because its recompute leaves the listeners out.
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+    uncounted = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    with contextlib.nullcontext() if is_transforming() else uncounted:  # torch.func allows no such hooks
         for listener in listeners:
             listener(weights)

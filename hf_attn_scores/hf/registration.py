@@ -1,19 +1,16 @@
-"""Makes "flash_scores" a name that Transformers accepts, and tells the models that cannot use it."""
+"""Makes "flash_scores" a name that Transformers accepts."""
 
 from __future__ import annotations
 
 import functools
-import sys
-from types import ModuleType
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from ..errors import warn, warn_once
 from ..maps.tensor import AttentionMap
-from . import compat, intervals, whisper
+from . import compat, intervals, model_files, whisper
 from .forward import flash_scores_attention
 from .mask import build_mask
 
@@ -29,26 +26,11 @@ def register() -> None:
     AttentionMaskInterface.register(compat.NAME, build_mask)
 
 
-def _implementation_for(model: PreTrainedModel) -> str:
-    name = type(model).__name__
-    classes = [
-        base for base in type(model).__mro__ if issubclass(base, PreTrainedModel) and base is not PreTrainedModel
-    ]
-    files = [sys.modules[base.__module__] for base in classes if base.__module__ in sys.modules]
-    if not any(map(compat.file_routes_attention, files)) and any(map(_defines_attention, files)):
-        warn(
-            f"{name} computes attention in its own code, not through Transformers' AttentionInterface, so it gains "
-            "nothing from flash_scores. It runs as eager: its attentions are exact, and take N x N memory."
-        )
-        return "eager"
-    for table in (table for file in files for table in compat.attention_class_tables(file)):
-        warn_once(
-            f"{table.setdefault(compat.NAME, table['eager']).__name__} computes attention in its own code, not through "
-            "AttentionInterface. Those layers gain nothing from flash_scores: they run as eager, in N x N memory."
-        )
-    if model.config.model_type == "whisper":
+def _implementation_for(model: PreTrainedModel, requested: str) -> str:
+    chosen = model_files.implementation_for(model, requested)
+    if chosen == compat.NAME and model.config.model_type == "whisper":
         whisper.keep_flash_scores_for_timestamps()
-    return compat.NAME
+    return chosen
 
 
 def _join_batches(original: compat.Function, tensor1: Tensor, tensor2: Tensor, padding_index: float = -100) -> Tensor:
@@ -60,14 +42,3 @@ def _join_batches(original: compat.Function, tensor1: Tensor, tensor2: Tensor, p
         F.pad(a, (0, keys - a.shape[3], 0, queries - a.shape[2]), value=padding_index) for a in (tensor1, tensor2)
     )
     return torch.cat(tuple(padded))
-
-
-def _defines_attention(file: ModuleType) -> bool:
-    return any(
-        isinstance(value, type)
-        and issubclass(value, nn.Module)
-        and value.__module__ == file.__name__
-        and not issubclass(value, PreTrainedModel)
-        and ("Attention" in name or "Attn" in name)
-        for name, value in list(vars(file).items())
-    )

@@ -23,10 +23,12 @@ from ..maps.factors import Factors, KeyBuffer
 from ..maps.lazy import Lazy
 from ..maps.tensor import deferred
 from ..spec import Band, Logits, Mask, Normalizer, check_factors, is_capturing
+from ..transforms import is_transforming
 from . import keeping
 from .device_keys import Holding, Sharer
 from .keywords import KEYWORDS_WITH_TENSORS, is_causal, logits_of
 from .mask import CompactMask
+from .model_files import warn_if_eager_was_replaced
 
 _MOST_QUERY_ELEMENTS = 1 << 18
 _MOST_PLANS = 8
@@ -135,7 +137,7 @@ def plan_for(
         return None
     if torch.is_autocast_enabled("cuda" if place else "cpu"):
         return None
-    if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+    if torch._C._is_tracing() or is_transforming():
         return None
     for name in KEYWORDS_WITH_TENSORS.intersection(keywords):
         if keywords[name] is not None:
@@ -143,6 +145,7 @@ def plan_for(
     if type(mask) is CompactMask and mask.values is mask.slice_of is mask.allowed is mask.rule is None:
         plans, causal = vars(mask).setdefault("plans", {}), None
     elif mask is None:
+        warn_if_eager_was_replaced(type(module))  # these plans outlive the forward pass whose call was checked
         plans, causal = _plans_without_a_mask, is_causal(module, keywords)
     else:
         return None

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import warnings
 
 import pytest
 import torch
@@ -12,8 +11,7 @@ from transformers.models.llama import modeling_llama
 from transformers.trainer_pt_utils import nested_concat
 from transformers.utils.generic import is_flash_attention_requested
 
-import hf_attn_scores as hfa
-from hf_attn_scores.hf import compat, intervals
+from hf_attn_scores.hf import compat, intervals, readers
 
 from ..models import batch, config_of, small
 
@@ -62,7 +60,7 @@ def test_the_collector_and_its_hook_are_where_we_look():
     model(**batch(), output_attentions=True)
     model(**batch())
     assert [*seen, compat.is_collecting_attentions()] == [True, False, None]
-    assert attention._forward_hooks and not compat.has_own_hooks(attention)
+    assert attention._forward_hooks and not readers._has_hooks(attention)
     assert compat.implementation_of(attention) == "flash_scores"
 
 
@@ -92,27 +90,35 @@ def test_a_closure_that_changed_its_meaning_is_caught(monkeypatch):
         intervals.check_known_closures()
 
 
-def test_a_name_that_moved_gives_a_message_with_the_versions():
-    script = "import transformers.utils.output_capturing as m; del m._active_collector; import hf_attn_scores"
-    error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert f"transformers {transformers.__version__} has no utils.output_capturing._active_collector" in error
-    assert compat.TESTED_VERSIONS in error
+FIRST_IMPORT = """
+import torch, transformers, transformers.utils.output_capturing as capturing
+sizes = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1)
+config = transformers.MistralConfig(**sizes, sliding_window=2, attn_implementation="sdpa")
+model, ids = torch.compile(transformers.MistralModel(config), fullgraph=True, backend="eager"), torch.arange(5)[None]
+before, collector = model(ids).last_hidden_state, vars(capturing).pop("_active_collector")
+try:
+    import hf_attn_scores
+except ImportError as error:
+    print(error)
+capturing._active_collector = collector
+import hf_attn_scores
+print("unchanged:", torch.equal(model(ids).last_hidden_state, before))
+"""
 
 
-def test_a_model_with_attention_of_its_own_gets_one_message_at_the_user_s_line():
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model = small("bloom")
-    (warning,) = (each for each in caught if each.category is hfa.PerformanceWarning)
-    assert "BloomForCausalLM computes attention in its own code" in str(warning.message)
-    assert warning.filename.endswith("tests/models.py") and model.config._attn_implementation == "eager"
+@pytest.fixture(scope="module")
+def first_import():
+    """One process serves both tests, since starting it takes most of their time."""
+    return subprocess.run([sys.executable, "-c", FIRST_IMPORT], stdout=subprocess.PIPE, text=True).stdout
 
 
-def test_a_user_s_subclass_keeps_flash_scores():
-    class Mine(modeling_llama.LlamaForCausalLM):
-        pass
+def test_a_name_that_moved_gives_a_message_with_the_versions(first_import):
+    assert f"transformers {transformers.__version__} has no utils.output_capturing._active_collector" in first_import
+    assert compat.TESTED_VERSIONS in first_import
 
-    assert Mine(config_of("llama", attn_implementation="flash_scores")).config._attn_implementation == "flash_scores"
+
+def test_a_model_that_was_compiled_before_the_import_runs_as_before(first_import):
+    assert "unchanged: True" in first_import
 
 
 def test_continuous_batching_is_refused():

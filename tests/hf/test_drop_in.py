@@ -56,21 +56,6 @@ def test_every_way_of_asking_gives_attentions(tmp_path, kind, way):
     assert_same_maps(ours.attentions, eager(**inputs, output_attentions=True).attentions)
 
 
-def test_a_forward_hook_gets_the_map_as_it_does_under_eager():
-    seen = []
-    for model in pair():
-        model.model.layers[1].self_attn.register_forward_hook(lambda module, args, output: seen.append(output[1]))
-        model(**batch(padding=0))
-    assert_same_maps(seen[:1], seen[1:])
-
-
-def test_no_map_is_made_unless_something_can_read_it(monkeypatch):
-    model = small()
-    model(**batch(), output_attentions=True)  # installs Transformers' own hooks
-    monkeypatch.delattr("hf_attn_scores.hf.forward.kept_factors")
-    assert model(**batch(), output_hidden_states=True).attentions is None
-
-
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_map_survives_static_cache_reset(mode):
     maps = []
@@ -132,12 +117,16 @@ def test_a_padded_batch_compiles_as_one_graph(kind):
             assert_close(compiled(**inputs).logits[real], eager(**inputs).logits[real])
 
 
-def test_a_compiled_model_returns_attentions_and_can_be_recorded():
+def test_a_compiled_model_gives_maps_to_a_hook_to_record_and_to_its_caller():
     (model, eager), inputs = pair(), batch(padding=0)
     torch.compiler.reset()
     compiled, expected = torch.compile(model, backend="aot_eager"), eager(**inputs, output_attentions=True).attentions
     with torch.no_grad():
         compiled(**inputs)
+        seen, last = [], model.model.layers[1].self_attn  # the layer before it has no hook, and so another graph
+        with last.register_forward_hook(lambda module, args, output: seen.append(output[1])):
+            compiled(**inputs)
+        assert_same_maps(seen, expected[1:])
         with hfa.record(compiled, hfa.entropy) as results:
             compiled(**inputs)
         assert_same_maps(compiled(**inputs, output_attentions=True).attentions, expected)

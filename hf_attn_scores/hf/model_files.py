@@ -1,0 +1,93 @@
+"""What the source files of a model say about its attention: whether it can use ours, and whether it was patched."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import sys
+import weakref
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..errors import warn, warn_once
+from . import compat
+
+_configs_kept_on_eager: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by id
+
+
+def implementation_for(model: PreTrainedModel, requested: str) -> str:
+    """What `model` runs when it is given our name, or the `compat.STAND_IN` of a model that holds it."""
+    classes = [
+        base for base in type(model).__mro__ if issubclass(base, PreTrainedModel) and base is not PreTrainedModel
+    ]
+    files = _files_of(classes)
+    is_routed = any(map(compat.file_routes_attention, files))
+    if requested is compat.STAND_IN and (not is_routed or id(model.config) in _configs_kept_on_eager):
+        return requested
+    if not is_routed and any(map(_defines_attention, files)):
+        warn(
+            f"{type(model).__name__} computes attention in its own code, not through Transformers' AttentionInterface. "
+            "Those layers gain nothing from flash_scores: they run as eager, with exact attentions in N x N memory."
+        )
+        if any(map(_may_read_the_name, files)):
+            _configs_kept_on_eager[id(model.config)] = model.config
+            return compat.STAND_IN
+    for table in (table for file in files for table in compat.attention_class_tables(file)):
+        warn_once(
+            f"{table.setdefault(compat.NAME, table['eager']).__name__} computes attention in its own code, not through "
+            "AttentionInterface. Those layers gain nothing from flash_scores: they run as eager, in N x N memory."
+        )
+    return compat.NAME
+
+
+def _files_of(classes: Any) -> list[ModuleType]:
+    return [sys.modules[each.__module__] for each in classes if each.__module__ in sys.modules]
+
+
+def _is_stock(name: str) -> bool:
+    return name.startswith("transformers.")
+
+
+def _defines_attention(file: ModuleType) -> bool:
+    return any(
+        isinstance(value, type)
+        and issubclass(value, nn.Module)
+        and value.__module__ == file.__name__
+        and not issubclass(value, PreTrainedModel)
+        and ("Attention" in name or "Attn" in name)
+        for name, value in list(vars(file).items())
+    )
+
+
+def _may_read_the_name(file: ModuleType) -> bool:
+    """If a file does not, its config can keep our name, for the sake of any stock model that shares it."""
+    try:
+        return _is_stock(file.__name__) or bool(re.search(r"_attn_impl|create_\w+_mask", inspect.getsource(file)))
+    except (OSError, TypeError):  # it was typed into a notebook
+        return True
+
+
+@torch.compiler.assume_constant_result
+def warn_if_eager_was_replaced(module_class: type) -> None:
+    """People patch that function to read or change the weights, and only eager calls it."""
+    for file, name in _eager_functions(module_class):
+        home = getattr(file.get(name), "__globals__", {})
+        if home is file or (not _is_stock(file["__name__"]) and home.get("__name__", "").startswith("transformers")):
+            continue  # remote code may import it
+        warn_once(
+            f"{file['__name__']}.{name} has been replaced, but flash_scores does not call it, so that has no effect. "
+            'Use attn_implementation="eager" to run it, or hf_attn_scores.record to read each layer\'s map.',
+            UserWarning,
+        )
+
+
+@functools.cache
+def _eager_functions(module_class: type) -> list[tuple[dict[str, Any], str]]:
+    """In Transformers' own files and in remote code, which it imports as `transformers_modules`."""
+    files = [vars(file) for file in _files_of(module_class.__mro__) if file.__name__.startswith("transformers")]
+    return [(file, name) for file in files for name in list(file) if name.endswith("eager_attention_forward")]

@@ -1,0 +1,113 @@
+"""Attention under torch's transforms and tracers, which can see into neither a kernel nor a lazy map.
+
+They get the same values from ordinary operations, which they can differentiate, batch and export.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_batchedtensor
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.autograd import forward_ad
+
+from .backends import REFERENCE
+from .errors import warn_once
+from .spec import ALL, Logits, Normalizer, select_optional
+
+_QUIET_CELLS = 1 << 24
+
+
+def is_transforming() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def is_building_a_graph() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def rules_out_kernels(logits: Logits) -> bool:
+    """Whether the output must come from `plain_attention`. vmap and torch's own graphs can call our operator."""
+    if logits.mask.rule is not None and _follows_every_call():  # the operator takes no function
+        return True
+    if not is_transforming():
+        return is_building_a_graph() and torch.onnx.is_in_onnx_export()
+    if forward_ad._current_level >= 0 or torch.compiler.is_compiling():
+        return True
+    return any(level.key() == TransformType.Grad for level in get_interpreter_stack())
+
+
+def rules_out_lazy_maps() -> bool:
+    """Whether a map must come from `plain_map`. torch.compile can leave its graph for a lazy one, if it is let."""
+    return _follows_every_call() or (torch.compiler.is_dynamo_compiling() and _must_stay_in_one_graph())
+
+
+def _follows_every_call() -> bool:
+    return is_transforming() or torch.jit.is_tracing() or torch.compiler.is_exporting()
+
+
+@torch.compiler.assume_constant_result
+def _must_stay_in_one_graph() -> bool:
+    return InstructionTranslator.current_tx().one_graph
+
+
+def check_gradients_are_plain(*gradients: Tensor) -> None:
+    """A transform that starts after the forward pass finds the kernel's backward already in the graph."""
+    if any(map(is_legacy_batchedtensor, gradients)) or (is_transforming() and any(map(_is_transformed, gradients))):
+        raise NotImplementedError(
+            "The backward pass of flash_scores takes no batched or dual gradients (is_grads_batched, vectorize=True). "
+            "Run the forward pass under the transform too, as torch.func.jacrev and torch.func.hessian do, or use "
+            'attn_implementation="eager".'
+        )
+
+
+def _is_transformed(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_batchedtensor(tensor) or forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def plain_attention(logits: Logits, v: Tensor, sinks: Tensor | None, dropout: float) -> tuple[Tensor, Normalizer]:
+    """The output and the normalizer, by blocks of rows. It writes nothing in place, which vmap would refuse."""
+    if torch.is_grad_enabled() and any(t.requires_grad for t in (logits.q, logits.k, v)):
+        _warn_if_large(logits)  # autograd keeps every block
+    if (valid := logits.mask.key_valid) is not None:  # padding may hold NaN
+        is_padding = ~valid.transpose(2, 3)
+        logits, v = logits._replace(k=logits.k.masked_fill(is_padding, 0)), v.masked_fill(is_padding, 0)
+    values, parts = v.repeat_interleave(logits.q.shape[1] // v.shape[1], dim=1), []
+    # A loop would tie a graph to the length that it was traced with.
+    for rows, block in [(ALL, logits.without_rule())] if is_building_a_graph() else logits.row_blocks():
+        scores = REFERENCE.block(block, None)
+        normalizer = _normalizer(scores, select_optional(sinks, ALL, ALL, rows))
+        weights = F.dropout(normalizer.log_probability(scores).exp(), dropout, training=dropout > 0)
+        parts.append((weights @ values.to(weights.dtype), *normalizer))
+    out, lse, residual = (torch.cat(pieces, dim=2) for pieces in zip(*parts))
+    return out.to(v.dtype), Normalizer(lse, residual)
+
+
+def _normalizer(scores: Tensor, sinks: Tensor | None) -> Normalizer:
+    """Unlike torch.logsumexp, it has finite derivatives in a row that sees nothing."""
+    last = scores.new_full((), -math.inf) if sinks is None else sinks
+    scores = torch.cat([scores, last.expand(*scores.shape[:3], 1)], dim=-1)
+    peak = scores.detach().amax(-1, keepdim=True)
+    is_empty = peak == -math.inf
+    peak = peak.masked_fill(is_empty, 0)
+    log_total = (scores - peak).exp().sum(-1, keepdim=True).masked_fill(is_empty, 1).log()
+    lse = peak + log_total
+    return Normalizer(lse.masked_fill(is_empty, -math.inf), (peak - lse + log_total).detach())
+
+
+def plain_map(logits: Logits, normalizer: Normalizer, dtype: torch.dtype) -> Tensor:
+    """The probabilities as an ordinary tensor. A compiler drops it from a graph in which nothing reads it."""
+    _warn_if_large(logits)
+    return REFERENCE.block(logits.without_rule(), normalizer).to(dtype)
+
+
+def _warn_if_large(logits: Logits) -> None:
+    if not is_building_a_graph() and math.prod(logits.shape) > _QUIET_CELLS:
+        warn_once(
+            "Under torch.func and forward-mode differentiation, attention maps and reverse-mode gradients take N x N "
+            "memory, as under eager. For linear memory, call the model outside the transform and use backward()."
+        )
