@@ -8,7 +8,7 @@ VOCABULARY = 300
 _DEPTH = re.compile(r"(num_|n_)?(hidden_|decoder_|encoder_)?layers?")
 # The first pattern that matches a setting's whole name gives its value.
 _RULES = [
-    (r"vocab_size.*", VOCABULARY),
+    (r".*vocab_size.*", VOCABULARY),
     (r"qk_rope_head_dim|rotary_dim", 8),
     (r"v_head_dim", 24),
     (r"mamba_(n_|num_)heads|mamba_chunk_size|chunk_size", 8),

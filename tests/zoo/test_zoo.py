@@ -1,7 +1,7 @@
 import pytest
 
 from . import table
-from .verdicts import KINDS, Verdict, verdict
+from .verdicts import CASES, Verdict, verdict
 
 # One for each mechanism: latent attention, sparse indices, chunks, sinks, hybrids, windows both ways.
 REPRESENTATIVE = {
@@ -16,7 +16,7 @@ REPRESENTATIVE = {
     ("seq2seq", "bart"): Verdict.EXACT,
     ("seq2seq", "t5gemma"): Verdict.EXACT,
 }
-DOCUMENTED = table.read()
+EXPECTED = table.expected()
 
 
 @pytest.mark.parametrize(("kind", "model_type"), REPRESENTATIVE)
@@ -24,11 +24,14 @@ def test_a_representative_type(kind, model_type):
     assert verdict(kind, model_type) is REPRESENTATIVE[kind, model_type]
 
 
+def test_the_docs_show_the_recorded_verdicts():
+    assert table.PAGE.read_text().endswith(table.markdown())
+
+
+# A type that is recorded as unchecked would run nothing of ours.
 @pytest.mark.zoo
-@pytest.mark.parametrize(("kind", "model_type"), [(kind, name) for kind in KINDS for name in KINDS[kind][1]])
+@pytest.mark.parametrize(("kind", "model_type"), [each for each in CASES if EXPECTED.get(each) != Verdict.UNCHECKED])
 def test_a_type_is_right_or_says_why_not(kind, model_type):
     result = verdict(kind, model_type)
-    if DOCUMENTED:
-        assert result is DOCUMENTED[kind, model_type]
-    if result is Verdict.UNCHECKED:
-        pytest.skip(result.value)
+    if EXPECTED:
+        assert result is EXPECTED[kind, model_type]

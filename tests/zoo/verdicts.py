@@ -1,11 +1,15 @@
 """How one model type fares under flash_scores. Anything that differs from eager in silence raises."""
 
 import contextlib
+import copy
 import enum
+import itertools
 import warnings
+from typing import NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM, PreTrainedModel
+from transformers.initialization import no_init_weights
 from transformers.models.auto import modeling_auto
 
 import hf_attn_scores as hfa
@@ -20,6 +24,7 @@ KINDS = {
     "masked": (AutoModelForMaskedLM, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
     "seq2seq": (AutoModelForSeq2SeqLM, modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
 }
+CASES = [(kind, name) for kind in KINDS for name in KINDS[kind][1]]
 _TOKENS, _MOST_PARAMETERS = 19, 50e6
 
 
@@ -33,17 +38,37 @@ class Verdict(enum.Enum):
     UNCHECKED = "Not checked: this test cannot shrink it"
 
 
-def _batches(kind):
+class Trial(NamedTuple):
+    inputs: dict
+    asks_in_config: bool  # for hidden states too, which must not disturb the order of the outputs
+
+
+def _trials(kind):
     padded = batch(_TOKENS, side="left" if kind == "causal" else "right")
     extra = {"decoder_input_ids": padded["input_ids"].clamp(min=2)} if kind == "seq2seq" else {}
-    return [{"input_ids": padded["input_ids"].clamp(min=2), **extra}, {**padded, **extra}]
+    return [Trial({"input_ids": padded["input_ids"].clamp(min=2), **extra}, True), Trial({**padded, **extra}, False)]
 
 
-def _run(model, inputs):
+def _run(model, trial):
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):
+            part.config.output_attentions = part.config.output_hidden_states = trial.asks_in_config
     torch.manual_seed(0)
-    output = model(**inputs, output_attentions=True)
-    maps = [a for name in output if name.endswith("attentions") for a in output[name] if isinstance(a, torch.Tensor)]
-    return output.logits, maps
+    return model(**trial.inputs, **({} if trial.asks_in_config else {"output_attentions": True}))
+
+
+def _maps(output):
+    return [a for name in output if name.endswith("attentions") for a in output[name] if isinstance(a, torch.Tensor)]
+
+
+def _outline(output):
+    """The names of the outputs in order, with each layer's shape and dtype for the attentions."""
+    return [
+        (name, [(a.shape, a.dtype) if isinstance(a, torch.Tensor) else type(a) for a in value])
+        if name.endswith("attentions")
+        else name
+        for name, value in output.items()
+    ]
 
 
 def _generated_logits(model, inputs):
@@ -53,37 +78,69 @@ def _generated_logits(model, inputs):
     return torch.stack(model.generate(**prompt, max_new_tokens=3, return_dict_in_generate=True, **options).logits)
 
 
+def _build_if_small(config, auto):
+    sizes = {}
+
+    def count(module, name, parameter):
+        sizes[id(module), name] = parameter.numel()
+        if parameter.numel() > 1e4 and sum(sizes.values()) > _MOST_PARAMETERS:
+            raise MemoryError
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(count):
+        return build(config, "eager", auto)
+
+
 def _working_eager(kind, model_type):
     found = None
     for depth in (4, None):
         with contextlib.suppress(Exception):  # the config is at fault: nothing of ours runs here
             config = small_config(model_type, depth, **({"is_decoder": True} if kind == "causal" else {}))
-            with torch.device("meta"):
-                if build(config, "eager", KINDS[kind][0]).num_parameters() > _MOST_PARAMETERS:
-                    continue
-            eager = build(config, "eager", KINDS[kind][0])
-            results = [_run(eager, inputs) for inputs in _batches(kind)]
-            found = (config, eager, results) if results[0][0].isfinite().all() else found
-        if found and found[2][0][1]:
+            eager = _build_if_small(config, KINDS[kind][0])
+            outputs = [_run(eager, trial) for trial in _trials(kind)]
+            found = (config, eager, outputs) if outputs[0].logits.isfinite().all() else found
+        if found and _maps(found[2][1]):
             break
     return found
 
 
+def _twin(kind, config, eager, implementation):
+    """It takes eager's tensors, since drawing its own would be most of the time that a type takes."""
+    with no_init_weights():
+        model = KINDS[kind][0].from_config(
+            copy.deepcopy(config), attn_implementation=implementation, dtype=torch.float32
+        )
+    for name, tensor in (*eager.named_parameters(remove_duplicate=False), *eager.named_buffers(remove_duplicate=False)):
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, tensor)
+    return model.eval()
+
+
+def _assert_same(ours, eager, trial):
+    assert _outline(ours) == _outline(eager)
+    real = trial.inputs.get("attention_mask", torch.ones(2, _TOKENS)).bool()
+    rows = real if ours.logits.shape[:2] == real.shape else ...
+    assert_close(ours.logits[rows], eager.logits[rows], 1e-4)
+    for lazy, dense in zip(_maps(ours), _maps(eager), strict=True):
+        rows = real if dense.dim() == 4 and dense.shape[::2] == real.shape else ...
+        values = lazy.dense() if isinstance(lazy, hfa.AttentionMap) else lazy
+        assert_close(values.transpose(1, 2)[rows], dense.transpose(1, 2)[rows], 1e-4)
+
+
 def _compare(kind, model, eager, expected):
-    for inputs, (eager_logits, eager_maps) in zip(_batches(kind), expected):
-        logits, maps = _run(model, inputs)
-        real = inputs.get("attention_mask", torch.ones(2, _TOKENS)).bool()
-        rows = real if logits.shape[:2] == real.shape else ...
-        assert_close(logits[rows], eager_logits[rows], 1e-4)
-        for ours, theirs in zip(maps, eager_maps, strict=True):
-            rows = real if theirs.dim() == 4 and theirs.shape[::2] == real.shape else ...
-            assert_close(ours.transpose(1, 2)[rows], theirs.transpose(1, 2)[rows], 1e-4)
+    """Returns whether each map is lazy."""
+    # With gradients, attention takes the general path. Without them, a call this small takes the short one.
+    for (trial, theirs), with_gradients in itertools.product(zip(_trials(kind), expected), (True, False)):
+        with torch.set_grad_enabled(with_gradients):
+            ours = _run(model, trial)
+        lazy = [a for a in _maps(ours) if isinstance(a, hfa.AttentionMap)]
+        assert not lazy or any(a.requires_grad for a in lazy) == with_gradients
+        _assert_same(ours, theirs, trial)
     generated = None
     with contextlib.suppress(Exception):
-        generated = _generated_logits(eager, inputs)
+        generated = _generated_logits(eager, trial.inputs)
     if generated is not None:
-        assert_close(_generated_logits(model, inputs), generated, 1e-4)
-    return [isinstance(each, hfa.AttentionMap) for each in maps]
+        assert_close(_generated_logits(model, trial.inputs), generated, 1e-4)
+    return [isinstance(each, hfa.AttentionMap) for each in _maps(ours)]
 
 
 @torch.no_grad()
@@ -99,7 +156,8 @@ def verdict(kind, model_type):
             return Verdict.UNCHECKED
         config, eager, expected = found
         try:
-            lazy = _compare(kind, build(config, auto=KINDS[kind][0]), eager, expected)
+            model = _twin(kind, config, eager, "flash_scores")
+            lazy = _compare(kind, model, eager, expected)
         except NotImplementedError as error:
             if "flash_scores" not in str(error):
                 raise
@@ -107,9 +165,9 @@ def verdict(kind, model_type):
         except AssertionError:
             if not warned("agrees with SDPA"):
                 raise
-            sdpa = build(config, "sdpa", KINDS[kind][0])
-            for inputs in _batches(kind):
-                assert_close(_run(build(config, auto=KINDS[kind][0]), inputs)[0], sdpa(**inputs).logits, 1e-4)
+            sdpa = _twin(kind, config, eager, "sdpa")
+            for trial in _trials(kind):
+                assert_close(_run(model, trial).logits, sdpa(**trial.inputs).logits, 1e-4)
             return Verdict.AS_SDPA
     if any(lazy):
         return Verdict.EXACT if all(lazy) else Verdict.PARTLY_LAZY
