@@ -104,7 +104,8 @@ def _slides(window: int, number: int, prompt: Sequence[Tensor], cache: Any) -> b
     """Whether layer `number` has this window, by its cache's word or else by the last row of the prompt."""
     if layers := _layers_with_keys(cache):
         candidates = [layers[number]] if len(layers) == len(prompt) else layers  # some layers may share a cache
-        return any(each.is_sliding and each.get_max_length() == window for each in candidates)
+        sizes = (vars(each).get("max_cache_len") or vars(each).get("sliding_window") for each in candidates)
+        return any(each.is_sliding and size == window for each, size in zip(candidates, sizes))
     is_seen = prompt[number][:, :, -1, : prompt[number].shape[2]].amax((0, 1)) > 0
     return len(is_seen) > window and bool(is_seen[-window]) and not is_seen[:-window].any()
 

@@ -10,8 +10,9 @@ from transformers import DynamicCache
 import hf_attn_scores as hfa
 from hf_attn_scores.maps import nodes
 
-from ..models import assert_same_maps, batch, generate, pair, small
+from ..models import assert_same_maps, batch, build, generate, pair, small
 from ..oracle import assert_close
+from ..zoo.shrinking import small_config
 
 MODES = {
     "greedy": {},
@@ -49,6 +50,14 @@ def test_steps_match_eager_and_stitch_to_absolute_positions(kind, mode):
 def test_a_window_of_4_lands_on_absolute_positions(prompt, mode):
     (model, eager), inputs = pair("mistral"), batch(prompt, padding=0)
     output = generate(model, inputs, 4, **MODES[mode])
+    assert_same_maps(hfa.stitch(output), whole_pass(eager, output, inputs["attention_mask"])[0])
+
+
+def test_a_window_in_a_cache_that_also_holds_convolution_states():
+    model, eager = (build(small_config("inkling_text", 2), name) for name in ("flash_scores", "eager"))
+    inputs = batch(4, padding=0)
+    output = generate(model, inputs, 6, min_new_tokens=6)
+    assert output.attentions[-1][0].shape[3] == 6
     assert_same_maps(hfa.stitch(output), whole_pass(eager, output, inputs["attention_mask"])[0])
 
 
