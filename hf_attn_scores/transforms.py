@@ -10,7 +10,7 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_batchedtensor
+from torch._C import _functorch
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.autograd import forward_ad
 
@@ -38,7 +38,7 @@ def rules_out_kernels(logits: Logits) -> bool:
         return is_building_a_graph() and torch.onnx.is_in_onnx_export()
     if forward_ad._current_level >= 0 or torch.compiler.is_compiling():
         return True
-    return any(level.key() == TransformType.Grad for level in get_interpreter_stack())
+    return any(level.key() == _functorch.TransformType.Grad for level in _functorch.get_interpreter_stack())
 
 
 def rules_out_lazy_maps() -> bool:
@@ -57,7 +57,9 @@ def _must_stay_in_one_graph() -> bool:
 
 def check_gradients_are_plain(*gradients: Tensor) -> None:
     """A transform that starts after the forward pass finds the kernel's backward already in the graph."""
-    if any(map(is_legacy_batchedtensor, gradients)) or (is_transforming() and any(map(_is_transformed, gradients))):
+    if any(map(_functorch.is_legacy_batchedtensor, gradients)) or (
+        is_transforming() and any(map(_is_transformed, gradients))
+    ):
         raise NotImplementedError(
             "The backward pass of flash_scores takes no batched or dual gradients (is_grads_batched, vectorize=True). "
             "Run the forward pass under the transform too, as torch.func.jacrev and torch.func.hessian do, or use "
@@ -66,7 +68,18 @@ def check_gradients_are_plain(*gradients: Tensor) -> None:
 
 
 def _is_transformed(tensor: Tensor) -> bool:
-    return torch._C._functorch.is_batchedtensor(tensor) or forward_ad.unpack_dual(tensor).tangent is not None
+    return _functorch.is_batchedtensor(tensor) or forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def without_derivatives(tensor: Tensor) -> Tensor:
+    """torch.func wraps even integers to track their derivatives. This is the tensor inside."""
+    while _functorch.is_gradtrackingtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    return _functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def plain_attention(logits: Logits, v: Tensor, sinks: Tensor | None, dropout: float) -> tuple[Tensor, Normalizer]:

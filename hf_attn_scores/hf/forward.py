@@ -74,5 +74,6 @@ def _hand_out(
     weights = None
     if wanted and module not in MUTED.get():
         weights = map_of(kept_factors(module, logits, attended, dtype))
-    recording.show(module, weights, logits, attended, dtype)
+    if recording.is_recorded(module):
+        recording.show(module, weights, logits, attended, dtype)
     return weights

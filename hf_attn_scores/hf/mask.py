@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from ..errors import warn_once
 from ..maps.limits import QUIET_BYTES
 from ..spec import ALL, Band, Mask, Rule, is_capturing
-from ..transforms import is_building_a_graph, is_transforming
+from ..transforms import is_building_a_graph, is_transforming, is_wrapped, without_derivatives
 from . import intervals
 
 aten = torch.ops.aten
@@ -35,7 +35,7 @@ def build_mask(
     local_size: int | None = None,
     config: Any = None,
     **_: Any,
-) -> CompactMask | None:
+) -> Tensor | None:
     key_valid = None if attention_mask is None else _valid_keys(attention_mask, kv_offset, kv_length)
     sees_everything = allow_is_bidirectional_skip and key_valid is None and local_size is None
     # With no mask, a layer of a causal model that is being run both ways would fall back on its own `is_causal`.
@@ -54,7 +54,13 @@ def build_mask(
         else:
             keys = torch.arange(kv_length, device=device) + kv_offset
             mask = intervals.scan(mask_function, batch_size, queries, keys)
-    return _carrying(mask._replace(key_valid=key_valid, band=band), (batch_size, 1, q_length, kv_length), dtype)
+    mask, shape = mask._replace(key_valid=key_valid, band=band), (batch_size, 1, q_length, kv_length)
+    if is_transforming() and not torch.compiler.is_compiling():
+        # torch.func steps aside while a tensor subclass runs, so the subclass must hold nothing of torch.func's.
+        mask = mask.map_tensors(without_derivatives)
+        if mask.rule is not None or any(part is not None and is_wrapped(part) for part in mask[:4]):
+            return _carrying(mask, shape, dtype)._dense(keep=False)
+    return _carrying(mask, shape, dtype)
 
 
 def _carrying(mask: Mask, shape: Any, dtype: torch.dtype) -> CompactMask:

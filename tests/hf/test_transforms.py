@@ -62,6 +62,11 @@ def test_a_transform_gives_eager_s_result(transform, kind, is_frozen, with_map):
     assert_agree(*(TRANSFORMS[transform](model, *example()) for model in models))
 
 
+@pytest.mark.parametrize("transform", ["jvp", "vmap", "gradient for each sample"])
+def test_a_model_that_computes_with_its_mask(transform):
+    assert_agree(*(TRANSFORMS[transform](Embedded(model), *example()) for model in pair("doge")))
+
+
 def test_record_sees_tangents():
     (model, eager), (x, mask) = pair(), example()
 
