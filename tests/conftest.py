@@ -59,6 +59,12 @@ def model():
 
 
 @pytest.fixture
+def nothing_is_small(monkeypatch):
+    """Makes a small map stay lazy wherever a large one would."""
+    monkeypatch.setattr("hf_attn_scores.maps.limits._LARGEST_PLAIN_RESULT", 0)
+
+
+@pytest.fixture
 def small_blocks(monkeypatch):
     """Makes every blockwise loop take many turns on a small input."""
     for module in ("spec", "hf.intervals"):

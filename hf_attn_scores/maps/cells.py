@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +52,24 @@ def distinct(index: Index) -> tuple[Index, Index]:
     return simplify(positions), simplify(inverse)
 
 
+def union(first: Index, second: Index) -> Index:
+    """Of sorted distinct positions."""
+    if isinstance(first, range) and isinstance(second, range):
+        if first == second:
+            return first
+        if first.start <= second.stop and second.start <= first.stop:
+            return range(min(first.start, second.start), max(first.stop, second.stop))
+    return simplify(np.union1d(as_array(first), as_array(second)))
+
+
+def places_in(whole: Index, part: Index) -> Index:
+    """Where each of `part` is in `whole`, which is sorted and has them all."""
+    if isinstance(whole, np.ndarray):
+        return simplify(np.searchsorted(whole, as_array(part)))
+    first = whole.start
+    return simplify(range(part.start - first, part.stop - first) if isinstance(part, range) else part - first)
+
+
 def selector(index: Index) -> Selector:
     return slice(index.start, index.stop) if isinstance(index, range) else torch.from_numpy(np.ascontiguousarray(index))
 
@@ -84,8 +102,8 @@ class Cells(NamedTuple):
         return len(self.planes), len(self.rows), len(self.columns)
 
     @property
-    def key(self) -> Hashable:
-        return tuple(index if isinstance(index, range) else index.tobytes() for index in self)
+    def size(self) -> int:
+        return len(self.planes) * len(self.rows) * len(self.columns)
 
     def along(self, axis: int, index: Index) -> Cells:
         return Cells._make((*self[:axis], index, *self[axis + 1 :]))

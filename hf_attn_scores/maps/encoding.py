@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..spec import Logits, Mask, Normalizer, check_broadcasts, check_factors
-from . import nodes
+from . import nodes, patches, row_nodes
 from .cells import Cells, simplify
 from .factors import Factors, KeyBuffer
 from .lazy import Lazy
@@ -28,6 +29,11 @@ _BRANCHES: dict[str, type[nodes.Branch]] = {
     "concat": nodes.Concat,
     "elementwise": nodes.Elementwise,
     "reduced": nodes.Reduced,
+    "rowwise": row_nodes.Rowwise,
+    "tiles": row_nodes.Tiles,
+    "product": row_nodes.Product,
+    "patched": patches.Patched,
+    "scattered": patches.Scattered,
 }
 _KINDS = {kind: name for name, kind in _BRANCHES.items()} | {nodes.Dense: "dense", nodes.Constant: "constant"}
 
@@ -65,6 +71,10 @@ class _Encoder:
             return {"child": int(value)}
         if value is None or isinstance(value, bool | int | float | str):
             return value
+        if isinstance(value, Lazy) and value.merged is not None:
+            return {"merged": [self.value(value.unmerged()), list(map(int, value.merged))]}
+        if isinstance(value, np.ndarray):
+            return {"array": self._tensor(torch.from_numpy(value.copy()))}
         if isinstance(value, Lazy):
             return {"map": [self._node(value.node), list(map(int, value.shape)), list(map(int, value.axes))]}
         if isinstance(value, Tensor):
@@ -136,6 +146,12 @@ class _Decoder:
                 stated = (math.prod(lazy.leading), *(lazy.shape[axis] for axis in lazy.axes))
                 _require(stated == lazy.node.shape, "a map's shape is not that of its node")
                 return lazy
+            case "merged":
+                lazy = self.value(content[0])
+                _require(math.prod(content[1]) == math.prod(lazy.shape), "a map's shape is not that of its node")
+                return dataclasses.replace(lazy, merged=tuple(content[1]))
+            case "array":
+                return self._tensors[content].long().numpy(force=True)
             case "tensor":
                 return self._tensors[content]
             case "dtype":
@@ -163,7 +179,7 @@ class _Decoder:
         if kind not in _BRANCHES:
             raise NewerFormatError(f"it holds a node of a kind that this release does not know, {kind!r}")
         node = _BRANCHES[kind]([self.nodes[number] for number in fields.pop("children")], **fields)
-        if isinstance(node, nodes.View):
+        if isinstance(node, nodes.View | patches.Patched):
             for index, size in zip(node.cells, node.children[0].shape):
                 ends = (index.start, index.stop - 1) if isinstance(index, range) else (np.min(index), np.max(index))
                 _require(len(index) == 0 or 0 <= ends[0] <= ends[1] < size, "a view reaches outside its map")

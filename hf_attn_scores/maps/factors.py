@@ -14,8 +14,10 @@ from torch import Tensor
 from .. import backends
 from ..backends.interface import Backend
 from ..spec import ALL, Logits, Normalizer
-from .cells import COLUMNS, Cells, Index, distinct, selector, take
-from .nodes import Node, Read
+from .cells import COLUMNS, Cells, Index, selector, take
+from .evaluation import Plan
+from .nodes import Node
+from .operators import with_values_of
 
 
 @dataclass(eq=False)
@@ -117,13 +119,23 @@ class Factors(Node):
             place = batches, some_heads, rows
             yield Piece(backend, logits.select(*place, columns), self.normalizer.select(*place), place)
 
-    def block(self, cells: Cells, read: Read) -> Tensor:
-        columns, order = distinct(cells.columns)
-        blocks = [
-            piece.backend.block(piece.logits.without_rule(), None if self.gives_logits else piece.normalizer)
-            for piece in self.pieces(cells.along(COLUMNS, columns))
-        ]
-        return take(join_planes(blocks), COLUMNS, order)
+    def plan(self, cells: Cells) -> Plan:
+        def block_of(piece: Piece) -> Tensor:
+            return piece.backend.block(piece.logits.without_rule(), None if self.gives_logits else piece.normalizer)
+
+        def values() -> Tensor:
+            return join_planes([block_of(piece) for piece in self.pieces(cells)])
+
+        def make() -> Tensor:
+            block = values()
+            if not block.requires_grad or backends.choose_after(self.logits, 0, self.reader) is backends.REFERENCE:
+                return block
+            # A threshold or a maximum must pick the cells that it picked in the forward pass, to the last bit.
+            with torch.no_grad():
+                as_read = values()
+            return with_values_of(block, as_read)
+
+        return Plan((), make)
 
     def block_in_one_call(self, cells: Cells) -> Tensor | None:
         """The final values, if a kernel can write them with no working memory and no copy."""

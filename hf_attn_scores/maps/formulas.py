@@ -13,7 +13,7 @@ from ..backends import reference
 from ..backends.interface import Backend
 from .cells import Cells
 from .factors import Factors, Piece, join_planes
-from .streaming import Kernel, Readout, Results
+from .streaming import Kernel, Readout, Results, multiplied
 
 _FEW_ROWS = 12  # with so few, a block is small and the kernels' lanes would be mostly empty
 _MAX_FUSED_TOP_K = 32  # an insertion costs k steps, so torch's partial sort wins beyond this
@@ -79,7 +79,7 @@ def _weighted_columns(factors: Factors, cells: Cells, weights: Tensor | None) ->
     results, done = [], 0
     for piece in factors.pieces(cells):
         batch, heads, _, _ = piece.logits.shape
-        own = weights[done : done + batch * heads].unflatten(0, (batch, heads)).float()
+        own = weights[done : done + batch * heads].unflatten(0, (batch, heads)).to(piece.normalizer.lse.dtype)
         sums = [piece.backend.columns(piece.logits, piece.normalizer, each, False) for each in own.split(1, dim=-1)]
         results.append(torch.cat(sums, dim=2).mT)
         done += batch * heads
@@ -104,7 +104,7 @@ SUM = of_rows(
     linear=True,
 )
 MAX = of_rows(lambda p: p.amax(-1, keepdim=True), row_kernel=_fused(_row_max), column_kernel=_columns(take_max=True))
-PRODUCT = Readout(lambda p, x: (p @ x.to(p.dtype),), column_kernel=_weighted_columns, linear=True)
+PRODUCT = Readout(multiplied, column_kernel=_weighted_columns, linear=True)
 
 
 def top_k(count: int) -> Readout:

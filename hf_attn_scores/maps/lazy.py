@@ -21,25 +21,31 @@ from .nodes import Node
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 HANDLERS: dict[Callable[..., Any], Callable[..., Any]] = {}
+COMPOSITES: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
 class NeedsDenseError(Exception):
     """Raised by a handler for a form of its operation that has no lazy version."""
 
 
-def handles(*functions: str | Callable[..., Any]) -> Callable[[Handler], Handler]:
-    """Registers ``handler(function, *args, **kwargs)``, with maps as `Lazy`. A name is a method and a function."""
-
+def _registering(table: dict[Any, Any], functions: Sequence[str | Callable[..., Any]]) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
-        for function in functions:
-            if isinstance(function, str):
-                spellings = [getattr(Tensor, function, None), vars(torch).get(function)]
-                HANDLERS.update({spelling: handler for spelling in spellings if callable(spelling)})
-            else:
-                HANDLERS[function] = handler
+        for each in functions:
+            spellings = (getattr(Tensor, each, None), vars(torch).get(each)) if isinstance(each, str) else (each,)
+            table.update({spelling: handler for spelling in spellings if callable(spelling)})
         return handler
 
     return register
+
+
+def handles(*functions: str | Callable[..., Any]) -> Callable[[Handler], Handler]:
+    """Registers ``handler(function, *args, **kwargs)``, with maps as `Lazy`. A name is a method and a function."""
+    return _registering(HANDLERS, functions)
+
+
+def composes(*functions: str | Callable[..., Any]) -> Callable[[Handler], Handler]:
+    """Like `handles`, for one that is written in torch calls on the maps themselves. A small result is made plain."""
+    return _registering(COMPOSITES, functions)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -49,6 +55,7 @@ class Lazy:
     node: Node
     shape: tuple[int, ...]
     axes: tuple[int, int]
+    merged: tuple[int, ...] | None = None  # the shape that users see, if a reshape has merged an axis with others
 
     @staticmethod
     def of_planes(node: Node, leading: Sequence[int]) -> Lazy:
@@ -68,6 +75,10 @@ class Lazy:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def outer_shape(self) -> tuple[int, ...]:
+        return self.shape if self.merged is None else self.merged
 
     @property
     def leading(self) -> tuple[int, ...]:
@@ -120,13 +131,16 @@ class Lazy:
         return self.rearranged(np.broadcast_to(self.plane_ids(), _flattened(shape, axes)), axes, rows, columns)
 
     def with_node(self, node: Node) -> Lazy:
-        return Lazy(node, self.shape, self.axes)
+        return Lazy(node, self.shape, self.axes, self.merged)
+
+    def unmerged(self) -> Lazy:
+        return Lazy(self.node, self.shape, self.axes)
 
     def with_columns_along(self, dim: int) -> Lazy:
         """The same tensor, held so that `dim`, which is one of the two axes, is the node's columns."""
         if dim not in self.axes:
             raise NeedsDenseError
-        return self if dim == self.axes[1] else Lazy(nodes.transposed(self.node), self.shape, self.axes[::-1])
+        return self if dim == self.axes[1] else Lazy(self.node.transposed(), self.shape, self.axes[::-1])
 
     def with_axes(self, axes: tuple[int, int]) -> Lazy:
         if set(axes) != set(self.axes):
@@ -145,7 +159,9 @@ class Lazy:
 
     def dense(self, cause: str | None = None) -> Tensor:
         dtype = self.node.dtype
-        check_fits(self.shape, dtype, self.node.device, cause)
+        check_fits(self.outer_shape, dtype, self.node.device, cause)
+        if self.merged is not None:
+            return self.unmerged().dense().view(self.merged)
         if (block := _in_one_call(self.node)) is not None:
             return self._shaped(block)
         # A block of plain values is a view of them, which the caller must not be able to write through.

@@ -14,6 +14,7 @@ from ..errors import warn
 from ..settings import size_setting
 
 QUIET_BYTES = 64 << 20
+_LARGEST_PLAIN_RESULT = QUIET_BYTES
 SETTING = "HF_ATTN_SCORES_DENSE_LIMIT"
 _ADVICE = "Slice it first (a[0, head, -64:]) or shrink it (hf_attn_scores.pool(a, (512, 512)))."
 _CGROUP_FILES = (("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"))
@@ -45,6 +46,11 @@ def _free_memory(device: torch.device) -> float:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return min(psutil.virtual_memory().available, _free_in_container())
+
+
+def is_small(shape: Sequence[int], dtype: torch.dtype) -> bool:
+    """Whether a dense tensor is too small to be worth avoiding."""
+    return math.prod(shape) * dtype.itemsize <= _LARGEST_PLAIN_RESULT
 
 
 def limit_for(size: int, device: torch.device) -> float:

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,23 +15,41 @@ import torch
 from torch import Tensor
 
 from ..spec import block_cells, compute_dtype
-from .cells import COLUMNS, PLANES, Cells, Index, as_array, compose, distinct, even_parts, simplify, take
+from .cells import PLANES, Cells, Index, as_array, even_parts, simplify, take
+from .evaluation import Plan, apart, evaluate, in_parts
 from .operators import COMPARISONS, ELEMENTWISE, PLANE_REDUCTIONS
 
 Shape = tuple[int, int, int]
-Read = Callable[["Node", Cells], Tensor]
+_HALF = (torch.float16, torch.bfloat16)
 
 
 class Node:
     children: tuple[Node, ...] = ()
     depth = 0
+    reductions = 0  # the most `Reduced` nodes on one path down from here
+    has_product = False
 
     def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device, requires_grad: bool) -> None:
         self.shape, self.dtype, self.device, self.requires_grad = shape, dtype, device, requires_grad
+        self.narrowest = dtype  # under eager, its values would fit this
 
-    def block(self, cells: Cells, read: Read) -> Tensor:
-        """`cells` is not empty. Children are reached through `read`."""
+    def plan(self, cells: Cells) -> Plan:
+        """`cells` is not empty, and each of its indices is sorted and distinct."""
         raise NotImplementedError
+
+    def viewed(self, cells: Cells) -> Node:
+        return View([self], cells)
+
+    def transposed(self) -> Node:
+        return Transposed([self])
+
+    def as_product(self) -> Sequence[Node]:
+        """The nodes whose matrix product this is."""
+        return (self,)
+
+    def gradient_source(self) -> Tensor:
+        """One of the tensors that make it require a gradient."""
+        return next(tensor for tensor in self.tensors() if tensor.requires_grad)
 
     def tensors(self) -> Sequence[Tensor]:
         """Those that this node holds itself."""
@@ -50,6 +67,13 @@ class Branch(Node):
         super().__init__(shape, dtype, children[0].device, needs_grad)
         self.children, self.options = tuple(children), options
         self.depth = 1 + max(child.depth for child in children)
+        self.reductions = max(child.reductions for child in children)
+        self.has_product = any(child.has_product for child in children)
+        if needs_grad:
+            self._gradient_source = next(child for child in children if child.requires_grad).gradient_source()
+
+    def gradient_source(self) -> Tensor:
+        return self._gradient_source
 
     def rebuilt(self, children: Sequence[Node], convert: Callable[[Tensor], Tensor]) -> Node:
         return type(self)(children, **self.options)
@@ -62,7 +86,10 @@ class Dense(Node):
         super().__init__(shape, values.dtype, values.device, values.requires_grad)
         self.values = values
 
-    def block(self, cells: Cells, read: Read) -> Tensor:
+    def plan(self, cells: Cells) -> Plan:
+        return Plan((), lambda: self._block(cells))
+
+    def _block(self, cells: Cells) -> Tensor:
         values = self.values
         for axis in sorted(range(3), key=lambda axis: not isinstance(cells[axis], range)):  # views before copies
             if values.shape[axis] != 1:
@@ -89,32 +116,33 @@ class Constant(Dense):
 class View(Branch):
     def __init__(self, children: Sequence[Node], cells: Cells) -> None:
         super().__init__(children, cells.shape, children[0].dtype, {"cells": cells})
-        self.cells = cells
+        self.cells, self.narrowest = cells, children[0].narrowest
 
-    def block(self, cells: Cells, read: Read) -> Tensor:
-        # Each cell is made once and in order, however often a broadcast or an index repeats it.
-        wanted, places = zip(*map(distinct, cells.within(self.cells)))
-        values = read(self.children[0], Cells._make(wanted))
-        for axis, place in enumerate(places):
-            values = take(values, axis, place)
-        return values
+    def plan(self, cells: Cells) -> Plan:
+        return Plan([(self.children[0], cells.within(self.cells))], lambda block: block)
 
 
 class Transposed(Branch):
     def __init__(self, children: Sequence[Node]) -> None:
         planes, rows, columns = children[0].shape
         super().__init__(children, (planes, columns, rows), children[0].dtype, {})
+        self.narrowest = children[0].narrowest
 
-    def block(self, cells: Cells, read: Read) -> Tensor:
-        return read(self.children[0], cells.transposed()).mT
+    def plan(self, cells: Cells) -> Plan:
+        return Plan([(self.children[0], cells.transposed())], lambda block: block.mT)
+
+    def transposed(self) -> Node:
+        return self.children[0]
 
 
 class Cast(Branch):
     def __init__(self, children: Sequence[Node], dtype: torch.dtype) -> None:
         super().__init__(children, children[0].shape, dtype, {"dtype": dtype})
+        if children[0].narrowest in _HALF and dtype in (torch.float32, torch.float64):
+            self.narrowest = children[0].narrowest
 
-    def block(self, cells: Cells, read: Read) -> Tensor:
-        return read(self.children[0], cells).to(compute_dtype(self.dtype))
+    def plan(self, cells: Cells) -> Plan:
+        return Plan([(self.children[0], cells)], lambda block: block.to(compute_dtype(self.dtype)))
 
 
 class Concat(Branch):
@@ -124,6 +152,7 @@ class Concat(Branch):
         shape = Cells.all(children[0].shape).along(axis, range(self.offsets[-1])).shape
         dtype = functools.reduce(torch.promote_types, {child.dtype for child in children})
         super().__init__(children, shape, dtype, {"axis": axis})
+        self.narrowest = functools.reduce(torch.promote_types, {child.narrowest for child in children})
 
     def split(self, cells: Cells) -> tuple[list[tuple[Node, Cells, Index]], Index]:
         """For each child that `cells` touches, its cells and their places in the result. Then the order that puts
@@ -138,10 +167,11 @@ class Concat(Branch):
             parts.append((self.children[owner], own, simplify(places)))
         return parts, simplify(np.argsort(order))
 
-    def block(self, cells: Cells, read: Read) -> Tensor:
-        parts, order = self.split(cells)
-        blocks = [read(child, own).to(compute_dtype(self.dtype)) for child, own, _ in parts]
-        return take(torch.cat(blocks, self.axis) if len(blocks) > 1 else blocks[0], self.axis, order)
+    def plan(self, cells: Cells) -> Plan:
+        def make(*blocks: Tensor) -> Tensor:
+            return (torch.cat(blocks, self.axis) if len(blocks) > 1 else blocks[0]).to(compute_dtype(self.dtype))
+
+        return Plan([(child, own) for child, own, _ in self.split(cells)[0]], make)
 
 
 class Child(int):
@@ -156,16 +186,30 @@ class Elementwise(Branch):
         super().__init__(children, children[0].shape, dtype, options)
         self.function, self.args, self.kwargs = ELEMENTWISE[operator], args, kwargs
 
-    def block(self, cells: Cells, read: Read) -> Tensor:
-        blocks = [read(child, cells) for child in self.children]
-        if self.function in COMPARISONS:  # so that `a == a.max()` sees the values that `max` returned
-            blocks = [block.to(child.dtype) for block, child in zip(blocks, self.children)]
+    def plan(self, cells: Cells) -> Plan:
+        return Plan([(child, cells) for child in self.children], self._apply)
+
+    def _apply(self, *given: Tensor) -> Tensor:
+        blocks = self._comparable(given) if self.function in COMPARISONS else given
 
         def resolve(argument: Any) -> Any:
             return blocks[argument] if isinstance(argument, Child) else argument
 
         result = self.function(*map(resolve, self.args), **{name: resolve(a) for name, a in self.kwargs.items()})
         return result.to(compute_dtype(self.dtype))
+
+    def _comparable(self, given: Sequence[Tensor]) -> list[Tensor]:
+        """A threshold may have been read from the map, as in ``a == a.max()``, so both sides must round alike.
+
+        `a.float()` keeps its precision, so it is rounded only against values that could have come from `a` itself.
+        """
+        blocks = [block.to(child.dtype) for block, child in zip(given, self.children)]
+        sides = (*self.args, *self.kwargs.values())[:2]
+        for own, other in itertools.permutations(sides):
+            if isinstance(own, Child) and (half := self.children[own].narrowest) != blocks[own].dtype:
+                bar = blocks[other] if isinstance(other, Child) else blocks[own].new_full((), other)
+                blocks[own] = torch.where(bar.to(half) == bar, blocks[own].to(half), blocks[own])
+        return blocks
 
 
 class Reduced(Branch):
@@ -179,35 +223,36 @@ class Reduced(Branch):
         super().__init__(children, (planes // group, rows, columns), dtype, options)
         self.operator, self.group, self.kwargs = operator, group, kwargs
         self.reduce, self.merge = PLANE_REDUCTIONS[operator]
+        self.reductions += 1
 
     def members(self, cells: Cells, some: range) -> Cells:
         planes = as_array(cells.planes)[:, None] * self.group + as_array(some)
         return cells.along(PLANES, simplify(planes.ravel()))
 
-    def block(self, cells: Cells, read: Read) -> Tensor:
-        def reduce(cells: Cells, some: range) -> Tensor:
-            values = read(self.children[0], self.members(cells, some))
-            return self.reduce(values.unflatten(0, (-1, len(some))), 1, **self.kwargs)
+    def plan(self, cells: Cells) -> Plan:
+        child, needed = self.children[0], cells.size * self.group
 
-        planes, rows, columns = cells.shape
-        if self.merge is None:  # needs the whole group at once, so it takes fewer columns
-            stripes = even_parts(columns, block_cells(self.device) // (planes * self.group * rows))
-            parts = [reduce(cells.along(COLUMNS, compose(cells.columns, s)), range(self.group)) for s in stripes]
-            return torch.cat(parts, COLUMNS)
-        runs = even_parts(self.group, block_cells(self.device) // (planes * rows * columns))
-        result = functools.reduce(self.merge, (reduce(cells, some) for some in runs))
-        return result / self.group if self.operator == "mean" else result
+        def reduce(block: Tensor) -> Tensor:
+            result = self.reduce(block.unflatten(0, (len(cells.planes), -1)), 1, **self.kwargs)
+            return result / self.group if self.operator == "mean" else result
+
+        def reduce_run(some: range) -> Tensor:
+            return reduce(evaluate(child, self.members(cells, some)))
+
+        # A few members at a time suits the kernels, but each run repeats the reductions below it.
+        if (merge := self.merge) is not None and self.reductions <= 2 and needed > block_cells(self.device):
+            runs = even_parts(self.group, block_cells(self.device) // cells.size)
+            return Plan((), lambda: functools.reduce(merge, (apart(reduce_run, self, some) for some in runs)))
+        return in_parts(self, cells, needed, range(3)) or Plan(
+            [(child, self.members(cells, range(self.group)))], reduce
+        )
 
 
 def view(node: Node, cells: Cells) -> Node:
     if isinstance(node, View):
         cells, node = cells.within(node.cells), node.children[0]
     whole = cells.shape == node.shape and all(isinstance(index, range) for index in cells)
-    return node if whole else View([node], cells)
-
-
-def transposed(node: Node) -> Node:
-    return node.children[0] if isinstance(node, Transposed) else Transposed([node])
+    return node if whole else node.viewed(cells)
 
 
 def cast(node: Node, dtype: torch.dtype) -> Node:
@@ -259,29 +304,3 @@ def map_tensors(root: Node, function: Callable[[Tensor], Tensor]) -> Node:
 
 def detached(node: Node) -> Node:
     return map_tensors(node, lambda tensor: tensor.detach() if tensor.requires_grad else tensor)
-
-
-class Reader:
-    """Makes blocks of an expression. A node that is used twice, as in ``a * a.log()``, is computed once a block."""
-
-    def __init__(self, root: Node) -> None:
-        self._root = root
-        uses = Counter(id(child) for node in walk(root) for child in node.children)
-        self._shared = {node for node, count in uses.items() if count > 1}
-        self._latest: dict[int, tuple[Hashable, Tensor]] = {}
-
-    def __call__(self, cells: Cells) -> Tensor:
-        try:
-            return self._read(self._root, cells)
-        finally:
-            self._latest.clear()
-
-    def _read(self, node: Node, cells: Cells) -> Tensor:
-        if 0 in cells.shape:
-            return torch.empty(cells.shape, dtype=compute_dtype(node.dtype), device=node.device)
-        if id(node) not in self._shared:
-            return node.block(cells, self._read)
-        key = cells.key
-        if id(node) not in self._latest or self._latest[id(node)][0] != key:
-            self._latest[id(node)] = key, node.block(cells, self._read)
-        return self._latest[id(node)][1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,8 @@ _COMPARISON_NAMES = """
     eq ne lt le gt ge not_equal less less_equal greater greater_equal isclose __eq__ __ne__ __lt__ __le__ __gt__ __ge__
 """
 _OTHER_NAMES = """
+    acosh arccos arcsin arctan arctan2 asinh atanh celu deg2rad digamma elu expit fix hardshrink hardsigmoid hardswish
+    hardtanh i0 isreal ldexp leaky_relu lgamma logaddexp2 logsigmoid mish ndtr ndtri rad2deg relu6 selu sinc softshrink
     abs absolute acos add addcdiv addcmul asin atan atan2 bitwise_and bitwise_not bitwise_or bitwise_xor ceil clamp
     clamp_max clamp_min clip copysign cos cosh div divide entr erf erfc erfinv exp exp2 expm1 float_power floor
     floor_divide fmax fmin fmod frac gelu heaviside hypot isfinite isinf isnan isneginf isposinf lerp log log10
@@ -23,6 +26,10 @@ _OTHER_NAMES = """
     sinh softplus sqrt square sub subtract tan tanh threshold true_divide trunc where xlog1py xlogy
     __abs__ __add__ __and__ __floordiv__ __invert__ __mod__ __mul__ __neg__ __or__ __pos__ __pow__ __radd__ __rand__
     __rfloordiv__ __rmod__ __rmul__ __ror__ __rpow__ __rsub__ __rtruediv__ __rxor__ __sub__ __truediv__ __xor__
+"""
+_LOSS_NAMES = """
+    binary_cross_entropy binary_cross_entropy_with_logits hinge_embedding_loss huber_loss kl_div l1_loss
+    margin_ranking_loss mse_loss poisson_nll_loss smooth_l1_loss soft_margin_loss
 """
 _NAMESPACES = {"Tensor": Tensor, "torch": torch, "special": torch.special, "functional": F}
 
@@ -36,8 +43,42 @@ def _spellings(names: str) -> dict[str, Function]:
     }
 
 
+def _part_of(function: Function, part: str, values: Tensor, **options: Any) -> Tensor:
+    return getattr(function(values, **options), part)
+
+
+class _WithValuesOf(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, history: Tensor, values: Tensor) -> Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def with_values_of(history: Tensor, values: Tensor) -> Tensor:
+    """`values`, whose gradient goes to `history`."""
+    return _WithValuesOf.apply(history, values)
+
+
 COMPARISONS = frozenset(_spellings(_COMPARISON_NAMES).values())
-ELEMENTWISE = _spellings(_COMPARISON_NAMES + _OTHER_NAMES)
+MATHS = _spellings(_COMPARISON_NAMES + _OTHER_NAMES)
+LOSSES = {f"functional.{name}": getattr(F, name) for name in _LOSS_NAMES.split()}  # with reduction="none"
+ELEMENTWISE = MATHS | LOSSES | {"with_values_of": with_values_of}
+
+# Each takes `dim`.
+ALONG_ROWS: dict[str, Function] = {
+    **{name: getattr(torch, name) for name in ("softmax", "log_softmax", "cumsum", "cumprod", "logcumsumexp", "diff")},
+    **{
+        f"{name}.{part}": functools.partial(_part_of, getattr(torch, name), part)
+        for name in ("sort", "cummax", "cummin")
+        for part in ("values", "indices")
+    },
+    "gather": lambda values, index, dim: values.gather(dim, index),
+    "scatter": lambda values, index, source, dim: values.scatter(dim, index, source),
+    "scatter_add": lambda values, index, source, dim: values.scatter_add(dim, index, source),
+}
 
 # name: (reduces over a dimension, merges two partial results if that is possible)
 PLANE_REDUCTIONS: dict[str, tuple[Function, Function | None]] = {

@@ -35,7 +35,7 @@ def as_lazy(attention: Any, name: str = "attention") -> Lazy:
     if not isinstance(attention, AttentionMap):
         return Lazy.of_tensor(attention, last_two, copy=False)
     lazy = unwrap(attention)
-    if set(lazy.axes) == set(last_two):
+    if lazy.merged is None and set(lazy.axes) == set(last_two):
         return lazy.with_axes(last_two)
     return Lazy.of_tensor(lazy.dense(f"a readout of axes {last_two}, which are not queries and keys,"), last_two, False)
 
@@ -43,10 +43,13 @@ def as_lazy(attention: Any, name: str = "attention") -> Lazy:
 def _of_each_row(attention: Tensor, readout: streaming.Readout) -> Tensor:
     if isinstance(attention, Tensor) and attention.dim() == 1:
         return _of_each_row(attention[None], readout)[0]
-    last = getattr(attention, "ndim", 0) - 1
-    if isinstance(attention, AttentionMap) and attention.is_floating_point() and last in unwrap(attention).axes:
-        return unwrap(attention).read(last, readout)[0]
-    return as_lazy(attention).read(last, readout)[0]
+    if isinstance(attention, AttentionMap) and attention.is_floating_point():
+        lazy = unwrap(attention)
+        if lazy.ndim - 1 in lazy.axes and lazy.shape[-1] == lazy.outer_shape[-1]:
+            (result,) = lazy.unmerged().read(lazy.ndim - 1, readout)
+            return result.view(*lazy.outer_shape[:-1], result.shape[-1])
+    lazy = as_lazy(attention)
+    return lazy.read(lazy.ndim - 1, readout)[0]
 
 
 @torch.compiler.disable

@@ -12,12 +12,15 @@ from torch import Tensor
 from ..backends.reference import without_autocast
 from ..spec import compute_dtype
 from .cells import COLUMNS, PLANES, ROWS, Cells, as_array, is_sorted, simplify, take
+from .evaluation import evaluate
 from .factors import Factors
 from .limits import check_fits
-from .nodes import Cast, Concat, Node, Reader, Reduced, Transposed, View, map_tensors, tensors_of
+from .nodes import Cast, Concat, Node, Reduced, Transposed, View, map_tensors, tensors_of
 
 Results = tuple[Tensor, ...]
 Kernel = Callable[[Factors, Cells, Tensor | None], Results | None]
+
+_DEEPEST = 24  # looking for kernels recurses, and shares no work between branches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +37,17 @@ class Readout:
     linear: bool = False  # in the block, so it can be taken before a sum over heads
 
 
+def multiplied(block: Tensor, operand: Tensor) -> Results:
+    return (block @ operand.to(block.dtype),)
+
+
 def read(node: Node, readout: Readout, operand: Tensor | None = None) -> Results:
     """`operand` has one entry for each plane."""
+    if readout.linear and node.has_product and len(factors := node.as_product()) > 1:
+        (result,) = read(factors[-1], readout, operand)
+        for factor in reversed(factors[:-1]):
+            (result,) = read(factor, Readout(multiplied, linear=True), result)
+        return (result,)
     if torch.is_grad_enabled() and (node.requires_grad or (operand is not None and operand.requires_grad)):
         tensors = [tensor for tensor in tensors_of(node) if tensor.requires_grad]
         return _Recomputed.apply(node, readout, operand, *tensors)
@@ -45,7 +57,7 @@ def read(node: Node, readout: Readout, operand: Tensor | None = None) -> Results
 def _evaluate(node: Node, readout: Readout, operand: Tensor | None) -> Results:
     cells = Cells.all(node.shape)
     with without_autocast(node.device), torch.no_grad():
-        if 0 in cells.shape or (readout.row_kernel is None and readout.column_kernel is None):
+        if 0 in cells.shape or (readout.row_kernel is None and readout.column_kernel is None) or node.depth > _DEEPEST:
             return _stream(node, cells, readout, operand)
         return _fuse(node, cells, False, readout, operand)
 
@@ -95,10 +107,9 @@ def _fuse_sum(node: Reduced, cells: Cells, flipped: bool, readout: Readout, oper
 
 
 def _stream(node: Node, cells: Cells, readout: Readout, operand: Tensor | None) -> Results:
-    reader = Reader(node)
     results: list[Tensor] = []
     for place, block in cells.row_blocks(node.device):
-        parts = readout.formula(reader(block), None if operand is None else operand[place[0]])
+        parts = readout.formula(evaluate(node, block), None if operand is None else operand[place[0]])
         if block.shape == cells.shape:
             return parts
         if not results:
@@ -134,10 +145,9 @@ class _Recomputed(torch.autograd.Function):
         (operand,) = ctx.saved_tensors
         if operand is not None:
             operand = operand.detach().requires_grad_(ctx.needs_input_grad[2])
-        reader = Reader(node)
         with without_autocast(node.device), torch.enable_grad():
             for place, block in Cells.all(node.shape).row_blocks(node.device):
-                parts = ctx.readout.formula(reader(block), None if operand is None else operand[place[0]])
+                parts = ctx.readout.formula(evaluate(node, block), None if operand is None else operand[place[0]])
                 _backpropagate(parts, [None if grad is None else grad[place] for grad in grads])
         return None, None, None if operand is None else operand.grad, *(leaf.grad for leaf in leaves.values())
 

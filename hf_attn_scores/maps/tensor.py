@@ -1,21 +1,19 @@
-"""AttentionMap, and how a torch call on it finds its way: to a lazy handler, to dense values, or to an error."""
+"""AttentionMap: a tensor with no memory of its own, which holds a lazy expression."""
 
 from __future__ import annotations
 
 import functools
-import inspect
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import encoding, nodes, ops  # noqa: F401  (ops registers the handlers)
+from . import dispatch, encoding, nodes
 from .factors import Factors
-from .lazy import HANDLERS, Lazy, NeedsDenseError
-from .limits import check_fits
+from .layouts import new_layout
+from .lazy import HANDLERS, Lazy
+from .sharing import History, Memory, keeping_history
 
 Function = Callable[..., Any]
 
@@ -26,39 +24,28 @@ _METADATA_METHODS = frozenset(
         is_complex is_signed is_conj is_neg is_inference get_device dim_order _is_view __len__ __dir__
     """.split()  # noqa: SIM905
 ) | {torch.numel, torch.is_floating_point, torch.is_complex}
-_IN_PLACE_OPERATORS = {
-    **{f"__i{name}__": name for name in ("add", "sub", "mul", "pow")},
-    **{"__itruediv__": "div", "__idiv__": "div", "__ifloordiv__": "floor_divide", "__imod__": "remainder"},
-    **{f"__i{name}__": f"bitwise_{name}" for name in ("and", "or", "xor")},
-    "__setitem__": "masked_fill",
-}
+_CHANGED_BY_WRITES = {getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf")}
 _CPU = torch.device("cpu")
-_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
-_PYTHON_FLOAT_BYTES = 32  # the object and the list's pointer to it
-_NO_GRADIENT = (
-    "No gradient flows through an attention map itself: it is rebuilt from queries and keys, and the model's output "
-    "never used it. A loss on the map does train the model. For gradients with respect to it, use "
-    'attn_implementation="eager".'
-)
-_NO_MEMORY = "An attention map has no memory of its own to point to. Call a.dense(), on a slice if it is large."
-_REFUSED: dict[Function, str] = {
-    **dict.fromkeys((Tensor.retain_grad, Tensor.register_hook, Tensor.requires_grad_), _NO_GRADIENT),
-    **dict.fromkeys((Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage), _NO_MEMORY),
-}
 
 
 class AttentionMap(Tensor):
     """Attention probabilities [batch, heads, queries, keys] that are rebuilt, a block at a time, when they are read.
 
     Indexing, elementwise maths and operations on the leading axes give another map. Once the query axis or the key
-    axis is gone, the result is a plain tensor. Anything else makes the map dense first, if it fits.
+    axis is gone, the result is a plain tensor. Writes are seen by its views, as a plain tensor's are.
     """
 
     _make: Callable[[], Lazy]
+    _history: History | None = None  # once it has a view, or has been written to
+    _writes = 0  # those that `_held` has seen
 
     @functools.cached_property
     def _held(self) -> Lazy:
         return self._make()
+
+    @functools.cached_property
+    def _layout(self) -> Tensor:
+        return new_layout(self._held.outer_shape, self._held.node.dtype)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> AttentionMap:
         raise TypeError("An AttentionMap comes from a model, hf_attn_scores.attention or hf_attn_scores.load.")
@@ -69,7 +56,7 @@ class AttentionMap(Tensor):
         return next((node.backend for node in nodes.walk(self._held.node) if isinstance(node, Factors)), None)
 
     def dense(self) -> Tensor:
-        """The values as a plain tensor. Raises MemoryError if they would not fit."""
+        """A copy of the values as a plain tensor. Raises MemoryError if they would not fit."""
         return unwrap(self).dense()
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -86,38 +73,42 @@ class AttentionMap(Tensor):
         return _unpickle, encoding.encode(unwrap(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> AttentionMap:
-        node = nodes.detached(self._held.node)
+        lazy = unwrap(self)
+        node = nodes.detached(lazy.node)
         if any(isinstance(each, Factors) and each.is_borrowed for each in nodes.walk(node)):
             node = nodes.map_tensors(node, torch.clone)
-        return wrap(self._held.with_node(node))
+        return wrap(lazy.with_node(node))
 
     @classmethod
     def __torch_function__(cls, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        handler, name = HANDLERS.get(function), getattr(function, "__name__", "")
-        if function in _METADATA_METHODS or (handler is None and name == "__get__"):
+        name = getattr(function, "__name__", "")
+        if function in _METADATA_METHODS or (name == "__get__" and function not in HANDLERS):
+            if name == "__get__" and args[0]._history is not None and function in _CHANGED_BY_WRITES:
+                up_to_date(args[0])
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
-        return _call(function, handler, name, args, kwargs)
+        return dispatch.call(function, name, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Only a net for calls that skip `__torch_function__`, such as those that autograd itself makes."""
-        aten, kwargs = torch.ops.aten, kwargs or {}
-        if function in (aten.clone.default, aten.detach.default, aten.alias.default) or (
-            function is aten.view.default and tuple(args[1]) == args[0]._held.shape
-        ):
-            return _shell(args[0]._held)
-        for parameter, argument in zip(function._schema.arguments, args):
-            if isinstance(argument, AttentionMap) and parameter.alias_info and parameter.alias_info.is_write:
-                raise _in_place_error(function._opname)
-        with torch.no_grad():
-            return _call_dense(function, function._opname, args, kwargs)
+        return dispatch.call_below_autograd(function, args, kwargs or {})
 
 
-def _shell(lazy: Lazy) -> AttentionMap:
-    shell = Tensor._make_wrapper_subclass(AttentionMap, lazy.shape, dtype=lazy.node.dtype, device=lazy.node.device)
+def _empty_shell(shape: Any, dtype: torch.dtype, device: torch.device, *layout: Any) -> AttentionMap:
+    shell = Tensor._make_wrapper_subclass(AttentionMap, shape, *layout, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(shell)  # or `to_dlpack` would hand out a null pointer
+    return shell
+
+
+def shell_of(lazy: Lazy, layout: Tensor | None = None) -> AttentionMap:
+    """A map that autograd knows nothing of. By default it is laid out contiguously."""
+    placing = () if layout is None else (layout.stride(), layout.storage_offset())
+    shell = _empty_shell(lazy.outer_shape, lazy.node.dtype, lazy.node.device, *placing)
     shell._held = lazy
+    if layout is not None:
+        shell._layout = layout
     return shell
 
 
@@ -125,7 +116,7 @@ def deferred(
     make: Callable[[], Lazy], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = _CPU
 ) -> AttentionMap:
     """A map, with no gradient, that calls `make` when it is first read."""
-    shell = Tensor._make_wrapper_subclass(AttentionMap, shape, dtype=dtype, device=device)
+    shell = _empty_shell(shape, dtype, device)
     shell._make = make
     return shell
 
@@ -134,9 +125,10 @@ class _Anchor(torch.autograd.Function):
     """Gives a map `requires_grad`. Gradients go through its node's tensors, so one that arrives here would be lost."""
 
     @staticmethod
-    def forward(ctx: Any, lazy: Lazy, source: Tensor) -> AttentionMap:
+    def forward(ctx: Any, shell: AttentionMap, source: Tensor) -> AttentionMap:
         ctx.set_materialize_grads(False)
-        return _shell(lazy)
+        ctx.mark_dirty(shell)
+        return shell
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, None]:
@@ -148,22 +140,59 @@ class _Anchor(torch.autograd.Function):
         return None, None
 
 
-def wrap(lazy: Lazy) -> AttentionMap:
+def wrap(lazy: Lazy, layout: Tensor | None = None) -> AttentionMap:
     node = lazy.node
     if not node.requires_grad:
-        return _shell(lazy)
+        return shell_of(lazy, layout)
     if not torch.is_grad_enabled():
-        return _shell(lazy.with_node(nodes.detached(node)))
-    while node.children:
-        node = next(child for child in node.children if child.requires_grad)
-    return _Anchor.apply(lazy, next(tensor for tensor in node.tensors() if tensor.requires_grad))
+        return shell_of(lazy.with_node(nodes.detached(node)), layout)
+    return _anchored(shell_of(lazy, layout))
+
+
+def _anchored(shell: AttentionMap) -> AttentionMap:
+    with torch._C.DisableTorchFunctionSubclass():
+        return _Anchor.apply(shell, shell._held.node.gradient_source())
+
+
+def _is_anchored(attention: AttentionMap) -> bool:
+    with torch._C.DisableTorchFunctionSubclass():
+        return attention.requires_grad
+
+
+@torch.compiler.disable
+def up_to_date(attention: AttentionMap) -> Lazy:
+    """What it holds, after every write to it or to its views."""
+    if (history := attention._history) is not None:
+        history.memory.catch_up()
+        if attention._writes != history.memory.writes:
+            with keeping_history():
+                node = history.node
+                attention._held = history.memory.frame.view(node, attention._layout, attention._held)
+                attention._writes = history.memory.writes
+                if attention._held.node.requires_grad and not _is_anchored(attention):
+                    _anchored(attention)
+    return attention._held
 
 
 def unwrap(attention: AttentionMap) -> Lazy:
-    lazy = attention._held
-    if lazy.node.requires_grad and not attention.requires_grad:
+    lazy = attention._held if attention._history is None else up_to_date(attention)
+    if lazy.node.requires_grad and not _is_anchored(attention):
         return lazy.with_node(nodes.detached(lazy.node))
     return lazy
+
+
+def history_of(attention: AttentionMap) -> History:
+    """Where writes to it go."""
+    if attention._history is None:
+        lazy = unwrap(attention)
+        attention._history = History.starting(Memory(lazy, attention._layout), lazy.node)
+    return attention._history
+
+
+def sharing(view: AttentionMap, history: History) -> AttentionMap:
+    """Makes `view`, which is up to date, one of those that `history` serves."""
+    view._history, view._writes = history, history.memory.writes
+    return view
 
 
 def _unpickle(description: str, tensors: dict[str, Tensor]) -> AttentionMap:
@@ -173,85 +202,13 @@ def _unpickle(description: str, tensors: dict[str, Tensor]) -> AttentionMap:
 torch.serialization.add_safe_globals([_unpickle])
 
 
-def _unwrap_argument(argument: Any) -> Any:
-    if isinstance(argument, AttentionMap):
-        return unwrap(argument)
-    return type(argument)(map(_unwrap_argument, argument)) if type(argument) in (list, tuple) else argument
+def _may_take_data(target: Tensor, source: Tensor) -> bool:
+    if isinstance(source, AttentionMap) and not isinstance(target, AttentionMap):
+        raise RuntimeError("An attention map has no memory to give a plain tensor. Write `t.data = a.dense()`.")
+    with torch._C.DisableTorchFunction():
+        return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(target, source)
 
 
-def _wrap_result(result: Any) -> Any:
-    if isinstance(result, tuple):
-        return type(result)([_wrap_result(each) for each in result])
-    return wrap(result) if isinstance(result, Lazy) else result
-
-
-@functools.cache
-def _fits(handler: Function, positional: int, keywords: tuple[str, ...]) -> bool:
-    try:
-        inspect.signature(handler).bind(None, *range(positional), **dict.fromkeys(keywords))
-    except TypeError:
-        return False
-    return True
-
-
-@torch.compiler.disable
-def _call(function: Function, handler: Function | None, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    if function is Tensor.register_hook and _only_awaits_backward(args[1]):
-        sources = [tensor for tensor in nodes.tensors_of(unwrap(args[0]).node) if tensor.requires_grad]
-        return [source.register_hook(args[1]) for source in sources][-1]
-    _refuse_if_impossible(function, name, args, kwargs)
-    if name == "clone" or (name == "view_as" and args[1] is args[0]):
-        # DDP and backward hooks do this inside an autograd.Function, where the node must keep its history.
-        source = args[0] if args else kwargs["input"]
-        return wrap(unwrap(source)) if torch.is_grad_enabled() else _shell(source._held)
-    if handler is not None and kwargs.get("out") is None:
-        options = {_NUMPY_KEYWORDS.get(key, key): _unwrap_argument(v) for key, v in kwargs.items() if key != "out"}
-        operands = _unwrap_argument(tuple(args)) or ((options.pop("input"),) if "input" in options else ())
-        if _fits(handler, len(operands), tuple(options)):
-            try:
-                return _wrap_result(handler(function, *operands, **options))
-            except NeedsDenseError:
-                pass
-    return _call_dense(function, name, args, kwargs)
-
-
-def _only_awaits_backward(hook: Function) -> bool:
-    """FSDP hooks each of a model's outputs to learn when the backward pass gets there. It ignores the gradient."""
-    return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith("torch.distributed.fsdp")
-
-
-def _refuse_if_impossible(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> None:
-    if function in _REFUSED:
-        raise RuntimeError(f"`{name}` is not available. {_REFUSED[function]}")
-    if function is torch.autograd.grad or function in (torch.autograd.backward, Tensor.backward):
-        inputs = args[1] if function is torch.autograd.grad else kwargs.get("inputs")
-        if any(isinstance(each, AttentionMap) for each in tree_leaves(inputs)):
-            raise RuntimeError(_NO_GRADIENT)
-    writes_first = name in _IN_PLACE_OPERATORS or name == "__set__" or kwargs.get("inplace")
-    writes_first = writes_first or (name.endswith("_") and not name.endswith("__"))
-    if writes_first and isinstance(args[0] if args else next(iter(kwargs.values())), AttentionMap):
-        raise _in_place_error(name)
-    if "out" in kwargs and any(isinstance(each, AttentionMap) for each in tree_leaves(kwargs["out"])):
-        raise _in_place_error(name)
-
-
-def _in_place_error(name: str) -> RuntimeError:
-    plain = _IN_PLACE_OPERATORS.get(name, name.removesuffix("_"))
-    instead = f"Write `a = a.{plain}(...)` instead, or" if hasattr(Tensor, plain) else "Instead,"
-    return RuntimeError(
-        f"An attention map cannot be changed in place (`{name}`). {instead} change a plain copy: a.dense()."
-    )
-
-
-def _call_dense(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    maps = {id(each): unwrap(each) for each in tree_leaves((args, kwargs)) if isinstance(each, AttentionMap)}
-    if not maps:
-        raise TypeError(f"`{name}` was given an attention map inside a container it does not know. Pass a.dense().")
-    first, *others = maps.values()
-    extra_bytes = sum(math.prod(other.shape) * other.node.dtype.itemsize for other in others)
-    if name == "tolist":
-        extra_bytes += math.prod(first.shape) * _PYTHON_FLOAT_BYTES
-    check_fits(first.shape, first.node.dtype, first.node.device, name, extra_bytes)
-    values = {key: lazy.dense() for key, lazy in maps.items()}
-    args, kwargs = tree_map_only(AttentionMap, lambda each: values[id(each)], (args, kwargs))
-    return function(*args, **kwargs)
+# `t.data = a` asks torch this one question, and never asks the map. Only wrapper subclasses have the dispatch key.
+_LIBRARY = torch.library.Library("aten", "IMPL")
+_LIBRARY.impl("_has_compatible_shallow_copy_type", _may_take_data, "PythonTLSSnapshot")

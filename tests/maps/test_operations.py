@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import hf_attn_scores as hfa
+from hf_attn_scores.maps import evaluation
 
 from .twins import assert_same, twins
 
@@ -95,7 +96,6 @@ def test_a_plain_operand_is_copied_when_it_is_captured():
     results, expected = (lazy * weights, torch.cat([lazy[0, 0], weights[None]])), dense * weights
     last_row = weights.clone()
     weights.zero_()
-    results[1][-1].zero_()
     assert_same(results[0], expected)
     assert_same(results[1][-1], last_row)
 
@@ -119,3 +119,93 @@ def test_the_deviation_of_a_constant_row_has_a_gradient_of_zero():
 def test_a_running_sum_over_many_layers_works():
     lazy, dense, _ = twins()
     assert_same(sum(lazy for _ in range(250)), dense * 250, 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("source", ["a", "a.float()"])
+@pytest.mark.parametrize("compared", ["a", "a.float()", "torch.stack([a, a]).double()[1].mT.mT"])
+def test_a_threshold_read_from_a_half_precision_map_holds_for_it(dtype, source, compared):
+    names = {"torch": torch, "a": twins(dtype, causal=False)[0]}
+    source, compared = eval(source, names), eval(compared, names)
+    fifth, largest = (source.topk(5).values[..., at, None].to(compared.dtype) for at in (4, 0))
+    assert (compared >= fifth).sum(-1).min() >= 5 and (fifth < compared).sum(-1).max() <= 4
+    assert (compared == largest).any(-1).all() and not (compared > largest.max().item()).any()
+
+
+STREAMED = """
+F.mse_loss(a, b); F.kl_div((a + 1e-9).log(), b, reduction="batchmean"); F.l1_loss(a.mean(1), b.mean(1), reduction="sum")
+F.kl_div((a + 1e-9).log().view(-1, K), b.view(-1, K), reduction="none").sum(-1); F.mse_loss(a.flatten(1), b.flatten(1))
+F.binary_cross_entropy(a.clamp(1e-3, 0.9), b); F.cross_entropy(a.view(-1, K), b.view(-1, K)); F.huber_loss(a, b)
+F.nll_loss(a.view(-1, K), torch.arange(a[..., 0].numel()) % 3); F.cosine_similarity(a, b, dim=-1); torch.dist(a, b)
+F.cosine_similarity(a.flatten(2), b.flatten(2), dim=-1); torch.dot(a.flatten(), b.flatten())
+torch.where(a > 0.01, torch.zeros_like(a), a)[..., -1, :]; torch.full_like(a, 2).sum(-2); torch.einsum("bhqk->bhk", a)
+torch.einsum("bhqk,bhqk->bh", a, b); torch.einsum("bhqk,kd->bqd", a, x); torch.einsum("...qk,qd,kd", a, x, x)
+torch.einsum("bhii->bhi", a); torch.einsum("bhqk,bhkj->bhqj", a, b)[:, :, -1]; torch.tensordot(a, x, dims=([2], [0]))
+torch.einsum("bhqk,hg->bgk", a, x[: a.shape[1]]); F.linear(a, x.T); a.softmax(-1)[..., -1, :]; a.softmax(-2)[..., 5]
+a.log_softmax(1)[..., -1, :]; F.softmax(a / 0.5, dim=-1).sum(-2); a.cumsum(-1)[..., K // 2]; a.cumsum(-2)[..., -1, :]
+a.sort(-1, descending=True).values[..., :5].sum(-1); a.gather(-1, a.argsort(-1)[..., -2:]).sum(-1); a.diff()[..., -1, :]
+(a.sort(descending=True)[0].cumsum(-1) < 0.9).sum(-1); F.normalize(a, dim=-1).sum(-2); F.normalize(a, 1, -2)[..., 0]
+F.max_pool2d(a, K // 4); F.avg_pool2d(a, K // 4, K // 8, 1); F.adaptive_avg_pool2d(a, (5, 7)); F.max_pool1d(a[0], K // 4)
+F.interpolate(a, (6, 6), mode="bilinear"); F.pad(a, (1, 1, 1, 1), mode="reflect")[..., -1, :]
+a.unflatten(-1, (-1, 8)).sum(-1)[:, :, -1]; a.view(*a.shape[:2], 4, -1, 4, K // 4).amax((3, 5))
+a.reshape(*a.shape[:2], -1, 8, K // 8, 8).mean((3, 5)).sum(-2); (a @ b)[..., -1, :]; (a @ b @ a.mT)[..., 3]
+(a.mean(1) @ b.mean(1)).sum(-2); a.flatten().topk(10).values; a.flatten(2).max(-1).values; a.view(-1).mean()
+a.flatten(1).std(1); a.flatten().median(); a.flatten(2).norm(dim=-1); a.view(-1, K)[-3:]; hfa.entropy(a.flatten(0, 2))
+a.flatten()[(a + b).flatten().topk(4).indices]; a.view(-1).kthvalue(a.numel() - 9).values; (a.flatten() > 0.1).sum()
+torch.histc(a.detach(), 4, 0, 1); torch.distributions.Categorical(probs=a).entropy(); F.dropout(a, 0.1, False).sum(-2)
+"""
+
+
+def streamed_names(a, b):
+    x = torch.arange(a.shape[-1] * 3, dtype=a.dtype).view(-1, 3).cos()
+    return {"torch": torch, "F": F, "hfa": hfa, "a": a, "b": b, "x": x, "K": a.shape[-1]}
+
+
+@pytest.mark.parametrize("expression", cases(STREAMED))
+def test_streams_with_gradients(expression, small_blocks, nothing_is_small, monkeypatch):
+    dtype = torch.float32 if any(name in expression for name in ("median", "kthvalue", "histc")) else torch.float64
+    (a, dense_a, inputs), (b, dense_b, _) = (
+        twins(dtype, True, batch=1, group=1, queries=32, keys=32, causal=False, seed=seed) for seed in (0, 1)
+    )
+    monkeypatch.setenv("HF_ATTN_SCORES_DENSE_LIMIT", str(dense_a.nbytes - 1))
+    actual, expected = (eval(expression, streamed_names(*pair)) for pair in ((a, b), (dense_a, dense_b)))
+    assert_same(actual, expected)
+    if expected.requires_grad:
+        weights = torch.randn_like(expected)
+        assert_same(*(torch.autograd.grad((each * weights).sum(), inputs["q"]) for each in (actual, expected)))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "t + a",
+        "torch.stack([t, a]).amax(0)",
+        "torch.stack([t, a]).mean(0)",
+        "(t.roll(1, -1) + t + t.roll(-1, -1)) / 3",
+        "(F.pad(t, (1, 0))[..., :-1] + t + F.pad(t, (0, 0, 0, 1))[..., 1:, :]) / 3",
+        "(t + t.mean(1, keepdim=True)) / 2",
+        "(t + a).softmax(-1)",
+        "a @ t",
+    ],
+)
+@pytest.mark.parametrize("read", ["t[0, 0, -1]", "t.sum(-2)"])
+def test_a_chain_costs_in_proportion_to_its_length(step, read, nothing_is_small, monkeypatch):
+    lazy, dense, _ = twins(torch.float64)
+    calls, task = [], evaluation._Task
+    monkeypatch.setattr(evaluation, "_Task", lambda *arguments: calls.append(0) or task(*arguments))
+
+    def run(a, rounds):
+        names = {"torch": torch, "F": F, "a": a, "t": a}
+        exec(f"for _ in range({rounds}): t = {step}", names)
+        calls.clear()
+        return eval(read, names), len(calls)
+
+    (_, short), (result, long) = run(lazy, 40), run(lazy, 400)
+    assert long <= 12 * short
+    assert_same(result, run(dense, 400)[0], 1e-9)
+
+
+def test_the_gradient_goes_to_the_cells_that_a_threshold_picked():
+    lazy, dense, inputs = twins(requires_grad=True, causal=False)
+    losses = (torch.where(a >= a.topk(3).values[..., -1:], a, 0).sum() for a in (lazy, dense))
+    assert_same(*(torch.autograd.grad(loss, inputs["q"]) for loss in losses))

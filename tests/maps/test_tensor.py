@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 import hf_attn_scores as hfa
@@ -17,7 +18,7 @@ def huge(tokens):
     return hfa.attention(q, q, q, causal=True, window=4)[1]
 
 
-@pytest.mark.parametrize("read", [hfa.AttentionMap.dense, np.asarray, torch.zeros_like, lambda a: a.cumsum(-1)])
+@pytest.mark.parametrize("read", [hfa.AttentionMap.dense, np.asarray, torch.rand_like, torch.fft.fft])
 def test_a_dense_result_that_cannot_fit_is_refused_with_its_size_and_a_way_out(read):
     with pytest.raises(MemoryError, match=r"(?s)needs 1.3 TiB \(\[1, 9, 200000, 200000\] float32\).*Slice it first"):
         read(huge(200_000))
@@ -48,25 +49,6 @@ def test_the_limit_is_a_setting(monkeypatch):
 def test_printing_reads_only_a_small_map():
     assert repr(huge(200_000)) == "AttentionMap(shape=[1, 9, 200000, 200000], dtype=torch.float32, device='cpu')"
     assert "tensor([[1., 0.]])" in f"{huge(5)[0, 0, :1, :2]}"
-
-
-@pytest.mark.parametrize(
-    ("statement", "advice"),
-    [
-        ("a += 1", "a.add"),
-        ("a /= 2", "a.div"),
-        ("a.clamp_(0.1)", "a.clamp"),
-        ("a[0] = 0", "a.masked_fill"),
-        ("a[0].zero_()", "a.dense"),
-        ("torch.nn.functional.relu(a, inplace=True)", "a.relu"),
-        ("torch.add(a, 1, out=a)", "a.add"),
-    ],
-)
-def test_changing_in_place_raises_and_names_the_other_form(statement, advice):
-    lazy, dense, _ = twins()
-    with pytest.raises(RuntimeError, match=rf"in place.*{advice}\("):
-        exec(statement, {"a": lazy, "torch": torch})
-    assert_same(lazy, dense)
 
 
 @pytest.mark.parametrize(
@@ -123,3 +105,30 @@ def test_copies_and_pickles_stay_compact_and_outlive_the_inputs():
     for other in (copied, pickle.loads(pickled)):
         assert isinstance(other, hfa.AttentionMap)
         assert_same(other[:, :, -5:], dense[:, :, -5:])
+
+
+@pytest.mark.parametrize(
+    "statement", ["t = torch.zeros(3); t.data = a; t + 0", "torch.from_dlpack(torch.utils.dlpack.to_dlpack(a)) + 0"]
+)
+def test_taking_its_memory_behind_its_back_raises_and_does_not_crash(statement):
+    with pytest.raises(RuntimeError, match="no memory|data pointer"):
+        exec(statement, {"a": twins()[0], "torch": torch})
+
+
+def test_other_subclasses_may_still_swap_their_data():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    first, second = (TwoTensor(torch.ones(size), torch.ones(size)) for size in (2, 3))
+    first.data = second
+    assert first.shape == (3,)
+
+
+def test_safetensors_saves_the_values_if_they_fit():
+    lazy, dense, _ = twins(requires_grad=True)
+    saved = safetensors.torch.save({"a": lazy, "twice": (lazy * 2).bfloat16(), "head": lazy[:, 1].contiguous()})
+    loaded = safetensors.torch.load(saved)
+    assert_same([loaded["a"], loaded["head"], loaded["twice"]], [dense, dense[:, 1], (lazy * 2).bfloat16().dense()])
+    lazy += 1
+    assert_same(safetensors.torch.load(safetensors.torch.save({"a": lazy}))["a"], dense + 1)
+    with pytest.raises(MemoryError, match="`safetensors` needs dense values"):
+        safetensors.torch.save({"a": huge(200_000)})

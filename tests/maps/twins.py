@@ -13,7 +13,7 @@ def twins(dtype=torch.float32, requires_grad=False, **sizes):
     """The map, its dense twin, and the inputs of both."""
     inputs = oracle.converted(Problem(**sizes).inputs(dtype), requires_grad=requires_grad)
     lazy = hfa.attention(**inputs, backend="reference" if dtype == torch.float64 else None)[1]
-    return lazy, oracle.attention(**inputs)[1], inputs
+    return lazy, oracle.attention(**inputs)[1].contiguous(), inputs
 
 
 def assert_same(actual, expected, tolerance=1e-5):

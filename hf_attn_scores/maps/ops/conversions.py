@@ -21,8 +21,12 @@ def _stand_in(argument: Any) -> Any:
 @handles(Tensor.to, Tensor.type, Tensor.type_as, Tensor.cpu, Tensor.cuda, Tensor.xpu)
 @handles(Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16, Tensor.bool, Tensor.long, Tensor.int)
 @handles(Tensor.short, Tensor.char, Tensor.byte)
-def _convert(function: Function, a: Lazy | Tensor, *args: Any, **kwargs: Any) -> Any:
-    target = function(_stand_in(a), *map(_stand_in, args), **kwargs)
+def convert(function: Function, a: Lazy | Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Gives `a` itself where torch would."""
+    sample = _stand_in(a)
+    target = function(sample, *map(_stand_in, args), **kwargs)
+    if target is sample:
+        return a
     if not isinstance(a, Lazy) or not isinstance(target, Tensor):
         return target
     if target.is_complex() or target.is_meta:
@@ -48,3 +52,6 @@ def _only_needs_dtype(function: Function, *args: Any, **kwargs: Any) -> Any:
     if function is not torch.result_type and any(isinstance(argument, Lazy) for argument in args[1:]):
         raise NeedsDenseError
     return function(*map(_stand_in, args), **kwargs)
+
+
+FOR_ANY_SHAPE = (convert, _detach, _same, _only_needs_dtype)

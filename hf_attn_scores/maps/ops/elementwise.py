@@ -11,13 +11,12 @@ from torch import Tensor
 
 from ..lazy import Lazy, NeedsDenseError, handles
 from ..nodes import Child, Elementwise, Node
-from ..operators import ELEMENTWISE
+from ..operators import ELEMENTWISE, MATHS
 from .indexing import nonzero
 
 Function = Callable[..., Any]
 
 _NAMES = {function: name for name, function in ELEMENTWISE.items()}
-_DEEPEST = 100  # making a block recurses through every level
 
 
 def _stand_in(argument: Any) -> Any:
@@ -33,12 +32,10 @@ def _as_node(operand: Lazy | Tensor, shape: tuple[int, ...], like: Lazy, result:
         if is_number and like.node.dtype.is_floating_point and torch.float64 not in (like.node.dtype, result):
             operand = operand.float()  # as torch narrows it, and MPS could not hold it otherwise
         return Lazy.of_tensor(operand.to(like.node.device).expand(shape), like.axes, copy=True).node
-    if operand.node.depth >= _DEEPEST:
-        operand = Lazy.of_tensor(operand.dense(f"a chain of over {_DEEPEST} operations"), operand.axes, copy=False)
     return operand.broadcast_to(shape).with_axes(like.axes).node
 
 
-@handles(*_NAMES)
+@handles(*MATHS.values())
 def apply(function: Function, *args: Any, **kwargs: Any) -> Any:
     if function is torch.where and len(args) + len(kwargs) == 1:
         return nonzero(None, (*args, *kwargs.values())[0], as_tuple=True)

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ...spec import ALL, block_cells
 from ..cells import Cells, Index, distinct, even_parts, simplify
+from ..evaluation import evaluate
 from ..lazy import Lazy, NeedsDenseError, handles
 from ..limits import check_fits
-from ..nodes import Reader
 from .shapes import permute, squeeze
 
 Function = Callable[..., Any]
@@ -46,16 +46,19 @@ def _in_range(index: Any, size: int, dim: int) -> Any:
     return (index if isinstance(index, int) else index.astype(np.int64)) % max(size, 1)
 
 
-def _one_per_dimension(a: Lazy, index: tuple[Any, ...]) -> list[Any]:
-    entries = [_parse(entry) for entry in index]
+def one_per_dimension(shape: tuple[int, ...], index: Any) -> list[Any]:
+    """An index as None, slices, and integers and arrays that are not negative."""
+    if isinstance(index, list) and len(index) < 32 and any(_is_more_than_a_number(item) for item in index):
+        index = tuple(index)  # as torch reads such a list
+    entries = [_parse(entry) for entry in (index if isinstance(index, tuple) else (index,))]
     widths = [
         0 if entry is None or entry is Ellipsis else entry.ndim if getattr(entry, "dtype", None) == np.bool_ else 1
         for entry in entries
     ]
-    if sum(widths) > a.ndim:
-        raise IndexError(f"too many indices for an attention map of shape {list(a.shape)}")
+    if sum(widths) > len(shape):
+        raise IndexError(f"too many indices for an attention map of shape {list(shape)}")
     expanded: list[Any] = []
-    dim, spare = 0, a.ndim - sum(widths)
+    dim, spare = 0, len(shape) - sum(widths)
     for entry, width in zip([*entries, Ellipsis], [*widths, 0]):
         if entry is Ellipsis:
             expanded += [ALL] * spare
@@ -63,11 +66,11 @@ def _one_per_dimension(a: Lazy, index: tuple[Any, ...]) -> list[Any]:
         elif entry is None or isinstance(entry, slice):
             expanded.append(entry)
         elif isinstance(entry, int) or entry.dtype != bool:
-            expanded.append(_in_range(entry, a.shape[dim], dim))
-        elif entry.shape == a.shape[dim : dim + width]:
+            expanded.append(_in_range(entry, shape[dim], dim))
+        elif entry.shape == shape[dim : dim + width]:
             expanded += entry.nonzero()
         else:
-            raise IndexError(f"A mask of shape {list(entry.shape)} does not fit {list(a.shape)} at dimension {dim}.")
+            raise IndexError(f"A mask of shape {list(entry.shape)} does not fit {list(shape)} at dimension {dim}.")
         dim += width
     return expanded
 
@@ -82,9 +85,7 @@ def _getitem(function: Function, a: Lazy | Tensor, index: Any) -> Lazy | Tensor:
         raise NeedsDenseError
     if isinstance(index, Lazy):
         return _masked_select(function, a, index)
-    if isinstance(index, list) and len(index) < 32 and any(_is_more_than_a_number(item) for item in index):
-        index = tuple(index)  # as torch reads such a list
-    entries = _one_per_dimension(a, index if isinstance(index, tuple) else (index,))
+    entries = one_per_dimension(a.shape, index)
 
     # As in torch, integers and slices go first, and arrays then index what is left.
     plane_index: list[Any] = []
@@ -143,7 +144,7 @@ def index_with_arrays(a: Lazy, arrays: dict[int, np.ndarray]) -> Lazy | Tensor:
             if array.shape[dim] == array.size and all(o.shape[dim] == 1 for o in others) and place + dim not in axes
         ]
         if not own or (array.size == 1 and any(other.shape == array.shape for other in others)):
-            return _pick_cells(a, arrays, joint, place)
+            return pick_cells(a, arrays, joint, place)
         axes.append(place + own[-1])
         picked.append(simplify(array.flatten()))
     single = np.zeros((1,) * len(joint), dtype=np.int64)
@@ -151,7 +152,7 @@ def index_with_arrays(a: Lazy, arrays: dict[int, np.ndarray]) -> Lazy | Tensor:
     return a.rearranged(ids, (axes[0], axes[1]), *picked)
 
 
-def _pick_cells(a: Lazy, arrays: dict[int, np.ndarray], joint: tuple[int, ...], place: int) -> Tensor:
+def pick_cells(a: Lazy, arrays: dict[int, np.ndarray], joint: tuple[int, ...], place: int) -> Tensor:
     """Indices that move together, such as a diagonal's. A few at a time, they lie in a small block."""
     rest = [size for dim, size in enumerate(a.shape) if dim not in arrays]
     check_fits([*rest[:place], *joint, *rest[place:]], a.node.dtype, a.node.device)
@@ -159,6 +160,9 @@ def _pick_cells(a: Lazy, arrays: dict[int, np.ndarray], joint: tuple[int, ...], 
     parts = []
     # The cells wasted grow with the square of the side, so a few planes do not get a whole block.
     side = max(16, math.isqrt(block_cells(a.node.device) // max(64, a.node.shape[0])))
+    spanned = math.prod(int(np.ptp(positions)) + 1 for positions in flat.values() if len(positions))
+    if spanned <= 2 * math.prod(joint):  # most of a block is wanted
+        side = math.prod(joint)
     for some in even_parts(math.prod(joint), side):
         block, places = a, {}
         for dim, positions in flat.items():
@@ -189,16 +193,16 @@ def _gather(function: Function, a: Lazy, dim: int, index: Tensor) -> Lazy | Tens
     arrays[a.dim(dim)] = index.numpy(force=True)
     if arrays[a.dim(dim)].dtype.kind != "i" or (index < 0).any():
         raise IndexError("gather needs an index of integers that are not negative.")
-    return _pick_cells(a, {d: _in_range(array, a.shape[d], d) for d, array in arrays.items()}, tuple(index.shape), 0)
+    return pick_cells(a, {d: _in_range(array, a.shape[d], d) for d, array in arrays.items()}, tuple(index.shape), 0)
 
 
 def _nonzero_cells(mask: Lazy) -> Tensor:
     if mask.axes != (mask.ndim - 2, mask.ndim - 1):
         raise NeedsDenseError
-    reader, found, count = Reader(mask.node), [], 0
+    found, count = [], 0
     with torch.no_grad():
         for (planes, rows), block in Cells.all(mask.node.shape).row_blocks(mask.node.device):
-            cells = reader(block).nonzero()
+            cells = evaluate(mask.node, block).nonzero()
             plane, row, column = cells.unbind(1)
             found.append(((plane + planes.start) * mask.shape[-2] + row + rows.start) * mask.shape[-1] + column)
             count += len(cells)
@@ -220,7 +224,7 @@ def _masked_select(function: Function, a: Lazy, mask: Lazy) -> Tensor:
     flat = _nonzero_cells(mask).numpy(force=True)
     if len(flat) > math.prod(a.shape) // 16:  # most of the map: one dense pass is much quicker
         raise NeedsDenseError
-    return _pick_cells(a, dict(enumerate(np.unravel_index(flat, a.shape))), (len(flat),), 0)
+    return pick_cells(a, dict(enumerate(np.unravel_index(flat, a.shape))), (len(flat),), 0)
 
 
 def _positions(a: Lazy, dim: int) -> Tensor:

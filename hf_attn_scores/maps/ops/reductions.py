@@ -147,6 +147,8 @@ def _kth_value(function: Function, a: Lazy, k: int, dim: int = -1, keepdim: bool
 
 @handles("quantile")
 def _quantile(function: Function, a: Lazy, q: Any, dim: Any = None, keepdim: bool = False, **options: Any) -> Tensor:
+    if getattr(q, "requires_grad", False):
+        raise NeedsDenseError
     if np.ndim(q):
         return torch.stack([_quantile(function, a, float(each), dim, keepdim, **options) for each in q])
     return _along(a, a.dim(dim), keepdim, formulas.of_rows(lambda block: block.quantile(q, -1, True, **options)))[0]

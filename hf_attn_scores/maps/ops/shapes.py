@@ -34,7 +34,7 @@ def squeeze(a: Lazy, dims: Sequence[int]) -> Lazy | Tensor:
 
 @handles("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "adjoint")
 @handles(Tensor.T.__get__, Tensor.mT.__get__, Tensor.H.__get__, Tensor.mH.__get__)  # type: ignore[attr-defined]
-def _permute(function: Function, a: Lazy, *args: Any, **kwargs: Any) -> Lazy:
+def permute_dims(function: Function, a: Lazy, *args: Any, **kwargs: Any) -> Lazy:
     numbered = torch.empty(tuple(range(a.ndim)), device="cpu")  # each dimension's size is its number
     return permute(a, function(numbered, *args, **kwargs).shape)
 
@@ -55,7 +55,7 @@ def _twins(arguments: Sequence[Any]) -> list[Any]:
     return [argument.twin() if isinstance(argument, Lazy) else argument for argument in arguments]
 
 
-@handles("view", "reshape", "flatten", "unflatten", "view_as", "reshape_as")
+@handles("view", "reshape", "flatten", "unflatten", "ravel", "view_as", "reshape_as")
 def _reshape(function: Function, a: Lazy | Tensor, *args: Any, **kwargs: Any) -> Lazy | Tensor:
     if not isinstance(a, Lazy):
         return function(a, *_twins(args), **kwargs)
@@ -76,7 +76,7 @@ def _reshape(function: Function, a: Lazy | Tensor, *args: Any, **kwargs: Any) ->
 
 
 @handles("expand", "expand_as", "broadcast_to")
-def _expand(function: Function, a: Lazy | Tensor, *args: Any, **kwargs: Any) -> Lazy | Tensor:
+def expand(function: Function, a: Lazy | Tensor, *args: Any, **kwargs: Any) -> Lazy | Tensor:
     if not isinstance(a, Lazy):
         return function(a, *_twins(args), **kwargs)
     return a.broadcast_to(function(a.twin(), *_twins(args), **kwargs).shape)

@@ -1,0 +1,55 @@
+"""What composites ask of their arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..lazy import Lazy, NeedsDenseError
+from ..tensor import AttentionMap, unwrap, wrap
+
+
+def lazy_of(operand: Any) -> Lazy:
+    """For a map whose query axis and key axis are dimensions of their own."""
+    if not isinstance(operand, AttentionMap) or (lazy := unwrap(operand)).merged is not None:
+        raise NeedsDenseError
+    return lazy
+
+
+def is_merged(operand: Any) -> bool:
+    return isinstance(operand, AttentionMap) and operand._held.merged is not None
+
+
+def unmerged(attention: AttentionMap) -> tuple[AttentionMap, list[range]]:
+    """A merged map in the shape that it is held in, and which dimensions of that make up each of its own."""
+    lazy, groups, end = unwrap(attention), [], 0
+    for size in lazy.outer_shape:
+        start, end = end, end + 1
+        while end < lazy.ndim and math.prod(lazy.shape[start:end]) < size:
+            end += 1
+        groups.append(range(start, end))
+    if end != lazy.ndim or tuple(math.prod(lazy.shape[dim] for dim in group) for group in groups) != lazy.outer_shape:
+        raise NeedsDenseError
+    return wrap(lazy.unmerged()), groups
+
+
+def alike(operands: Sequence[Any]) -> tuple[list[Any], tuple[int, ...] | None]:
+    """The operands of an elementwise call with nothing merged, and the shape that the result must then be given."""
+    model = next(filter(is_merged, operands), None)
+    if model is None:
+        return list(operands), None
+    inner, groups = unmerged(model)
+
+    def split(operand: Tensor) -> Tensor:
+        sizes = (1,) * (model.dim() - operand.dim()) + tuple(operand.shape)
+        if len(sizes) > model.dim() or any(size not in (1, own) for size, own in zip(sizes, model.shape)):
+            raise NeedsDenseError
+        result = operand.reshape([1 if size == 1 else inner.shape[d] for size, g in zip(sizes, groups) for d in g])
+        if is_merged(result):
+            raise NeedsDenseError
+        return result
+
+    return [split(each) if isinstance(each, Tensor) and each.dim() else each for each in operands], tuple(model.shape)

@@ -1,0 +1,192 @@
+"""How a torch call on a map finds its way: to a write, a lazy handler, a composite, dense values, or an error."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from . import composites, nodes, ops, views, writes
+from .lazy import COMPOSITES, HANDLERS, Lazy, NeedsDenseError
+from .limits import check_fits, is_small
+from .tensor import AttentionMap, history_of, sharing, shell_of, unwrap, up_to_date, wrap
+
+Function = Callable[..., Any]
+
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+_PYTHON_FLOAT_BYTES = 32  # the object and the list's pointer to it
+_NO_GRADIENT = (
+    "No gradient flows through an attention map itself: it is rebuilt from queries and keys, and the model's output "
+    "never used it. A loss on the map does train the model. For gradients with respect to it, use "
+    'attn_implementation="eager".'
+)
+_NO_MEMORY = "An attention map has no memory of its own to point to. Call a.dense(), on a slice if it is large."
+_POINTERS = (Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage)
+_REFUSED: dict[Function, str] = {
+    **dict.fromkeys((Tensor.retain_grad, Tensor.register_hook, Tensor.requires_grad_), _NO_GRADIENT),
+    **dict.fromkeys(_POINTERS, _NO_MEMORY),
+}
+
+
+@torch.compiler.disable
+def call(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    if function is Tensor.register_hook and _only_awaits_backward(args[1]):
+        sources = [tensor for tensor in nodes.tensors_of(unwrap(args[0]).node) if tensor.requires_grad]
+        return [source.register_hook(args[1]) for source in sources][-1]
+    if function in _POINTERS and _is_being_saved():
+        return function(_copy_to_save(args[0]))
+    _refuse_if_impossible(function, name, args, kwargs)
+    if not args and "input" in kwargs:
+        args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
+    if writes.changes_a_map(name, args, kwargs):
+        return writes.perform(function, name, args, kwargs)
+    if name == "clone" or (name == "view_as" and args[1] is args[0]):
+        return _copy_or_alias(name, args[0], kwargs)
+    if kwargs.get("out") is None and (result := _without_going_dense(function, name, args, kwargs)) is not _DENSE:
+        return result
+    return _call_dense(function, name, args, kwargs)
+
+
+def call_below_autograd(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    aten = torch.ops.aten
+    if function in (aten.clone.default, aten.detach.default, aten.alias.default) or (
+        function is aten.view.default and tuple(args[1]) == args[0]._held.outer_shape
+    ):
+        return shell_of(up_to_date(args[0]))
+    for parameter, argument in zip(function._schema.arguments, args):
+        is_written = parameter.alias_info and parameter.alias_info.is_write
+        if is_written and any(isinstance(each, AttentionMap) for each in tree_leaves(argument)):
+            raise writes.refusal(function._opname)
+    with torch.no_grad():
+        return _call_dense(function, function._opname, args, kwargs, is_watched=False)
+
+
+def _copy_or_alias(name: str, source: AttentionMap, options: dict[str, Any]) -> AttentionMap:
+    layout = torch.empty_like(source._layout, **options) if name == "clone" else source._layout
+    # DDP and backward hooks do this inside an autograd.Function, where the node must keep its history.
+    result = wrap(unwrap(source), layout) if torch.is_grad_enabled() else shell_of(up_to_date(source), layout)
+    return result if name == "clone" else sharing(result, history_of(source))
+
+
+_DENSE: Any = object()
+
+
+def _unwrapped(argument: Any, found: list[Lazy]) -> Any:
+    if isinstance(argument, AttentionMap):
+        found.append(unwrap(argument))
+        return found[-1]
+    if type(argument) in (list, tuple):
+        return type(argument)([_unwrapped(each, found) for each in argument])
+    return argument
+
+
+@functools.cache
+def _fits(handler: Function, positional: int, keywords: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(handler).bind(None, *range(positional), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
+
+
+def _tried(handler: Function | None, function: Function, args: Any, options: dict[str, Any]) -> Any:
+    if handler is None or not _fits(handler, len(args), tuple(options)):
+        return _DENSE
+    try:
+        return handler(function, *args, **options)
+    except NeedsDenseError:
+        return _DENSE
+
+
+def _without_going_dense(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    options = {_NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items() if key != "out"}
+    found: list[Lazy] = []
+    operands, lazy_options = _unwrapped(tuple(args), found), {key: _unwrapped(v, found) for key, v in options.items()}
+    handler, is_merged = HANDLERS.get(function), any(lazy.merged is not None for lazy in found)
+    result = _DENSE
+    if not is_merged or handler in ops.conversions.FOR_ANY_SHAPE:
+        result = _tried(handler, function, operands, lazy_options)
+        if handler is ops.conversions.convert and result is operands[0]:
+            return args[0]
+    if result is _DENSE:
+        result = _tried(COMPOSITES.get(function), function, args, options)
+        if result is _DENSE and is_merged:
+            result = _tried(composites.merged.call, function, args, options)
+        if result is _DENSE:
+            return _DENSE
+        if name not in views.NAMES:
+            return views.finished(_plain_if_small(result, args), function, name, args, kwargs)
+        result = views.each_of(result, lambda each: unwrap(each) if isinstance(each, AttentionMap) else each)
+    return views.finished(result, function, name, args, kwargs)
+
+
+def _plain_if_small(result: Any, args: Any) -> Any:
+    """A view of an argument stays as it is."""
+    histories = [history_of(each) for each in tree_leaves(args) if isinstance(each, AttentionMap)]
+
+    def convert(each: Any) -> Any:
+        if not isinstance(each, AttentionMap) or each._history in histories:
+            return each
+        return each.dense() if is_small(each.shape, each.dtype) else unwrap(each)
+
+    return views.each_of(result, convert)
+
+
+def _only_awaits_backward(hook: Function) -> bool:
+    """FSDP hooks each of a model's outputs to learn when the backward pass gets there. It ignores the gradient."""
+    return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith("torch.distributed.fsdp")
+
+
+def _is_being_saved() -> bool:
+    """safetensors takes a pointer only to read. What anyone else wrote through one would be lost."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith((__package__, "torch.")):
+        frame = frame.f_back
+    return bool(frame) and frame.f_globals.get("__name__", "").startswith("safetensors.")
+
+
+def _copy_to_save(attention: AttentionMap) -> Tensor:
+    """The map keeps it, since nothing tells when the pointer is no longer used."""
+    lazy = up_to_date(attention)
+    if vars(attention).get("_saved", (None,))[0] is not lazy:
+        with torch.no_grad():
+            vars(attention)["_saved"] = lazy, lazy.dense("safetensors")
+    return vars(attention)["_saved"][1]
+
+
+def _refuse_if_impossible(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+    if function in _REFUSED:
+        raise RuntimeError(f"`{name}` is not available. {_REFUSED[function]}")
+    if function is torch.autograd.grad or function in (torch.autograd.backward, Tensor.backward):
+        inputs = args[1] if function is torch.autograd.grad else kwargs.get("inputs")
+        if any(isinstance(each, AttentionMap) for each in tree_leaves(inputs)):
+            raise RuntimeError(_NO_GRADIENT)
+
+
+def _call_dense(function: Function, name: str, args: Any, kwargs: dict[str, Any], is_watched: bool = True) -> Any:
+    maps = {id(each): unwrap(each) for each in tree_leaves((args, kwargs)) if isinstance(each, AttentionMap)}
+    if not maps:
+        raise TypeError(f"`{name}` was given an attention map inside a container it does not know. Pass a.dense().")
+    first, *others = maps.values()
+    extra_bytes = sum(math.prod(other.shape) * other.node.dtype.itemsize for other in others)
+    if name == "tolist":
+        extra_bytes += math.prod(first.shape) * _PYTHON_FLOAT_BYTES
+    check_fits(first.outer_shape, first.node.dtype, first.node.device, name, extra_bytes)
+    is_recorded = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(is_recorded):  # an inference tensor has no version
+        values = {key: lazy.dense() for key, lazy in maps.items()}
+    versions = [each._version for each in values.values()]
+    plain_args, plain_kwargs = tree_map_only(AttentionMap, lambda each: values[id(each)], (args, kwargs))
+    result = function(*plain_args, **plain_kwargs)
+    if versions != [each._version for each in values.values()]:
+        raise writes.refusal(name)
+    if is_watched and (name in views.NAMES or views.has_view_of(result, values.values())):
+        return views.shared(result, function, name, args, kwargs)
+    return result

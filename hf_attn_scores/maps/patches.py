@@ -1,0 +1,122 @@
+"""The nodes that a write leaves: an earlier node with some of its cells replaced."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import nodes
+from .cells import Cells, Index, as_array, selector, simplify
+from .evaluation import Plan
+from .nodes import Branch, Child, Node
+
+
+def _last_of_each(index: Index) -> tuple[Index, Index]:
+    """Sorted distinct positions, and where each is given last."""
+    if isinstance(index, range):
+        return index, range(len(index))
+    positions, from_the_end = np.unique(index[::-1], return_index=True)
+    return simplify(positions), simplify(len(index) - 1 - from_the_end)
+
+
+def _found_in(index: Index, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Whether a sorted index has each position, and where."""
+    if isinstance(index, range):
+        return (positions >= index.start) & (positions < index.stop), positions - index.start
+    places = np.searchsorted(index, positions).clip(max=len(index) - 1)
+    return index[places] == positions, places
+
+
+class Patched(Branch):
+    """The first child, with the second in place of `cells`, which are sorted."""
+
+    def __init__(self, children: Sequence[Node], cells: Cells) -> None:
+        super().__init__(children, children[0].shape, children[0].dtype, {"cells": cells})
+        self.cells = cells
+
+    def plan(self, cells: Cells) -> Plan:
+        base, patch = self.children
+        matches = [_found_in(own, as_array(wanted)) for own, wanted in zip(self.cells, cells)]
+        inside = Cells._make(simplify(places[found]) for found, places in matches)
+        if inside.size in (0, cells.size):
+            return Plan([(patch, inside) if inside.size else (base, cells)], lambda block: block)
+        targets = [simplify(np.flatnonzero(found)) for found, _ in matches]
+        if sum(isinstance(each, np.ndarray) for each in targets) > 1:
+            targets = list(np.ix_(*map(as_array, targets)))
+
+        def make(old: Tensor, new: Tensor) -> Tensor:
+            block = old.clone(memory_format=torch.contiguous_format)
+            block[tuple(map(selector, targets))] = new
+            return block
+
+        return Plan([(base, cells), (patch, inside)], make)
+
+
+class Scattered(Branch):
+    """The first child, with the second's one row in place of the cells at `positions`, which are flat and sorted."""
+
+    def __init__(self, children: Sequence[Node], positions: Index) -> None:
+        super().__init__(children, children[0].shape, children[0].dtype, {"positions": positions})
+        self.positions = as_array(positions)
+
+    def plan(self, cells: Cells) -> Plan:
+        (base, values), (_, rows, columns) = self.children, self.shape
+        first_rows = as_array(cells.planes) * rows
+        starts, ends = (
+            np.searchsorted(self.positions, (first_rows + row) * columns) for row in (cells.rows[0], cells.rows[-1] + 1)
+        )
+        counts = ends - starts
+        near = np.arange(counts.sum()) + np.repeat(ends - counts.cumsum(), counts)
+        matches = list(map(_found_in, cells, np.unravel_index(self.positions[near], self.shape)))
+        found = matches[1][0] & matches[2][0]
+        if not found.any():
+            return Plan([(base, cells)], lambda block: block)
+        targets = tuple(torch.from_numpy(places[found]).to(self.device) for _, places in matches)
+        needs = [(base, cells), (values, Cells(range(1), range(1), simplify(near[found])))]
+        return Plan(needs, lambda old, new: old.index_put(targets, new[0, 0]))
+
+
+class Positions(Node):
+    """Each cell's flat position. Indexing it tells which cells an index means."""
+
+    def __init__(self, like: Node) -> None:
+        super().__init__(like.shape, torch.int64, like.device, False)
+
+    def plan(self, cells: Cells) -> Plan:
+        planes, rows, columns = (torch.from_numpy(as_array(index)).to(self.device) for index in cells)
+        return Plan((), lambda: (planes[:, None] * self.shape[1] + rows)[..., None] * self.shape[2] + columns)
+
+
+def patched(base: Node, cells: Cells, patch: Node) -> Node:
+    where, picks = zip(*map(_last_of_each, cells))
+    patch = nodes.view(patch, Cells._make(picks))
+    if patch.shape == base.shape and patch.requires_grad >= base.requires_grad:
+        return patch
+    return Patched([base, patch], Cells._make(where)) if math.prod(patch.shape) else base
+
+
+def scattered(base: Node, positions: np.ndarray, values: Tensor) -> Node:
+    """`values` is a vector."""
+    if not len(positions):
+        return base
+    # Joining only what is about as large keeps a loop of n writes to log n nodes, and to n log n work.
+    while isinstance(base, Scattered) and len(base.positions) <= 2 * len(positions):
+        earlier = base.children[1]
+        assert isinstance(earlier, nodes.Dense)
+        positions, values = np.concatenate([base.positions, positions]), torch.cat([earlier.values[0, 0], values])
+        base = base.children[0]
+    where, picks = _last_of_each(positions)
+    values = values[torch.from_numpy(as_array(picks))].reshape(1, 1, -1)
+    return Scattered([base, nodes.Dense(values, (1, 1, len(where)))], where)
+
+
+def with_values_of(history: Node, values: Node) -> Node:
+    """What a write that autograd does not see leaves: new values, whose gradient goes where the old ones' went."""
+    values = nodes.detached(values) if values.requires_grad else values
+    if not history.requires_grad:
+        return values
+    return nodes.Elementwise([history, values], "with_values_of", (Child(0), Child(1)), {}, history.dtype)

@@ -1,0 +1,221 @@
+"""What a map shares with its views, so that a write to one is seen by all.
+
+Nodes never change, and a write puts a new one in `Memory`. A plain result that would be a view of eager's tensor, such
+as a row, is a copy that the memory watches: it takes in what was written to the copy when the map is next used.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import patches
+from .layouts import Frame, compact_strides, extent, offsets_of
+from .lazy import Lazy
+from .limits import check_fits
+from .nodes import Node
+from .ops.indexing import pick_cells
+
+# Writes through `.data` or NumPy leave no trace but the values. While copies are few and small, those are compared.
+_FEW_COPIES, _SMALL_COPY_BYTES = 8, 1 << 18
+_BYTES_BETWEEN_SWEEPS, _BYTES_OF_BOOKKEEPING = 8 << 20, 2 << 10
+
+
+@contextlib.contextmanager
+def keeping_history() -> Iterator[None]:
+    """For catching up with a write, which may happen under any mode."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+class Memory:
+    """Stands for the storage of eager's tensor."""
+
+    def __init__(self, lazy: Lazy, layout: Tensor) -> None:
+        self.frame, self.latest, self.writes = Frame(lazy, layout), lazy.node, 0
+        self.copies: dict[int, _Copy] = {}
+        self._counter: Tensor | None = None  # the copies share its version, so one look tells if any was written to
+        self._version = 0
+
+    def new_copy(self, values: Tensor, layout: Tensor) -> Tensor:
+        with torch.inference_mode(False):  # an inference tensor has no version
+            if self._counter is None:
+                self._counter = values.new_empty(0)
+            copy = self._counter.detach()
+            copy.data = values.new_empty_strided(layout.shape, compact_strides(layout)).copy_(values.detach())
+        return copy
+
+    def catch_up(self) -> None:
+        """Takes in what was written to copies."""
+        if not self.copies or self._counter is None:
+            return
+        was_written = self._counter._version != self._version
+        if not was_written and len(self.copies) > _FEW_COPIES:
+            return
+        changes = []
+        for key, copy in list(self.copies.items()):
+            is_in_use = copy.is_in_use()
+            is_quick = copy.values.is_cpu and (not is_in_use or copy.values.nbytes <= _SMALL_COPY_BYTES)
+            if (was_written or is_quick) and copy.has_changed():
+                changes.append((copy, *copy.changes()))
+            elif not is_in_use:
+                self.copies.pop(key, None)
+        if changes:
+            self._take_in(changes)
+        self._version = self._counter._version
+
+    def _take_in(self, changes: list[tuple[_Copy, np.ndarray, Tensor]]) -> None:
+        every = np.concatenate([np.unique(offsets) for _, offsets, _ in changes]) if len(changes) > 1 else ()
+        if len(np.unique(every)) < len(every):
+            raise RuntimeError(
+                "Two plain views of this attention map, such as a row and a column, were both changed at the same "
+                "cell, and neither saw the other's change. Take the second view after writing to the first."
+            )
+        with keeping_history():
+            for copy, offsets, values in changes:
+                history = History(self, copy.track)
+                positions = np.ravel_multi_index(self.frame.cells_at(offsets), self.latest.shape)
+                history.put(patches.scattered(history.node, positions, values), copy.has_new_history())
+                copy.settle()
+        for copy, offsets, _ in changes:
+            self.refresh_copies(range(offsets.min(), offsets.max() + 1), but=copy if len(changes) == 1 else None)
+
+    def refresh_copies(self, written: range, but: _Copy | None = None) -> None:
+        with keeping_history():
+            for key, copy in list(self.copies.items()):
+                if not copy.is_in_use():
+                    self.copies.pop(key, None)
+                elif copy is not but and copy.extent.start < written.stop and written.start < copy.extent.stop:
+                    copy.values.copy_(History(self, copy.track).read(copy.layout))
+                    copy.settle()
+        self._version = 0 if self._counter is None else self._counter._version
+
+    def drop_unused_copies(self) -> None:
+        if self._counter is not None and self._counter._version == self._version:
+            for key, copy in list(self.copies.items()):
+                if not copy.is_in_use() and not (copy.values.is_cpu and copy.has_changed()):
+                    self.copies.pop(key, None)
+
+
+@dataclasses.dataclass(eq=False)
+class _Track:
+    node: Node
+    writes: int  # those of the memory that `node` has seen
+
+
+class History(NamedTuple):
+    """The values of a `Memory` with one autograd history. Views share theirs, and `detach` starts another."""
+
+    memory: Memory
+    track: _Track
+
+    @staticmethod
+    def starting(memory: Memory, node: Node) -> History:
+        return History(memory, _Track(node, memory.writes))
+
+    @property
+    def node(self) -> Node:
+        memory, track = self
+        if track.writes != memory.writes:
+            track.node, track.writes = patches.with_values_of(track.node, memory.latest), memory.writes
+        return track.node
+
+    def put(self, node: Node, is_recorded: bool) -> None:
+        memory, track = self
+        track.node = memory.latest = node if is_recorded else patches.with_values_of(self.node, node)
+        track.writes = memory.writes = memory.writes + 1
+
+    def read(self, layout: Tensor) -> Tensor:
+        """Plain values, at any layout."""
+        check_fits(layout.shape, torch.int64, torch.device("cpu"))
+        node, cells = self.node, self.memory.frame.cells_at(offsets_of(layout).ravel())
+        return pick_cells(Lazy(node, node.shape, (1, 2)), dict(enumerate(cells)), (layout.numel(),), 0).view(
+            layout.shape
+        )
+
+    def watch(self, values: Tensor, layout: Tensor) -> Tensor:
+        """What the user gets in place of `values`, which were read at `layout`."""
+        if values.numel() == 0:
+            return values
+        check_fits(values.shape, values.dtype, values.device)
+        memory = self.memory
+        own = _Copied.apply(values, memory, layout) if values.requires_grad else memory.new_copy(values, layout)
+        copy = _Copy(self.track, own, values.detach(), layout)
+        _sweeper.note(memory, values.nbytes)
+        result = own[...]  # a view, so that the count of its storage's users tells whether it lives
+        memory.copies[id(copy)] = copy
+        return result
+
+
+class _Copied(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, memory: Memory, layout: Tensor) -> Tensor:
+        return memory.new_copy(values, layout)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad, None, None
+
+
+class _Copy:
+    """It must not refer to its memory: a cycle would keep queries and keys until the next garbage collection."""
+
+    def __init__(self, track: _Track, values: Tensor, as_read: Tensor, layout: Tensor) -> None:
+        self.track, self.values, self.layout, self.extent = track, values, layout, extent(layout)
+        self._as_read, self._grad_fn, self._storage = as_read, values.grad_fn, values.untyped_storage()
+        self._own_uses = torch._C._storage_Use_Count(self._storage._cdata)
+
+    def is_in_use(self) -> bool:
+        return torch._C._storage_Use_Count(self._storage._cdata) > self._own_uses
+
+    def settle(self) -> None:
+        self._as_read, self._grad_fn = self.values.detach().clone(), self.values.grad_fn
+
+    def has_new_history(self) -> bool:
+        return self.values.grad_fn is not self._grad_fn
+
+    def _differs(self) -> Tensor:
+        return (self.values != self._as_read) & ~(self.values.isnan() & self._as_read.isnan())
+
+    def has_changed(self) -> bool:
+        return self.has_new_history() or (not torch.equal(self.values, self._as_read) and bool(self._differs().any()))
+
+    def changes(self) -> tuple[np.ndarray, Tensor]:
+        """The places in memory that were written to, and their values."""
+        if self.values.dtype != self.track.node.dtype:
+            raise RuntimeError("A view of an attention map as another dtype was changed. Change a.dense() instead.")
+        with keeping_history():
+            changed = torch.ones_like(self.values, dtype=torch.bool) if self.has_new_history() else self._differs()
+            values = (self.values if self.has_new_history() else self.values.detach())[changed]
+        return offsets_of(self.layout)[changed.numpy(force=True)], values
+
+
+class _Sweeper:
+    """Lets go of copies that their users have dropped, even if their maps are never used again."""
+
+    def __init__(self) -> None:
+        self._memories: weakref.WeakSet[Memory] = weakref.WeakSet()
+        self._allowance, self._lock = _BYTES_BETWEEN_SWEEPS, threading.Lock()
+
+    def note(self, memory: Memory, size: int) -> None:
+        with self._lock:
+            self._allowance -= size + _BYTES_OF_BOOKKEEPING
+            if self._allowance < 0:
+                for each in self._memories:
+                    each.drop_unused_copies()
+                self._memories = weakref.WeakSet(each for each in self._memories if each.copies)
+                # The more are in use, the rarer the sweeps, which keeps their total cost linear.
+                in_use = sum(len(each.copies) for each in self._memories)
+                self._allowance = _BYTES_BETWEEN_SWEEPS + in_use * _BYTES_OF_BOOKKEEPING
+            self._memories.add(memory)
+
+
+_sweeper = _Sweeper()

@@ -1,0 +1,154 @@
+"""Writes are seen wherever eager's would be, and nowhere else."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ..models import batch, small
+from .test_tensor import huge
+from .twins import assert_same, twins
+
+PROGRAMS = """
+m = a.amax(1); flat = m.view(2, -1); flat[0, idx] = 0; r = m
+a[..., 0].zero_()
+for row in a[0, 0]: row /= row.max()
+for i in range(20): a[1, 2, i] /= a[1, 2, i].max()
+r = a.clone(); r[..., 0] = 0
+r = 0; r += a; r += a * 2
+a[a < 0.05] = 0
+a[..., idx] = 1
+a[:, [0, 3], :, 2:9] = a[:, :2, :, :7] * 2
+a[0, 0].fill_diagonal_(0)
+a[0, 0].mT.fill_diagonal_(2, wrap=True)
+a.diagonal(1, -2, -1).add_(1)
+r = a[0, :, -1]; a *= 2
+r = a[0, :, -1].contiguous(); r /= 2
+r = a[0, :, -1].reshape(-1); r /= 2
+r = a[0, 0, -1].contiguous(); r /= 2
+r = a.mT.reshape(2, -1); r /= 2
+r = (a.mT * 2); r.reshape(2, -1).zero_()
+r = a.float(); r += 1
+r = a.to(torch.float32, copy=True); r += 1
+r = a.detach().cpu(); r[0] = 0
+r = a * 2; a.zero_()
+r = torch.stack([a, a]); r[0] = 0
+a[0, 0, 3].data.zero_()
+a.data[..., 4] = 2
+r = a[0]; a.data = a * 2; r += 1
+r = a[:1, :, -1:]; r.squeeze_(); r[2] = 5
+r = torch.zeros_like(a); r.scatter_(-1, a.topk(3).indices, 1.0)
+r = a > 0.1; r &= a < 0.3; r[0] |= True
+torch.add(a, 1, out=a)
+torch.nn.init.constant_(a[1], 3)
+F.threshold(a, 0.1, 0, inplace=True)
+torch.manual_seed(0); a[0].uniform_()
+r = torch.einsum("bhqk->hbkq", a); r[0] = 0
+r = a.as_strided((3,), (31,), 30); r.zero_()
+r = a.split(2, dim=-1)[1]; r -= 1
+r = a.unbind(2)[4]; r -= 1
+r = list(a[0, 0]); r[3].zero_(); r[17].fill_(2); r = r[3]
+"""
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("program", PROGRAMS.strip().splitlines())
+def test_a_program_leaves_what_it_leaves_under_eager(request, program, is_large):
+    if is_large:
+        request.getfixturevalue("nothing_is_small")
+    names = {"torch": torch, "F": F, "idx": torch.tensor([29, 3, 17]), "r": None}
+    scopes = [{**names, "a": a} for a in twins(queries=20, keys=30)[:2]]
+    for scope in scopes:
+        exec(program, scope)
+    assert_same(*([scope["a"], scope["r"]] for scope in scopes))
+
+
+def test_writes_stay_lazy_at_any_length():
+    a = huge(200_000)
+    before = a[0, 2, -1, -4:].clone()
+    a[..., 0] = 0.5
+    a[:, :, -3:] *= 2
+    a[a < 0.3] = 0
+    a[0, 2].fill_diagonal_(7)
+    a.view(-1)[5] = 9
+    a.unsqueeze_(0).masked_fill_(torch.arange(200_000) == 1, 3)
+    assert_same(a[0, 0, 2, -1, -4:-1], (2 * before * (before >= 0.15))[:3])
+    assert a[0, 0, 2, -1, [0, 1, -1]].tolist() == [1, 3, 7] and a[0, 0, 0, 0, 5] == 9
+
+
+def test_a_loop_of_writes_leaves_few_nodes():
+    a = huge(600)
+    for row in a[0, 0]:
+        row /= row.max()
+    assert_same(a[0, 0].amax(-1), torch.ones(600))
+    assert a._held.node.depth < 15
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+@torch.no_grad()
+def test_a_write_changes_no_output_cache_or_other_map(tokens):
+    def run(writes):
+        model, ids = small(), batch(60, padding=0)["input_ids"]
+        model.model.layers[0].self_attn.register_forward_hook(lambda _, __, out: (writes(out[1]), None)[1])
+        first = model(ids[:, :20], output_attentions=True)
+        second = model(ids[:, 20 : 20 + tokens], None, None, first.to_tuple()[1], output_attentions=True)
+        return [second.logits, first.attentions[1].dense(), second.attentions[1].dense()], second.attentions[0]
+
+    (expected, _), (actual, written) = run(lambda a: None), run(torch.Tensor.zero_)
+    assert_same(actual, expected, 0)
+    assert not written.any()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "c[..., 0] *= w",
+        "c[0, :, 3].mul_(w)",
+        "with torch.no_grad(): c[:, 1] *= 3",
+        "with torch.no_grad(): c[0, 0, 5] *= 3",
+        "c.detach()[..., 2:] += 1",
+        "c.data[..., 2] = 1",
+        "v = c[0]; c = c.detach().clone(); u = c[1]; c *= w; c = u * v",
+        "c.detach_(); c += w",
+    ],
+)
+def test_gradients_follow_what_autograd_saw(program):
+    lazy, dense, inputs = twins(torch.float64, requires_grad=True, queries=9, keys=9)
+    w, results = torch.tensor(1.5, dtype=torch.float64, requires_grad=True), []
+    for a in (lazy, dense):
+        exec(program, scope := {"torch": torch, "c": a.clone(), "w": w})
+        results.append(torch.autograd.grad(scope["c"].square().sum(), [inputs["q"], w], materialize_grads=True))
+    assert_same(*results, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("program", "message"),
+    [
+        ("row, column = a[0, 0, 5], a[0, 0, :, 2]; row += 1; column *= 2; a.sum()", "both changed"),
+        ("a[0, 0, 5].view(torch.int32).zero_(); a.resize_(3)", r"`resize_`.*a\.dense\(\)"),
+        ("a.view(torch.int32).zero_(); a.sum()", "another dtype"),
+        ("a += torch.ones(3, 2, 4, 37, 37)", "does not fit"),
+        ("(a > 0).add_(0.5)", "can't be cast"),
+        ("a.fill_diagonal_(0)", "needs a matrix"),
+        ("a.data = a[0]", "keeps its shape"),
+        ("torch._foreach_add_([a], 1)", "cannot change"),
+        ("torch.ops.aten.add_.Tensor(a, 1)", "cannot change"),
+    ],
+)
+def test_a_write_that_cannot_be_carried_out_raises(program, message):
+    with pytest.raises(RuntimeError, match=message):
+        exec(program, {"torch": torch, "a": twins()[0]})
+
+
+def test_a_map_lets_go_of_plain_views_that_were_dropped():
+    maps = [huge(500) for _ in range(4)]
+    copies = [weakref.ref(a.flatten()[1:]._base) for a in maps]
+    assert [each() is None for each in copies] == [True, True, True, False]
+    gc.disable()
+    try:
+        del maps
+        assert copies[-1]() is None
+    finally:
+        gc.enable()
