@@ -5,10 +5,12 @@ import platform
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import hf_attn_scores as hfa
 
 from .maps import expressions
+from .maps.test_operations import cases, streamed_names
 from .memory import GIB, MIB, in_a_fresh_process, needs_proc, peak, working_memory
 from .models import batch, small
 from .oracle import assert_close
@@ -92,6 +94,65 @@ def test_what_people_write_runs_at_16384_tokens_within_512_mib():
     used = in_a_fresh_process(_working_memory_of_expressions)  # one head alone would be 1 GiB
     print(f"most {max(used.values()) / MIB:.0f} MiB")
     assert {expression: size for expression, size in used.items() if size > 512 * MIB} == {}
+
+
+_ONCE_DENSE = """
+F.mse_loss(a, b); F.kl_div((a + 1e-9).log(), b, reduction="batchmean"); torch.einsum("bhqk->bhk", a)
+torch.where(a > 0.01, torch.zeros_like(a), a).sum(-2); a.softmax(-1)[..., -1, :]; a.argsort(-1)[..., :5]
+F.max_pool2d(a, 64); a.unflatten(-1, (-1, 64)).sum(-1); (a @ b)[..., -1, :]; a.flatten().topk(10).values
+sum([a] * 101)[0, 0, -1]; a.softmax(-1).sum(-2)
+"""
+
+
+@torch.no_grad()
+def _working_memory_of_operations():
+    model = small(num_attention_heads=1, num_key_value_heads=1)
+    names = streamed_names(*model(batch(16384)["input_ids"][1:], output_attentions=True).attentions)
+
+    def read(expression):
+        result = eval(expression, names)
+        return result.dense() if isinstance(result, hfa.AttentionMap) else result
+
+    return {expression: working_memory(read, expression) for expression in cases(_ONCE_DENSE)}
+
+
+@pytest.mark.slow
+def test_losses_reshapes_and_products_run_at_16384_tokens_within_512_mib():
+    used = in_a_fresh_process(_working_memory_of_operations)
+    print(f"most {max(used.values()) / MIB:.0f} MiB")
+    assert {expression: size for expression, size in used.items() if size > 512 * MIB} == {}
+
+
+DISTILLATION_LOSSES = {
+    "kl_div": lambda ours, theirs: F.kl_div((ours + 1e-9).log(), theirs, reduction="batchmean"),
+    "mse_loss": F.mse_loss,
+}
+
+
+def _distil(loss, tokens, implementation="flash_scores", heads=1):
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": 1, "num_hidden_layers": heads}
+    student, teacher = (small("llama", implementation, **sizes, head_dim=size) for size in (8, 16))
+    ids = batch(tokens)["input_ids"][1:]
+    with torch.no_grad():
+        targets = teacher(ids, output_attentions=True).attentions
+    sum(map(DISTILLATION_LOSSES[loss], student(ids, output_attentions=True).attentions, targets)).backward()
+    projections = (each for name, each in student.named_parameters() if "q_proj" in name or "k_proj" in name)
+    return [each.grad.numpy() for each in (*projections, student.get_input_embeddings().weight)], peak()
+
+
+@pytest.mark.parametrize("loss", DISTILLATION_LOSSES)
+def test_a_distillation_step_has_eager_s_gradients(loss, small_blocks):
+    ours, eager = (_distil(loss, 50, implementation, heads=2)[0] for implementation in ("flash_scores", "eager"))
+    for actual, expected in zip(ours, eager, strict=True):
+        assert abs(actual - expected).max() <= 1e-4 * abs(expected).max()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", DISTILLATION_LOSSES)
+def test_a_distillation_step_at_16384_tokens_stays_under_1_5_gib(loss):
+    gradients, used = in_a_fresh_process(_distil, loss, 16384)
+    print(f"peak {used / GIB:.2f} GiB")
+    assert used < 1.5 * GIB and all(abs(each).max() > 0 for each in gradients)
 
 
 @torch.no_grad()

@@ -37,7 +37,7 @@ def _grouped_matmul(rows: Tensor, shared: Tensor) -> Tensor:
 
 def _capped_products(logits: Logits) -> Tensor:
     q, k = (factor.to(compute_dtype(factor.dtype)) for factor in (logits.q, logits.k))
-    products = _grouped_matmul(q * logits.scale, k.mT)
+    products = _grouped_matmul(q * logits.scale, k.transpose(2, 3))  # ONNX has no mT
     return products if logits.softcap is None else torch.tanh(products / logits.softcap) * logits.softcap
 
 

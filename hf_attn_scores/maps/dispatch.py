@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..transforms import is_transforming, is_wrapped
 from . import composites, nodes, ops, views, writes
 from .lazy import COMPOSITES, HANDLERS, Lazy, NeedsDenseError
 from .limits import check_fits, is_small
@@ -49,9 +50,15 @@ def call(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> An
         return writes.perform(function, name, args, kwargs)
     if name == "clone" or (name == "view_as" and args[1] is args[0]):
         return _copy_or_alias(name, args[0], kwargs)
-    if kwargs.get("out") is None and (result := _without_going_dense(function, name, args, kwargs)) is not _DENSE:
+    may_be_lazy = kwargs.get("out") is None and not (is_transforming() and _is_transformed((args, kwargs)))
+    if may_be_lazy and (result := _without_going_dense(function, name, args, kwargs)) is not _DENSE:
         return result
     return _call_dense(function, name, args, kwargs)
+
+
+def _is_transformed(arguments: Any) -> bool:
+    """torch.func cannot follow its tensors into a map."""
+    return any(type(each) is Tensor and is_wrapped(each) for each in tree_leaves(arguments))
 
 
 def call_below_autograd(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -134,7 +141,7 @@ def _plain_if_small(result: Any, args: Any) -> Any:
     def convert(each: Any) -> Any:
         if not isinstance(each, AttentionMap) or each._history in histories:
             return each
-        return each.dense() if is_small(each.shape, each.dtype) else unwrap(each)
+        return each.dense() if is_small(each.shape) else unwrap(each)
 
     return views.each_of(result, convert)
 

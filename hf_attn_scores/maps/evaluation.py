@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import heapq
 import itertools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -79,7 +78,7 @@ def _requested(root: Node, cells: Cells) -> _Request:
     while deepest_first:
         node = heapq.heappop(deepest_first)[2]
         for task in _tasks(node, waiting.pop(node)):
-            needs, task.make = _nothing(node, task.cells) if 0 in task.cells.shape else node.plan(task.cells)
+            needs, task.make = _unfilled(node, task.cells) if 0 in task.cells.shape else node.plan(task.cells)
             for child, wanted in needs:
                 if child not in waiting:
                     heapq.heappush(deepest_first, (-child.depth, next(turns), child))
@@ -88,7 +87,7 @@ def _requested(root: Node, cells: Cells) -> _Request:
     return first
 
 
-def _nothing(node: Node, cells: Cells) -> Plan:
+def _unfilled(node: Node, cells: Cells) -> Plan:
     return Plan((), lambda: torch.empty(cells.shape, dtype=compute_dtype(node.dtype), device=node.device))
 
 
@@ -120,6 +119,13 @@ def in_parts(node: Node, cells: Cells, needed: int, axes: Iterable[int]) -> Plan
     axis, budget = max(axes, key=cells.shape.__getitem__), block_cells(node.device)
     if needed <= budget or cells.shape[axis] == 1:
         return None
-    parts = even_parts(cells.shape[axis], math.floor(cells.shape[axis] * budget / needed))
-    some = [cells.along(axis, compose(cells[axis], part)) for part in parts]
-    return Plan((), lambda: torch.cat([apart(evaluate, node, node, each) for each in some], axis))
+
+    def make() -> Tensor:
+        # Small parts that waited to be joined would strand the large blocks that were freed between them.
+        block = _unfilled(node, cells).make()
+        for part in even_parts(cells.shape[axis], cells.shape[axis] * budget // needed):
+            values = apart(evaluate, node, node, cells.along(axis, compose(cells[axis], part)))
+            block.narrow(axis, part.start, len(part)).copy_(values)
+        return block
+
+    return Plan((), make)

@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import backends
 from ..backends.interface import Backend
 from ..spec import ALL, Logits, Normalizer
+from ..transforms import is_transforming
 from .cells import COLUMNS, Cells, Index, selector, take
 from .evaluation import Plan
 from .nodes import Node
@@ -108,7 +109,7 @@ class Factors(Node):
     def pieces(self, cells: Cells) -> Iterator[Piece]:
         """In the order of `cells.planes`. The columns are sorted."""
         logits = self.logits
-        differentiating = self.requires_grad and torch.is_grad_enabled()
+        differentiating = (self.requires_grad and torch.is_grad_enabled()) or is_transforming()
         backend = backends.REFERENCE if differentiating else backends.choose_after(logits, 0, self.reader)
         rows, columns = (
             ALL if isinstance(index, range) and len(index) == size else selector(index)
@@ -128,7 +129,11 @@ class Factors(Node):
 
         def make() -> Tensor:
             block = values()
-            if not block.requires_grad or backends.choose_after(self.logits, 0, self.reader) is backends.REFERENCE:
+            if (
+                not block.requires_grad
+                or is_transforming()
+                or backends.choose_after(self.logits, 0, self.reader) is backends.REFERENCE
+            ):
                 return block
             # A threshold or a maximum must pick the cells that it picked in the forward pass, to the last bit.
             with torch.no_grad():

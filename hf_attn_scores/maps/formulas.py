@@ -102,9 +102,15 @@ SUM = of_rows(
     row_kernel=_from_moments(lambda mass, *_: mass),
     column_kernel=_columns(take_max=False),
     linear=True,
+    merge=torch.add,
 )
-MAX = of_rows(lambda p: p.amax(-1, keepdim=True), row_kernel=_fused(_row_max), column_kernel=_columns(take_max=True))
-PRODUCT = Readout(multiplied, column_kernel=_weighted_columns, linear=True)
+MAX = of_rows(
+    lambda p: p.amax(-1, keepdim=True),
+    row_kernel=_fused(_row_max),
+    column_kernel=_columns(take_max=True),
+    merge=torch.maximum,
+)
+PRODUCT = Readout(multiplied, column_kernel=_weighted_columns, linear=True, merge=torch.add)
 
 
 def top_k(count: int) -> Readout:

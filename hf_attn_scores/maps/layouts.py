@@ -40,7 +40,7 @@ def compact_strides(layout: Tensor) -> list[int]:
     """Strides in the same order, with gaps of one cell. `contiguous` and `reshape` then copy just where eager's do."""
     shape, strides, compact = layout.shape, layout.stride(), [1] * layout.dim()
     expected = reached = 1
-    for dim in sorted(reversed(range(len(shape))), key=lambda dim: (strides[dim] == 0, strides[dim])):
+    for dim in sorted(range(len(shape)), key=lambda dim: (strides[dim] == 0, strides[dim], -dim)):
         if shape[dim] > 1:
             compact[dim] = reached + (strides[dim] != expected)
             expected, reached = strides[dim] * shape[dim], compact[dim] * shape[dim]

@@ -166,7 +166,8 @@ class Lazy:
             return self._shaped(block)
         # A block of plain values is a view of them, which the caller must not be able to write through.
         is_view = any(isinstance(node, nodes.Dense) for node in nodes.walk(self.node))
-        return self.read(self.axes[1], formulas.of_rows(lambda block: block.to(dtype, copy=is_view)))[0]
+        axis = self.axes[0] if ROWS in self.node.whole_axes else self.axes[1]
+        return self.read(axis, formulas.of_rows(lambda block: block.to(dtype, copy=is_view)))[0]
 
 
 def _in_one_call(node: Node) -> Tensor | None:

@@ -14,7 +14,7 @@ from ..errors import warn
 from ..settings import size_setting
 
 QUIET_BYTES = 64 << 20
-_LARGEST_PLAIN_RESULT = QUIET_BYTES
+_LARGEST_PLAIN_RESULT = 1 << 24  # cells
 SETTING = "HF_ATTN_SCORES_DENSE_LIMIT"
 _ADVICE = "Slice it first (a[0, head, -64:]) or shrink it (hf_attn_scores.pool(a, (512, 512)))."
 _CGROUP_FILES = (("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"))
@@ -48,9 +48,9 @@ def _free_memory(device: torch.device) -> float:
     return min(psutil.virtual_memory().available, _free_in_container())
 
 
-def is_small(shape: Sequence[int], dtype: torch.dtype) -> bool:
+def is_small(shape: Sequence[int]) -> bool:
     """Whether a dense tensor is too small to be worth avoiding."""
-    return math.prod(shape) * dtype.itemsize <= _LARGEST_PLAIN_RESULT
+    return math.prod(shape) <= _LARGEST_PLAIN_RESULT
 
 
 def limit_for(size: int, device: torch.device) -> float:

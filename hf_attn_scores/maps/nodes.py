@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..spec import block_cells, compute_dtype
-from .cells import PLANES, Cells, Index, as_array, even_parts, simplify, take
+from .cells import COLUMNS, PLANES, ROWS, Cells, Index, as_array, even_parts, simplify, take
 from .evaluation import Plan, apart, evaluate, in_parts
 from .operators import COMPARISONS, ELEMENTWISE, PLANE_REDUCTIONS
 
@@ -28,6 +28,7 @@ class Node:
     depth = 0
     reductions = 0  # the most `Reduced` nodes on one path down from here
     has_product = False
+    whole_axes: frozenset[int] = frozenset()  # a cell needs all the others along these
 
     def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device, requires_grad: bool) -> None:
         self.shape, self.dtype, self.device, self.requires_grad = shape, dtype, device, requires_grad
@@ -69,6 +70,7 @@ class Branch(Node):
         self.depth = 1 + max(child.depth for child in children)
         self.reductions = max(child.reductions for child in children)
         self.has_product = any(child.has_product for child in children)
+        self.whole_axes = frozenset().union(*(child.whole_axes for child in children))
         if needs_grad:
             self._gradient_source = next(child for child in children if child.requires_grad).gradient_source()
 
@@ -127,6 +129,7 @@ class Transposed(Branch):
         planes, rows, columns = children[0].shape
         super().__init__(children, (planes, columns, rows), children[0].dtype, {})
         self.narrowest = children[0].narrowest
+        self.whole_axes = frozenset(ROWS + COLUMNS - axis for axis in self.whole_axes)
 
     def plan(self, cells: Cells) -> Plan:
         return Plan([(self.children[0], cells.transposed())], lambda block: block.mT)

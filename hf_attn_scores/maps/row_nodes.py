@@ -26,6 +26,7 @@ class Rowwise(Branch):
         options = {"operator": operator, "kwargs": kwargs, "columns": columns, "dtype": dtype}
         super().__init__(children, (*children[0].shape[:2], columns), dtype, options)
         self.function, self.kwargs = ALONG_ROWS[operator], kwargs
+        self.whole_axes |= {COLUMNS}
 
     def plan(self, cells: Cells) -> Plan:
         def make(*blocks: Tensor) -> Tensor:

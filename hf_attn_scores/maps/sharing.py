@@ -16,7 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from ..transforms import is_transforming
 from . import patches
 from .layouts import Frame, compact_strides, extent, offsets_of
 from .lazy import Lazy
@@ -148,6 +150,8 @@ class History(NamedTuple):
         check_fits(values.shape, values.dtype, values.device)
         memory = self.memory
         own = _Copied.apply(values, memory, layout) if values.requires_grad else memory.new_copy(values, layout)
+        if is_transforming() and forward_ad.unpack_dual(values).tangent is not None:
+            own.copy_(values)
         copy = _Copy(self.track, own, values.detach(), layout)
         _sweeper.note(memory, values.nbytes)
         result = own[...]  # a view, so that the count of its storage's users tells whether it lives
@@ -194,7 +198,7 @@ class _Copy:
             raise RuntimeError("A view of an attention map as another dtype was changed. Change a.dense() instead.")
         with keeping_history():
             changed = torch.ones_like(self.values, dtype=torch.bool) if self.has_new_history() else self._differs()
-            values = (self.values if self.has_new_history() else self.values.detach())[changed]
+            values = self.values[changed]
         return offsets_of(self.layout)[changed.numpy(force=True)], values
 
 

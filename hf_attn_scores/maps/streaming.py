@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..backends.reference import without_autocast
-from ..spec import compute_dtype
-from .cells import COLUMNS, PLANES, ROWS, Cells, as_array, is_sorted, simplify, take
+from ..errors import warn_once
+from ..spec import block_cells, compute_dtype
+from ..transforms import is_transforming
+from .cells import COLUMNS, PLANES, ROWS, Cells, as_array, even_parts, is_sorted, simplify, take
 from .evaluation import evaluate
 from .factors import Factors
 from .limits import check_fits
-from .nodes import Cast, Concat, Node, Reduced, Transposed, View, map_tensors, tensors_of
+from .nodes import Cast, Concat, Node, Reduced, Transposed, View, map_tensors, tensors_of, view
 
 Results = tuple[Tensor, ...]
 Kernel = Callable[[Factors, Cells, Tensor | None], Results | None]
 
+_QUIET_BLOCKS = 8
 _DEEPEST = 24  # looking for kernels recurses, and shares no work between branches
 
 
@@ -35,6 +39,7 @@ class Readout:
     row_kernel: Kernel | None = None
     column_kernel: Kernel | None = None
     linear: bool = False  # in the block, so it can be taken before a sum over heads
+    merge: Callable[[Tensor, Tensor], Tensor] | None = None  # joins the results of two sets of columns
 
 
 def multiplied(block: Tensor, operand: Tensor) -> Results:
@@ -46,12 +51,28 @@ def read(node: Node, readout: Readout, operand: Tensor | None = None) -> Results
     if readout.linear and node.has_product and len(factors := node.as_product()) > 1:
         (result,) = read(factors[-1], readout, operand)
         for factor in reversed(factors[:-1]):
-            (result,) = read(factor, Readout(multiplied, linear=True), result)
+            (result,) = read(factor, Readout(multiplied, linear=True, merge=torch.add), result)
         return (result,)
+    if ROWS in node.whole_axes and node.shape[ROWS] * node.shape[COLUMNS] > block_cells(node.device):
+        if readout.merge is not None and COLUMNS not in node.whole_axes and node.shape[COLUMNS] > 1:
+            return (functools.reduce(readout.merge, _by_stripes(node, readout, operand)),)
+        if node.shape[ROWS] * node.shape[COLUMNS] > _QUIET_BLOCKS * block_cells(node.device):
+            warn_once(
+                "A map that was sorted, accumulated or normalised along one axis is being read along the other, which "
+                "makes the whole of it again for each block. Slice or reduce it along the same axis first."
+            )
+    if is_transforming():  # it sees into neither a kernel nor `_Recomputed`
+        return _stream(node, Cells.all(node.shape), readout, operand)
     if torch.is_grad_enabled() and (node.requires_grad or (operand is not None and operand.requires_grad)):
         tensors = [tensor for tensor in tensors_of(node) if tensor.requires_grad]
         return _Recomputed.apply(node, readout, operand, *tensors)
     return _evaluate(node, readout, operand)
+
+
+def _by_stripes(node: Node, readout: Readout, operand: Tensor | None) -> Iterator[Tensor]:
+    for some in even_parts(node.shape[COLUMNS], block_cells(node.device) // node.shape[ROWS]):
+        stripe = view(node, Cells.all(node.shape).along(COLUMNS, some))
+        yield read(stripe, readout, None if operand is None else take(operand, 1, some))[0]
 
 
 def _evaluate(node: Node, readout: Readout, operand: Tensor | None) -> Results:

@@ -96,16 +96,16 @@ class AttentionMap(Tensor):
         return dispatch.call_below_autograd(function, args, kwargs or {})
 
 
-def _empty_shell(shape: Any, dtype: torch.dtype, device: torch.device, *layout: Any) -> AttentionMap:
-    shell = Tensor._make_wrapper_subclass(AttentionMap, shape, *layout, dtype=dtype, device=device)
+def _empty_shell(shape: Any, dtype: torch.dtype, device: torch.device, **placing: Any) -> AttentionMap:
+    shell = Tensor._make_wrapper_subclass(AttentionMap, shape, dtype=dtype, device=device, **placing)
     torch._C._set_throw_on_mutable_data_ptr(shell)  # or `to_dlpack` would hand out a null pointer
     return shell
 
 
 def shell_of(lazy: Lazy, layout: Tensor | None = None) -> AttentionMap:
     """A map that autograd knows nothing of. By default it is laid out contiguously."""
-    placing = () if layout is None else (layout.stride(), layout.storage_offset())
-    shell = _empty_shell(lazy.outer_shape, lazy.node.dtype, lazy.node.device, *placing)
+    placing = {} if layout is None else {"strides": layout.stride(), "storage_offset": layout.storage_offset()}
+    shell = _empty_shell(lazy.outer_shape, lazy.node.dtype, lazy.node.device, **placing)
     shell._held = lazy
     if layout is not None:
         shell._layout = layout

@@ -25,6 +25,7 @@ NAMES = frozenset(
     split_with_sizes squeeze swapaxes swapdims t tensor_split transpose unbind unflatten unsqueeze view view_as
     """.split()  # noqa: SIM905
 )
+_share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 _DETACHING = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 
 
@@ -38,7 +39,7 @@ def has_view_of(result: Any, tensors: Iterable[Tensor]) -> bool:
     results = result if isinstance(result, tuple | list) else (result,)
     if not results or not isinstance(results[0], Tensor):
         return False
-    return any(torch._C._is_alias_of(r, tensor) for tensor in tensors for r in results if isinstance(r, Tensor))
+    return any(_share_memory(r, tensor) for tensor in tensors for r in results if isinstance(r, Tensor))
 
 
 def _is_permuted(tensor: Any) -> bool:
@@ -99,7 +100,7 @@ def shared(results: Any, function: Function, name: str, args: Any, kwargs: dict[
 
     def share(result: Any, layout: Any) -> Any:
         is_tensor = isinstance(layout, Tensor) and layout.is_meta
-        source = next((each for each in sources if is_tensor and torch._C._is_alias_of(layout, each._layout)), None)
+        source = next((each for each in sources if is_tensor and _share_memory(layout, each._layout)), None)
         if source is None:
             return _unshared(result, layout if is_tensor else None)
         if layout is source._layout:

@@ -70,7 +70,7 @@ def perform(function: Function, name: str, args: Any, kwargs: dict[str, Any]) ->
     elif kwargs.get("inplace"):
         _replace(target, function(target, *args, **{**kwargs, "inplace": False}))
     elif (twin := getattr(Tensor, _OPERATORS.get(name, name[:-1]), None)) in HANDLERS or twin in COMPOSITES:
-        _replace(target, twin(target, *args, **kwargs))  # type: ignore[misc]
+        _replace(target, twin(target, *args, **kwargs))
     else:
         assign(target, ..., function(unwrap(target).dense(name).clone(), *args, **kwargs))
     return target

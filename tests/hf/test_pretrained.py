@@ -84,6 +84,26 @@ def test_vision_transformers(name):
     assert_same_maps(ours.attentions, eager.attentions, tolerance=1e-4)
 
 
+@torch.no_grad()
+def test_pruned_rollout_that_writes_through_a_view_gives_eager_s_picture():
+    def picture(attentions):
+        flow = identity = torch.eye(197)
+        for layer in attentions:
+            strongest = layer.max(dim=1).values
+            cells = strongest.view(1, -1)
+            weakest = cells.topk(int(0.9 * cells.shape[1]), largest=False).indices
+            cells[0, weakest[weakest > 0]] = 0
+            step = strongest + identity
+            flow = step / step.sum(-1, keepdim=True) @ flow
+        return flow[0, 0, 1:] / flow[0, 0, 1:].max()
+
+    pixels = torch.nn.functional.interpolate(torch.randn(1, 3, 12, 12), size=224, mode="bicubic")
+    models = load("google/vit-base-patch16-224", "AutoModel")
+    ours, eager = (picture(model(pixels, output_attentions=True).attentions) for model in models)
+    print(f"largest difference {(ours - eager).abs().max():.1e}")
+    assert_close(ours, eager, 1e-4)
+
+
 def test_a_pipeline_gives_eager_s_text():
     texts = []
     for implementation in ("eager", "flash_scores"):

@@ -143,9 +143,11 @@ torch.einsum("bhqk,bhqk->bh", a, b); torch.einsum("bhqk,kd->bqd", a, x); torch.e
 torch.einsum("bhii->bhi", a); torch.einsum("bhqk,bhkj->bhqj", a, b)[:, :, -1]; torch.tensordot(a, x, dims=([2], [0]))
 torch.einsum("bhqk,hg->bgk", a, x[: a.shape[1]]); F.linear(a, x.T); a.softmax(-1)[..., -1, :]; a.softmax(-2)[..., 5]
 a.log_softmax(1)[..., -1, :]; F.softmax(a / 0.5, dim=-1).sum(-2); a.cumsum(-1)[..., K // 2]; a.cumsum(-2)[..., -1, :]
-a.sort(-1, descending=True).values[..., :5].sum(-1); a.gather(-1, a.argsort(-1)[..., -2:]).sum(-1); a.diff()[..., -1, :]
+a.sort(-1, descending=True).values[..., :5].sum(-1); a.gather(-1, a.argsort(-1)[..., -2:]).sum(-1)
+a.diff()[..., -1, :]; a.cumsum(-1).amin(-2); x.T @ a.softmax(-1); a.cumsum(-2).amax(-1)
 (a.sort(descending=True)[0].cumsum(-1) < 0.9).sum(-1); F.normalize(a, dim=-1).sum(-2); F.normalize(a, 1, -2)[..., 0]
-F.max_pool2d(a, K // 4); F.avg_pool2d(a, K // 4, K // 8, 1); F.adaptive_avg_pool2d(a, (5, 7)); F.max_pool1d(a[0], K // 4)
+F.max_pool2d(a, K // 4); F.avg_pool2d(a, K // 4, K // 8, 1); F.adaptive_avg_pool2d(a, (5, 7))
+F.max_pool1d(a[0], K // 4)
 F.interpolate(a, (6, 6), mode="bilinear"); F.pad(a, (1, 1, 1, 1), mode="reflect")[..., -1, :]
 a.unflatten(-1, (-1, 8)).sum(-1)[:, :, -1]; a.view(*a.shape[:2], 4, -1, 4, K // 4).amax((3, 5))
 a.reshape(*a.shape[:2], -1, 8, K // 8, 8).mean((3, 5)).sum(-2); (a @ b)[..., -1, :]; (a @ b @ a.mT)[..., 3]

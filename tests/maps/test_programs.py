@@ -157,6 +157,7 @@ def test_gradients(either_size, capsys):
         assert_same(*(torch.autograd.grad(loss, leaves, materialize_grads=True) for loss in losses), 1e-9)
 
 
+@pytest.mark.filterwarnings("ignore:A map that was sorted", "ignore:Attention is running in plain torch")
 def test_saving(tmp_path, either_size, small_blocks, capsys):
     for seed in range(either_size, either_size + 50):
         capsys.readouterr()

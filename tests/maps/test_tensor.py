@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from torch.autograd import forward_ad
 
 import hf_attn_scores as hfa
 
@@ -111,7 +112,7 @@ def test_copies_and_pickles_stay_compact_and_outlive_the_inputs():
     "statement", ["t = torch.zeros(3); t.data = a; t + 0", "torch.from_dlpack(torch.utils.dlpack.to_dlpack(a)) + 0"]
 )
 def test_taking_its_memory_behind_its_back_raises_and_does_not_crash(statement):
-    with pytest.raises(RuntimeError, match="no memory|data pointer"):
+    with pytest.raises(RuntimeError, match=r"no memory|data pointer"):
         exec(statement, {"a": twins()[0], "torch": torch})
 
 
@@ -132,3 +133,30 @@ def test_safetensors_saves_the_values_if_they_fit():
     assert_same(safetensors.torch.load(safetensors.torch.save({"a": lazy}))["a"], dense + 1)
     with pytest.raises(MemoryError, match="`safetensors` needs dense values"):
         safetensors.torch.save({"a": huge(200_000)})
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda a, w: w @ a,
+        lambda a, w: (a * w)[0, :, -1],
+        lambda a, w: a.mean(1)[0, -1] * w,
+        lambda a, w: hfa.entropy(a * w**2),
+    ],
+)
+def test_a_map_from_outside_a_transform_can_be_read_inside_it(read):
+    w, tangent = torch.randn(2, 37)
+
+    def derivatives(a):
+        with forward_ad.dual_level():
+            dual = forward_ad.unpack_dual(read(a, forward_ad.make_dual(w, tangent))).tangent
+        gradient = torch.func.grad(lambda w: read(a, w).square().sum())(w)
+        return dual, gradient, torch.func.jvp(lambda w: read(a, w), (w,), (tangent,))
+
+    assert_same(*map(derivatives, twins()[:2]), 1e-4)
+
+
+def test_reading_across_a_running_sum_says_that_it_is_slow(small_blocks, nothing_is_small):
+    lazy, dense, _ = twins(queries=80, keys=80, batch=1)
+    with pytest.warns(hfa.PerformanceWarning, match="along the other"):
+        assert_same(lazy.cumsum(-1).topk(2, dim=-2).values, dense.cumsum(-1).topk(2, dim=-2).values)

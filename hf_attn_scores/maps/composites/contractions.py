@@ -14,6 +14,7 @@ from torch import Tensor
 from ...spec import compute_dtype
 from ..layouts import new_layout
 from ..lazy import Lazy, NeedsDenseError, composes
+from ..nodes import Node
 from ..row_nodes import Product
 from ..tensor import AttentionMap, wrap
 from .operands import lazy_of
@@ -27,7 +28,8 @@ def _product(function: Function, left: Tensor, right: Tensor) -> Tensor:
     result = function(*(new_layout(each.shape, each.dtype) for each in (left, right)))
     if not left.is_floating_point() or left.dtype != right.dtype or 0 in (*left.shape, *right.shape):
         raise NeedsDenseError
-    leading, factors = result.shape[:-2], []
+    leading = result.shape[:-2]
+    factors: list[Node] = []
     for lazy in lazies:
         lazy = lazy.with_axes((lazy.ndim - 2, lazy.ndim - 1)).broadcast_to((*leading, *lazy.shape[-2:]))
         factors += lazy.node.as_product()

@@ -22,7 +22,7 @@ def _like(function: Function, a: AttentionMap, *args: Any, **kwargs: Any) -> Any
     lazy, name = unwrap(a), function.__name__
     options = {**kwargs, "device": kwargs.get("device") or a.device}
     dtype = kwargs.get("dtype") or a.dtype
-    if is_small(a.shape, dtype) or name.startswith("rand") or kwargs.get("requires_grad") or dtype.is_complex:
+    if is_small(a.shape) or name.startswith("rand") or kwargs.get("requires_grad") or dtype.is_complex:
         check_fits(a.shape, dtype, torch.device(options["device"]), name)
         return function(a._layout, *args, **options)
     value = (torch.zeros_like if name == "empty_like" else function)(a._layout.new_empty(()), *args, **options)

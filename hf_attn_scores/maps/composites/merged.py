@@ -30,12 +30,12 @@ _NORMS = ("norm", "linalg_norm", "linalg_vector_norm")
 
 def call(function: Function, *args: Any, **kwargs: Any) -> Any:
     name, handler = function.__name__, HANDLERS.get(function)
-    if any(is_merged(each) and is_small(each.shape, each.dtype) for each in (*args, *kwargs.values())):
+    if any(is_merged(each) and is_small(each.shape) for each in (*args, *kwargs.values())):
         raise NeedsDenseError
     if (handler is elementwise.apply and len(args) + len(kwargs) > (name == "where")) or name == "allclose":
         operands, shape = alike([*args, *kwargs.values()])
         result = function(*operands[: len(args)], **dict(zip(kwargs, operands[len(args) :])))
-        return result.reshape(shape) if isinstance(result, Tensor) else result
+        return result.reshape(shape) if shape and isinstance(result, Tensor) else result
     if not args or not is_merged(args[0]):
         raise NeedsDenseError
     if name == "__getitem__":

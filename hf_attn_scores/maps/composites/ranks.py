@@ -46,7 +46,7 @@ def _kth_smallest(a: Tensor, k: int) -> Tensor:
 
 def _check_countable(a: Tensor) -> None:
     is_narrow_float = a.is_floating_point() and a.itemsize <= 4
-    if not isinstance(a, AttentionMap) or not is_narrow_float or is_small(a.shape, a.dtype):
+    if not isinstance(a, AttentionMap) or not is_narrow_float or is_small(a.shape):
         raise NeedsDenseError
 
 
@@ -69,8 +69,7 @@ def _kth_value(function: Function, a: Tensor, k: int, dim: int = -1, keepdim: bo
     if a.dim() != 1 or dim not in (0, -1) or not 1 <= k <= len(a) or a.isnan().any():
         raise NeedsDenseError
     index = (a.detach() - _kth_smallest(a, k)).nan_to_num(0).abs().argmin(0, keepdim=True)
-    results = a[index], index
-    return torch.return_types.kthvalue([each if keepdim else each[0] for each in results])
+    return torch.return_types.kthvalue((a[index], index) if keepdim else (a[index][0], index[0]))
 
 
 @composes("histc")

@@ -41,7 +41,7 @@ def _reshape(function: Callable[..., Any], a: Tensor, *args: Any, **kwargs: Any)
     stand_ins, options = tree_map_only(AttentionMap, _stand_in, ((a, *args), kwargs))
     result, lazy = function(*stand_ins, **options), unwrap(a).unmerged()
     shape = tuple(result.shape)
-    if is_small(shape, a.dtype) or result.dtype != a.dtype or min(lazy.node.shape[1:]) < 2:
+    if is_small(shape) or result.dtype != a.dtype or min(lazy.node.shape[1:]) < 2:
         raise NeedsDenseError
     sizes = _finest_shape(lazy, shape)
     ends = list(itertools.accumulate(sizes, operator.mul))

@@ -120,7 +120,7 @@ def _scatter(function: Function, a: Tensor, dim: int, index: Tensor, src: Any = 
 
 _WINDOW = ("kernel_size", "stride", "padding")
 # The arguments that follow the input.
-_POOLS: dict[Function, tuple[str, ...]] = {
+_POOLS: dict[Any, tuple[str, ...]] = {
     **dict.fromkeys((F.avg_pool1d, F.avg_pool2d), (*_WINDOW, "ceil_mode", "count_include_pad", "divisor_override")),
     **dict.fromkeys((F.max_pool1d, F.max_pool2d), (*_WINDOW, "dilation", "ceil_mode", "return_indices")),
     **dict.fromkeys((F.adaptive_avg_pool1d, F.adaptive_avg_pool2d), ("output_size",)),

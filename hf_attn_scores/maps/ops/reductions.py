@@ -13,6 +13,7 @@ from torch import Tensor
 from ...spec import compute_dtype
 from .. import formulas, nodes
 from ..lazy import Lazy, NeedsDenseError, handles
+from ..operators import PLANE_REDUCTIONS
 from ..streaming import Readout
 from . import elementwise
 from .shapes import permute
@@ -49,7 +50,8 @@ def _reduce(a: Lazy, operator: str, dims: list[int], keepdim: bool, dtype: torch
         return _over_planes(a, operator, dims, keepdim, dtype)
     step = "sum" if operator == "mean" else operator
     reduce = getattr(torch, step)
-    (result,) = a.read(axis, _FUSED.get(step) or formulas.of_rows(lambda block: reduce(block, -1, keepdim=True)))
+    streamed = formulas.of_rows(lambda block: reduce(block, -1, keepdim=True), merge=PLANE_REDUCTIONS[step][1])
+    (result,) = a.read(axis, _FUSED.get(step, streamed))
     for dim in dims:
         result = result if dim == axis else reduce(result, dim, keepdim=True)
     if operator == "mean":
