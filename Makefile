@@ -20,9 +20,9 @@ demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q $(IN_PARALLEL)
 
-test-slow test-oldest: export OMP_NUM_THREADS = 1
+test test-slow test-oldest: export OMP_NUM_THREADS = 1
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -q $(IN_PARALLEL) -m slow

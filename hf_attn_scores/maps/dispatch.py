@@ -26,12 +26,13 @@ _PYTHON_FLOAT_BYTES = 32  # the object and the list's pointer to it
 _NO_GRADIENT = (
     "No gradient flows through an attention map itself: it is rebuilt from queries and keys, and the model's output "
     "never used it. A loss on the map does train the model. For gradients with respect to it, use "
-    'attn_implementation="eager".'
+    'attn_implementation="eager". For those of your own calculation, start it from a.dense().'
 )
 _NO_MEMORY = "An attention map has no memory of its own to point to. Call a.dense(), on a slice if it is large."
+_SETTING_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 _POINTERS = (Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage)
 _REFUSED: dict[Function, str] = {
-    **dict.fromkeys((Tensor.retain_grad, Tensor.register_hook, Tensor.requires_grad_), _NO_GRADIENT),
+    **dict.fromkeys((Tensor.retain_grad, Tensor.register_hook, *_SETTING_REQUIRES_GRAD), _NO_GRADIENT),
     **dict.fromkeys(_POINTERS, _NO_MEMORY),
 }
 
@@ -43,6 +44,8 @@ def call(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> An
         return [source.register_hook(args[1]) for source in sources][-1]
     if function in _POINTERS and _is_being_saved():
         return function(_copy_to_save(args[0]))
+    if function in _SETTING_REQUIRES_GRAD and [*args[1:], *kwargs.values()] == [False]:
+        return args[0].detach_() if args[0].requires_grad else args[0]
     _refuse_if_impossible(function, name, args, kwargs)
     if not args and "input" in kwargs:
         args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
@@ -170,7 +173,7 @@ def _copy_to_save(attention: AttentionMap) -> Tensor:
 
 def _refuse_if_impossible(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> None:
     if function in _REFUSED:
-        raise RuntimeError(f"`{name}` is not available. {_REFUSED[function]}")
+        raise RuntimeError(f"`{name.replace('__set__', 'requires_grad')}` is not available. {_REFUSED[function]}")
     if function is torch.autograd.grad or function in (torch.autograd.backward, Tensor.backward):
         inputs = args[1] if function is torch.autograd.grad else kwargs.get("inputs")
         if any(isinstance(each, AttentionMap) for each in tree_leaves(inputs)):

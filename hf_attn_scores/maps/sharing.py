@@ -10,7 +10,7 @@ import contextlib
 import dataclasses
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,8 +75,8 @@ class Memory:
         self._version = self._counter._version
 
     def _take_in(self, changes: list[tuple[_Copy, np.ndarray, Tensor]]) -> None:
-        every = np.concatenate([np.unique(offsets) for _, offsets, _ in changes]) if len(changes) > 1 else ()
-        if len(np.unique(every)) < len(every):
+        every = np.sort(np.concatenate([np.unique(offsets) for _, offsets, _ in changes]))
+        if (every[1:] == every[:-1]).any():
             raise RuntimeError(
                 "Two plain views of this attention map, such as a row and a column, were both changed at the same "
                 "cell, and neither saw the other's change. Take the second view after writing to the first."
@@ -87,15 +87,23 @@ class Memory:
                 positions = np.ravel_multi_index(self.frame.cells_at(offsets), self.latest.shape)
                 history.put(patches.scattered(history.node, positions, values), copy.has_new_history())
                 copy.settle()
-        for copy, offsets, _ in changes:
-            self.refresh_copies(range(offsets.min(), offsets.max() + 1), but=copy if len(changes) == 1 else None)
+        own = {id(copy): len(offsets) for copy, offsets, _ in changes}
 
-    def refresh_copies(self, written: range, but: _Copy | None = None) -> None:
+        def has_others_writes(copy: _Copy) -> bool:
+            first, last = np.searchsorted(every, (copy.extent.start, copy.extent.stop))
+            return last - first > own.get(id(copy), 0)
+
+        self._refresh(has_others_writes)
+
+    def refresh_copies(self, written: range) -> None:
+        self._refresh(lambda copy: copy.extent.start < written.stop and written.start < copy.extent.stop)
+
+    def _refresh(self, is_stale: Callable[[_Copy], bool]) -> None:
         with keeping_history():
             for key, copy in list(self.copies.items()):
                 if not copy.is_in_use():
                     self.copies.pop(key, None)
-                elif copy is not but and copy.extent.start < written.stop and written.start < copy.extent.stop:
+                elif is_stale(copy):
                     copy.values.copy_(History(self, copy.track).read(copy.layout))
                     copy.settle()
         self._version = 0 if self._counter is None else self._counter._version

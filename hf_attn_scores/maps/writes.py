@@ -62,7 +62,7 @@ def perform(function: Function, name: str, args: Any, kwargs: dict[str, Any]) ->
     if function == _DATA_SETTER:
         return _take_data(target, *args)
     if name in _IMPOSSIBLE:
-        raise refusal("requires_grad = ..." if name == "__set__" else name)
+        raise refusal(f"a.{function.__self__.__name__} = ..." if name == "__set__" else name)  # type: ignore[attr-defined]
     if name in _RESHAPING:
         _reshape(target, name[:-1], args, kwargs)
     elif name in _AS_ASSIGNMENTS:

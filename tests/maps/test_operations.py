@@ -136,7 +136,7 @@ STREAMED = """
 F.mse_loss(a, b); F.kl_div((a + 1e-9).log(), b, reduction="batchmean"); F.l1_loss(a.mean(1), b.mean(1), reduction="sum")
 F.kl_div((a + 1e-9).log().view(-1, K), b.view(-1, K), reduction="none").sum(-1); F.mse_loss(a.flatten(1), b.flatten(1))
 F.binary_cross_entropy(a.clamp(1e-3, 0.9), b); F.cross_entropy(a.view(-1, K), b.view(-1, K)); F.huber_loss(a, b)
-F.nll_loss(a.view(-1, K), torch.arange(a[..., 0].numel()) % 3); F.cosine_similarity(a, b, dim=-1); torch.dist(a, b)
+F.nll_loss(a.view(-1, K), torch.arange(a.numel() // K).to(a.device) % 3); F.cosine_similarity(a, b, dim=-1); torch.dist(a, b)
 F.cosine_similarity(a.flatten(2), b.flatten(2), dim=-1); torch.dot(a.flatten(), b.flatten())
 torch.where(a > 0.01, torch.zeros_like(a), a)[..., -1, :]; torch.full_like(a, 2).sum(-2); torch.einsum("bhqk->bhk", a)
 torch.einsum("bhqk,bhqk->bh", a, b); torch.einsum("bhqk,kd->bqd", a, x); torch.einsum("...qk,qd,kd", a, x, x)
@@ -159,7 +159,7 @@ torch.histc(a.detach(), 4, 0, 1); torch.distributions.Categorical(probs=a).entro
 
 
 def streamed_names(a, b):
-    x = torch.arange(a.shape[-1] * 3, dtype=a.dtype).view(-1, 3).cos()
+    x = torch.arange(a.shape[-1] * 3, dtype=a.dtype, device=a.device).view(-1, 3).cos()
     return {"torch": torch, "F": F, "hfa": hfa, "a": a, "b": b, "x": x, "K": a.shape[-1]}
 
 

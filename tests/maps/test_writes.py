@@ -47,8 +47,10 @@ F.threshold(a, 0.1, 0, inplace=True)
 torch.manual_seed(0); a[0].uniform_()
 r = torch.einsum("bhqk->hbkq", a); r[0] = 0
 r = a.as_strided((3,), (31,), 30); r.zero_()
+a.requires_grad = False; r = a.requires_grad_(False)
 r = a.split(2, dim=-1)[1]; r -= 1
 r = a.unbind(2)[4]; r -= 1
+r, c = a[0, 0, 5], a[0, 0, :, 2]; c *= 2; a[0, 0, 9] += 1; r += 1
 r = list(a[0, 0]); r[3].zero_(); r[17].fill_(2); r = r[3]
 """
 

@@ -1,6 +1,5 @@
 """A block costs the same time in Python whatever its size, so a GPU must get few and large ones."""
 
-import math
 from unittest.mock import Mock
 
 import pytest
@@ -11,6 +10,7 @@ from hf_attn_scores import backends, spec
 from hf_attn_scores.backends.reference import ReferenceBackend
 from hf_attn_scores.hf import intervals
 from hf_attn_scores.maps import formulas, limits, nodes, streaming
+from hf_attn_scores.maps.evaluation import Plan
 
 from .device import DEVICE
 
@@ -24,9 +24,9 @@ class Hollow(nodes.Node):
         super().__init__((HEADS, TOKENS, TOKENS), torch.float32, device, False)
         self.sizes = []
 
-    def block(self, cells, read):
-        self.sizes.append(math.prod(cells.shape))
-        return torch.zeros((*cells.shape[:2], 1), device=self.device)
+    def plan(self, cells):
+        self.sizes.append(cells.size)
+        return Plan((), lambda: torch.zeros((*cells.shape[:2], 1), device=self.device))
 
 
 def streamed_blocks(device, view=lambda node: node):
