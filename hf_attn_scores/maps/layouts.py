@@ -22,6 +22,11 @@ def new_layout(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def place_of(layout: Tensor) -> tuple[object, ...]:
+    """Equal for two views of the same cells, in the same order."""
+    return layout.shape, layout.stride(), layout.storage_offset(), layout.dtype
+
+
 def offsets_of(layout: Tensor, without: Sequence[int] = ()) -> np.ndarray:
     """Each cell's place in memory, in the layout's shape. Dimensions in `without` give only their first cell."""
     offsets = np.array(layout.storage_offset(), dtype=np.int64)

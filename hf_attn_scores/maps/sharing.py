@@ -20,7 +20,7 @@ from torch.autograd import forward_ad
 
 from ..transforms import is_transforming
 from . import patches
-from .layouts import Frame, compact_strides, extent, offsets_of
+from .layouts import Frame, compact_strides, extent, offsets_of, place_of
 from .lazy import Lazy
 from .limits import check_fits
 from .nodes import Node
@@ -150,6 +150,12 @@ class History(NamedTuple):
         return pick_cells(Lazy(node, node.shape, (1, 2)), dict(enumerate(cells)), (layout.numel(),), 0).view(
             layout.shape
         )
+
+    def layout_of(self, plain: Tensor) -> Tensor | None:
+        """Where a tensor lies, if it is the latest that `watch` gave."""
+        copy = next(reversed(self.memory.copies.values()), None)
+        is_latest = copy is not None and copy.track is self.track and plain._base is copy.values
+        return copy.layout if copy is not None and is_latest and place_of(plain) == place_of(copy.values) else None
 
     def watch(self, values: Tensor, layout: Tensor) -> Tensor:
         """What the user gets in place of `values`, which were read at `layout`."""

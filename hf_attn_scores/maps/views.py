@@ -52,7 +52,7 @@ def _is_permuted(tensor: Any) -> bool:
     return strides != sorted(strides, reverse=True)
 
 
-def _has_arrays(index: Any) -> bool:
+def has_arrays(index: Any) -> bool:
     entries = index if isinstance(index, tuple) else (index,)
     return any(isinstance(each, list | tuple | range) or getattr(each, "ndim", 0) for each in entries)
 
@@ -65,7 +65,7 @@ def _as_layout(tensor: Tensor) -> Tensor:
 
 def finished(results: Any, function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """The tensors for a handler's results."""
-    if name in NAMES and not (name == "__getitem__" and _has_arrays(args[1])):
+    if name in NAMES and not (name == "__getitem__" and has_arrays(args[1])):
         return shared(results, function, name, args, kwargs)
     first = results[0] if isinstance(results, tuple) and results else results
     if isinstance(first, Lazy) and _is_permuted((*args, *kwargs.values())):
@@ -91,7 +91,7 @@ def shared(results: Any, function: Function, name: str, args: Any, kwargs: dict[
     else:
         sources = [each for each in tree_leaves((args, kwargs)) if isinstance(each, AttentionMap)]
         meta_args, meta_kwargs = tree_map_only(AttentionMap, _as_layout, (args, kwargs))
-    if name == "__getitem__" and _has_arrays(args[1]):
+    if name == "__getitem__" and has_arrays(args[1]):
         return each_of(results, _unshared)
     try:
         layouts = function(*meta_args, **meta_kwargs)

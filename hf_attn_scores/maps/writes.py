@@ -12,11 +12,12 @@ from torch.utils._pytree import tree_leaves
 
 from . import nodes, patches
 from .cells import Cells
-from .layouts import extent
+from .layouts import extent, place_of
 from .lazy import COMPOSITES, HANDLERS, Lazy
 from .limits import check_fits
 from .sharing import keeping_history
 from .tensor import AttentionMap, history_of, sharing, shell_of, unwrap, up_to_date, wrap
+from .views import has_arrays
 
 Function = Callable[..., Any]
 
@@ -116,6 +117,8 @@ _AS_ASSIGNMENTS: dict[str, Callable[..., tuple[Any, Any]]] = {
 def assign(target: AttentionMap, index: Any, value: Any) -> None:
     """``target[index] = value``"""
     lazy, history = unwrap(target), history_of(target)
+    if _is_already_there(target, index, value):
+        return
     like = lazy.node
     value = (value if isinstance(value, Tensor) else torch.tensor(value, dtype=like.dtype)).to(like.device, like.dtype)
     mask = index[0] if isinstance(index, tuple) and len(index) == 1 else index
@@ -134,6 +137,17 @@ def assign(target: AttentionMap, index: Any, value: Any) -> None:
         node = patches.scattered(history.node, flat.numpy(force=True).ravel(), values.reshape(-1))
     history.put(node, torch.is_grad_enabled())
     history.memory.refresh_copies(extent(target._layout))
+
+
+def _is_already_there(target: AttentionMap, index: Any, value: Any) -> bool:
+    """Python ends ``a[i] *= 2`` by assigning the view that it has just changed."""
+    if not isinstance(value, Tensor) or has_arrays(index):
+        return False
+    if isinstance(value, AttentionMap):
+        source = value._layout if value._history == target._history else None
+    else:
+        source = history_of(target).layout_of(value)
+    return source is not None and place_of(source) == place_of(target._layout[index])
 
 
 def _cells_of(positions: nodes.Node) -> Cells | None:
