@@ -22,7 +22,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.dev
 	$(BIN)/pytest -q $(IN_PARALLEL)
 
-test test-slow test-oldest: export OMP_NUM_THREADS = 1
+test test-slow test-oldest test-models test-rehearsal: export OMP_NUM_THREADS = 1
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -q $(IN_PARALLEL) -m slow
