@@ -12,12 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...spec import compute_dtype
-from ..layouts import new_layout
 from ..lazy import Lazy, NeedsDenseError, composes
 from ..nodes import Node
 from ..row_nodes import Product
 from ..tensor import AttentionMap, wrap
-from .operands import lazy_of
+from .operands import lazy_of, stand_in
 
 Function = Callable[..., Any]
 
@@ -25,7 +24,7 @@ Function = Callable[..., Any]
 @composes("matmul", "__matmul__", "mm", "bmm")
 def _product(function: Function, left: Tensor, right: Tensor) -> Tensor:
     lazies = lazy_of(left), lazy_of(right)
-    result = function(*(new_layout(each.shape, each.dtype) for each in (left, right)))
+    result = function(*map(stand_in, (left, right)))
     if not left.is_floating_point() or left.dtype != right.dtype or 0 in (*left.shape, *right.shape):
         raise NeedsDenseError
     leading = result.shape[:-2]
@@ -115,7 +114,7 @@ def _spelled_out(equation: str, operands: Sequence[Tensor]) -> tuple[list[str], 
 @composes(torch.einsum)
 def _einsum(function: Function | None, equation: str, *operands: Any) -> Tensor:
     operands = tuple(operands[0]) if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
-    torch.einsum(equation, *(new_layout(each.shape, each.dtype) for each in operands))  # for its errors
+    torch.einsum(equation, *map(stand_in, operands))  # for its errors
     dtype = operands[0].dtype
     if not dtype.is_floating_point or any(each.dtype != dtype or each.numel() == 0 for each in operands):
         raise NeedsDenseError
@@ -130,7 +129,7 @@ def _einsum(function: Function | None, equation: str, *operands: Any) -> Tensor:
 
 @composes(torch.tensordot)
 def _tensordot(function: Function, a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
-    function(*(new_layout(each.shape, each.dtype) for each in (a, b)), dims)  # for its errors
+    function(*map(stand_in, (a, b)), dims)  # for its errors
     dims = dims.tolist() if isinstance(dims, Tensor) else dims
     dims = dims[0] if isinstance(dims, list) and len(dims) == 1 else dims
     pairs = zip(range(a.dim() - dims, a.dim()), range(dims)) if isinstance(dims, int) else zip(*dims)
@@ -143,7 +142,7 @@ def _tensordot(function: Function, a: Tensor, b: Tensor, dims: Any = 2) -> Tenso
 
 @composes("dot", "vdot", torch.linalg.vecdot)
 def _dot(function: Function, a: Tensor, other: Tensor, **options: Any) -> Tensor:
-    function(*(new_layout(each.shape, each.dtype) for each in (a, other)), **options)  # for its errors
+    function(*map(stand_in, (a, other)), **options)  # for its errors
     if not a.is_floating_point():
         raise NeedsDenseError
     return (a * other).sum(options.get("dim", -1))

@@ -17,7 +17,7 @@ from ..lazy import HANDLERS, NeedsDenseError
 from ..limits import check_fits, is_small
 from ..ops import elementwise, indexing, shapes
 from ..tensor import AttentionMap, unwrap
-from .operands import alike, is_merged, unmerged
+from .operands import alike, is_merged, stand_in, unmerged
 
 Function = Callable[..., Any]
 
@@ -76,7 +76,7 @@ def _index(a: AttentionMap, index: Any) -> Tensor:
 
 def _along_dims(function: Function, a: AttentionMap, args: list[Any], kwargs: dict[str, Any]) -> Any:
     name, (inner, groups) = function.__name__, unmerged(a)
-    layouts, place = function(new_layout(a.shape, a.dtype), *args, **kwargs), _PLACES.get(name, 1)
+    layouts, place = function(stand_in(a), *args, **kwargs), _PLACES.get(name, 1)
     dim = args[place] if len(args) > place else kwargs.get("dim", -1 if name in ("topk", "sort", "argsort") else None)
     if name == "linalg_norm" and kwargs.get("ord", args[0] if args else None) is not None:
         raise NeedsDenseError  # its meaning depends on the number of dimensions

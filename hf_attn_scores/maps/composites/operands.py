@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..layouts import new_layout
 from ..lazy import Lazy, NeedsDenseError
 from ..tensor import AttentionMap, unwrap, wrap
 
@@ -17,6 +18,11 @@ def lazy_of(operand: Any) -> Lazy:
     if not isinstance(operand, AttentionMap) or (lazy := unwrap(operand)).merged is not None:
         raise NeedsDenseError
     return lazy
+
+
+def stand_in(tensor: Tensor) -> Tensor:
+    """A contiguous tensor of this shape and dtype with no values. torch works out shapes and errors on it."""
+    return new_layout(tensor.shape, tensor.dtype)
 
 
 def is_merged(operand: Any) -> bool:

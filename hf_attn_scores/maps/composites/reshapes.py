@@ -15,10 +15,7 @@ from ..layouts import Frame, new_layout
 from ..lazy import Lazy, NeedsDenseError, composes
 from ..limits import is_small
 from ..tensor import AttentionMap, unwrap
-
-
-def _stand_in(attention: AttentionMap) -> Tensor:
-    return new_layout(attention.shape, attention.dtype)
+from .operands import stand_in
 
 
 def _finest_shape(lazy: Lazy, shape: tuple[int, ...]) -> list[int]:
@@ -36,9 +33,9 @@ def _finest_shape(lazy: Lazy, shape: tuple[int, ...]) -> list[int]:
 @composes("view", "reshape", "flatten", "unflatten", "ravel", "view_as", "reshape_as", "squeeze", "unsqueeze")
 def _reshape(function: Callable[..., Any], a: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(a, AttentionMap):
-        args, kwargs = tree_map_only(AttentionMap, _stand_in, (args, kwargs))
+        args, kwargs = tree_map_only(AttentionMap, stand_in, (args, kwargs))
         return function(a, *args, **kwargs)
-    stand_ins, options = tree_map_only(AttentionMap, _stand_in, ((a, *args), kwargs))
+    stand_ins, options = tree_map_only(AttentionMap, stand_in, ((a, *args), kwargs))
     result, lazy = function(*stand_ins, **options), unwrap(a).unmerged()
     shape = tuple(result.shape)
     if is_small(shape) or result.dtype != a.dtype or min(lazy.node.shape[1:]) < 2:

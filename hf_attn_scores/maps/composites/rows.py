@@ -18,7 +18,7 @@ from ..lazy import Lazy, NeedsDenseError, composes
 from ..limits import check_fits
 from ..row_nodes import Rowwise
 from ..tensor import AttentionMap, wrap
-from .operands import is_merged, lazy_of
+from .operands import is_merged, lazy_of, stand_in
 
 Function = Callable[..., Any]
 
@@ -36,10 +36,6 @@ def _along(operator: str, operands: Sequence[Tensor], dim: Any, like: Tensor, **
             (lazy_of(each).with_axes(model.axes) if is_map else Lazy.of_tensor(each, model.axes, True)).node
         )
     return wrap(Lazy(Rowwise(children, operator, kwargs, like.shape[dim], like.dtype), tuple(like.shape), model.axes))
-
-
-def _layout(tensor: Tensor) -> Tensor:
-    return new_layout(tensor.shape, tensor.dtype)
 
 
 def _lazily_as(a: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -71,7 +67,7 @@ def _running(function: Function, a: Tensor, dim: int, *, dtype: torch.dtype | No
 def _diff(function: Function, a: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
     if prepend is not None or append is not None:
         a = torch.cat([each for each in (prepend, a, append) if each is not None], dim)
-    return _along("diff", [a], dim, function(_layout(a), n, dim), n=n)
+    return _along("diff", [a], dim, function(stand_in(a), n, dim), n=n)
 
 
 def _with_indices(name: str, a: Tensor, dim: int, **kwargs: Any) -> Any:
@@ -93,7 +89,7 @@ def _sort(function: Function, a: Tensor, dim: int = -1, descending: bool = False
 
 @composes("gather")
 def _gather(function: Function, a: Tensor, dim: int, index: Tensor) -> Tensor:
-    function(_layout(a), dim, _layout(index))
+    function(stand_in(a), dim, stand_in(index))
     return _along("gather", [a, index], dim, new_layout(index.shape, a.dtype))
 
 
@@ -101,7 +97,7 @@ def _gather(function: Function, a: Tensor, dim: int, index: Tensor) -> Tensor:
 def _take_along_dim(function: Function, a: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     if dim is None or indices.dim() != a.dim() or indices.dtype != torch.int64 or a.numel() == 0:
         raise NeedsDenseError
-    shape = list(function(_layout(a), _layout(indices), dim).shape)
+    shape = list(function(stand_in(a), stand_in(indices), dim).shape)
     indices = torch.where(indices < 0, indices + a.shape[dim], indices).expand(shape)
     shape[dim] = a.shape[dim]
     return a.expand(shape).gather(dim, indices)
@@ -112,7 +108,7 @@ def _scatter(function: Function, a: Tensor, dim: int, index: Tensor, src: Any = 
     source = value if src is None else src
     if not isinstance(source, Tensor):
         source = a.new_full((), source).expand(index.shape)
-    like = function(_layout(a), dim, _layout(index), _layout(source))
+    like = function(stand_in(a), dim, stand_in(index), stand_in(source))
     if not isinstance(index, AttentionMap) and ((index < 0) | (index >= a.shape[dim])).any():
         raise RuntimeError(f"An index is out of bounds for dimension {dim} with size {a.shape[dim]}.")
     return _along(function.__name__, [a, index, source], dim, like)
@@ -148,7 +144,7 @@ def _pool(function: Function, a: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     options, lazy = dict(zip(_POOLS[function], args)) | kwargs, lazy_of(a)
     if options.pop("return_indices", False) or options.pop("divisor_override", None) or not a.is_floating_point():
         raise NeedsDenseError
-    result, lazy = function(_layout(a), **options), lazy.with_axes((lazy.ndim - 2, lazy.ndim - 1))
+    result, lazy = function(stand_in(a), **options), lazy.with_axes((lazy.ndim - 2, lazy.ndim - 1))
     if a.numel() == 0 or (function is F.interpolate and lazy.ndim > 4):
         raise NeedsDenseError
     check_fits(result.shape, a.dtype, a.device, function.__name__)

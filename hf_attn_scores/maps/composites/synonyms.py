@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..layouts import new_layout
 from ..lazy import NeedsDenseError, composes
+from .operands import stand_in
 
 
 def _unless(is_other_form: Any, a: Any) -> Any:
@@ -26,7 +26,7 @@ def _expanded(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 def _summed_to(a: Tensor, *size: Any) -> Tensor:
-    shape = new_layout(a.shape, a.dtype).sum_to_size(*size).shape
+    shape = stand_in(a).sum_to_size(*size).shape
     sizes = (1,) * (a.dim() - len(shape)) + tuple(shape)
     dims = [dim for dim, wanted in enumerate(sizes) if wanted != a.shape[dim]]
     return (a.sum(dims, keepdim=True) if dims else a).reshape(shape)
