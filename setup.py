@@ -1,4 +1,7 @@
-"""Builds csrc/ once for each instruction set, as plain shared libraries that know nothing of Python or torch."""
+"""Builds csrc/ as plain shared libraries that know nothing of Python or torch.
+
+The attention kernels are built once for each instruction set, and the filter for llama.cpp's graphs once.
+"""
 
 import os
 import sys
@@ -38,7 +41,7 @@ class AnyPythonWheel(bdist_wheel):
         return "py3", "none", super().get_tag()[2]
 
 
-libraries = [
+kernels = [
     Extension(
         f"hf_attn_scores.backends.cpu.kernels_{name}",
         # A source of its own gives each build its own object file, so they can be compiled side by side.
@@ -50,9 +53,16 @@ libraries = [
     )
     for name, flags in instruction_sets().items()
 ]
+graph_filter = Extension(
+    "hf_attn_scores.llama_cpp.libgraph_filter",
+    sources=["csrc/llama_cpp/graph_filter.cpp"],
+    extra_compile_args=FLAGS,
+    language="c++",
+    optional=True,
+)
 
 if __name__ == "__main__":
     setup(
-        ext_modules=[] if sys.platform == "win32" else libraries,
+        ext_modules=[] if sys.platform == "win32" else [*kernels, graph_filter],
         cmdclass={"build_ext": BuildLibraries, "bdist_wheel": AnyPythonWheel},
     )

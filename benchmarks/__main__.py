@@ -1,8 +1,10 @@
 import argparse
+import os
 
 import transformers
 
-from . import kernel, model, readouts, shapes, timing, tracing, training
+from . import interventions, kernel, model, questions, readouts, reads, shapes, timing, tracing, training, viewer
+from .matrix_units import matrix_units
 
 _ALL = (
     timing.limits,
@@ -10,16 +12,26 @@ _ALL = (
     model.generation,
     model.short,
     training.callback,
+    interventions.map_gradients,
+    interventions.edits,
     shapes.shapes,
-    kernel.forward,
     kernel.half_precision,
     kernel.backward,
+    kernel.one_step,
     kernel.decoding,
     kernel.skipping,
+    matrix_units,
     readouts.readouts,
+    reads.expressions,
+    reads.small_reads,
+    reads.readout_gradients,
     tracing.accuracy,
+    tracing.extraction,
+    questions.real_questions,
+    questions.long_questions,
     tracing.tracing_cost,
     tracing.sampling,
+    viewer.explorer,
 )
 SECTIONS = {each.__name__: each for each in _ALL}
 
@@ -31,7 +43,8 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; by default all")
     parser.add_argument("--write", action="store_true", help="also put the tables and plots into docs/")
     arguments = parser.parse_args()
-    chosen, timing.writes_docs = arguments.sections or list(SECTIONS), arguments.write
+    by_default = [name for name in SECTIONS if "SQUAD" in os.environ or not name.endswith("_questions")]
+    chosen, timing.writes_docs = arguments.sections or by_default, arguments.write
     if unknown := set(chosen) - set(SECTIONS):
         parser.error(f"there is no section {', '.join(unknown)}; the choices are {', '.join(SECTIONS)}")
     transformers.logging.disable_progress_bar()

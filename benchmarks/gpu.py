@@ -60,7 +60,9 @@ def contestants(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Contestant]:
 def rows(shape: tuple[int, int, int], lengths: tuple[int, ...], device: str) -> Iterator[list[str]]:
     for tokens in lengths:
         runs = contestants(*(each.to(device) for each in factors(shape, tokens, tokens, torch.bfloat16)))
-        times = race({name: waited_for(run, device) for name, run in runs.items()}, seconds=2)
+        # The interpreter's times mean nothing, so there each runs once.
+        options = {"seconds": 0, "rounds": 1, "warm_up": False} if device == "cpu" else {"seconds": 2}
+        times = race({name: waited_for(run, device) for name, run in runs.items()}, **options)
         flops = 2 * shape[0] * shape[2] * tokens**2 * (1 if device == "cpu" else CALLS)
         for name, seconds in times.items():
             ratios = (f"{seconds / times[other]:.2f}" for other in ("SDPA", "Triton alone"))

@@ -39,7 +39,7 @@ def main() -> int:
         report.step("The CPU kernel, which reads maps on the host", "setup.py", "-q", "build_ext", "--inplace")
     report.step(
         "Tests",
-        *("-m", "pytest", "-q", "-m", "not slow", "--tb=short", "-n", str(min(os.cpu_count() or 1, 14)), *SUITE),
+        *("-m", "pytest", "-q", "-m", "not slow", "--tb=short", "-n", "logical", "--maxprocesses=14", *SUITE),
         OMP_NUM_THREADS="1",
         HF_ATTN_SCORES_TEST_BACKENDS="triton",
         HF_ATTN_SCORES_TEST_SHARE="1" if options.small else "0.15",

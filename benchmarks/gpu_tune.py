@@ -84,7 +84,7 @@ def workload(kernel: str, work: Work, device: torch.device, tokens: int) -> Call
         "top_k": lambda: backend.top_k(logits, normalizer, 8)[0],
         "spans": lambda: backend.spans(logits, normalizer, spans, False),
         "block": lambda: backend.block(logits, normalizer),
-    }.get(kernel, lambda: backend.backward(logits, normalizer, v, None, q, normalizer.residual, False))
+    }.get(kernel, lambda: backend.backward(logits, normalizer, v, None, q, normalizer.residual, False, False))
 
 
 def seconds_on_gpu(run: Callable[[], Any]) -> float:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import hf_attn_scores as hfa
 
+from . import onnx_rival
 from .timing import bandwidth, race, shares_of_peak, table
 
 SHAPES = {"SmolLM2": (9, 3, 64), "Llama": (8, 2, 128)}  # heads, KV heads, head size: a quarter of Llama-3.1-8B's
@@ -26,25 +27,6 @@ def ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return hfa.attention(q, k, v, causal=True)[0]
 
 
-def causal_row(name: str, tokens: int, dtype: torch.dtype, with_backward: bool) -> list[str]:
-    inputs = [tensor.requires_grad_(with_backward) for tensor in factors(SHAPES[name], tokens, tokens, dtype)]
-    finish = (lambda out: torch.autograd.grad(out, inputs, inputs[0])) if with_backward else (lambda out: out)
-    heads, _, size = SHAPES[name]
-    flops = heads * tokens * (tokens + 1) * size * (7 if with_backward else 2)  # products over half the square
-    contestants = {"ours": lambda: finish(ours(*inputs)), "sdpa": lambda: finish(sdpa(*inputs))}
-    our_share, their_share = shares_of_peak(contestants, flops, seconds=10).values()
-    figures = f"{our_share / their_share:.2f}", f"{our_share:.0%}", f"{their_share:.0%}"
-    return [name, f"{tokens:,}", str(dtype).removeprefix("torch."), *figures]
-
-
-CAUSAL_HEADER = ("heads of", "tokens", "dtype", "speed / SDPA's", "share of FMA peak", "SDPA's share")
-
-
-def forward() -> None:
-    cases = [(name, tokens, torch.float32) for name in SHAPES for tokens in (4096, 8192, 16384)]
-    table("forward", CAUSAL_HEADER, (causal_row(*case, with_backward=False) for case in cases))
-
-
 def half_precision_row(name: str, dtype: torch.dtype) -> list[str]:
     half, single = (factors(SHAPES[name], 4096, 4096, each) for each in (dtype, torch.float32))
     times = race({"ours": lambda: ours(*half), "sdpa": lambda: sdpa(*half), "fp32": lambda: ours(*single)}, seconds=6)
@@ -60,9 +42,21 @@ def half_precision() -> None:
     table("half_precision", ("heads of", "dtype", "speed / SDPA's", "speed / ours in fp32"), rows)
 
 
+def backward_row(name: str, tokens: int) -> list[str]:
+    inputs = [tensor.requires_grad_() for tensor in factors(SHAPES[name], tokens, tokens)]
+    heads, _, size = SHAPES[name]
+    flops = 7 * heads * tokens * (tokens + 1) * size  # seven products, each over half the square
+    contestants = {
+        "ours": lambda: torch.autograd.grad(ours(*inputs), inputs, inputs[0]),
+        "sdpa": lambda: torch.autograd.grad(sdpa(*inputs), inputs, inputs[0]),
+    }
+    our_share, their_share = shares_of_peak(contestants, flops, seconds=10).values()
+    return [name, f"{tokens:,}", "float32", f"{our_share / their_share:.2f}", f"{our_share:.0%}", f"{their_share:.0%}"]
+
+
 def backward() -> None:
-    rows = (causal_row(name, 4096, torch.float32, with_backward=True) for name in SHAPES)
-    table("backward", CAUSAL_HEADER, rows)
+    header = ("heads of", "tokens", "dtype", "speed / SDPA's", "share of FMA peak", "SDPA's share")
+    table("backward", header, (backward_row(name, 4096) for name in SHAPES))
 
 
 def decoding_row(keys: int, dtype: torch.dtype) -> list[str]:
@@ -80,6 +74,18 @@ def decoding() -> None:
     rows = (decoding_row(keys, dtype) for dtype in (torch.float32, torch.bfloat16) for keys in (8192, 32768))
     header = ("keys", "dtype", "speed / SDPA's", "time / reading K and V once", "share of bandwidth")
     table("decoding", header, rows)
+
+
+def one_step() -> None:
+    def row(name: str) -> list[str]:
+        q, k, v = factors(SHAPES[name], 1, 4096)
+        ways = {"ours": lambda: ours(q, k, v), "sdpa": lambda: sdpa(q, k, v), "onnx": onnx_rival.decoding_step(q, k, v)}
+        torch.testing.assert_close(ways["onnx"]().flatten(), ways["ours"]().flatten())
+        # Each runs many times in its turn, since torch's threads spin for a while after a call.
+        times = race({name: lambda run=run: [run() for _ in range(100)] for name, run in ways.items()})
+        return [name, *(f"{times[rival] / times['ours']:.2f}" for rival in ("sdpa", "onnx"))]
+
+    table("one_step", ("heads of", "speed / SDPA's", "speed / onnxruntime's"), map(row, SHAPES))
 
 
 def eager(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None) -> Tensor:

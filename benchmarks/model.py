@@ -1,10 +1,6 @@
 """SmolLM2-135M in fp32: flash_scores with every layer's attentions, against SDPA with none."""
 
-import concurrent.futures
 import functools
-import multiprocessing
-import re
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -14,6 +10,7 @@ from torch import Tensor
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import hf_attn_scores  # noqa: F401
+from tests.memory import in_a_fresh_process, peak
 
 from . import figures
 from .timing import Contestant, table, times_over
@@ -21,15 +18,17 @@ from .timing import Contestant, table, times_over
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GIB, NEW_TOKENS = 1 << 30, 64
 _LABELS = {"sdpa": "SDPA", "flash_scores": "flash_scores", "eager": "eager"}
-_weights: dict[str, dict[str, Tensor]] = {}
+_weights: dict[tuple[str, torch.dtype], dict[str, Tensor]] = {}
 
 
 @functools.cache
-def load(implementation: str, name: str = NAME, kind: Any = AutoModelForCausalLM) -> transformers.PreTrainedModel:
-    """Contestants share their weights, so that none gains from where in memory its own happen to lie."""
+def load(
+    implementation: str, name: str = NAME, kind: Any = AutoModelForCausalLM, dtype: torch.dtype = torch.float32
+) -> transformers.PreTrainedModel:
+    """Loads a contestant. All share their weights, so that none gains from where in memory its own happen to lie."""
     transformers.logging.disable_progress_bar()
-    model = kind.from_pretrained(name, attn_implementation=implementation, dtype=torch.float32)
-    model.load_state_dict(_weights.setdefault(name, model.state_dict()), assign=True)
+    model = kind.from_pretrained(name, attn_implementation=implementation, dtype=dtype)
+    model.load_state_dict(_weights.setdefault((name, dtype), model.state_dict()), assign=True)
     return model.requires_grad_(False)
 
 
@@ -38,23 +37,18 @@ def text(tokens: int) -> Tensor:
     return tokenizer("\n".join(topics.values()), truncation=True, max_length=tokens, return_tensors="pt").input_ids
 
 
-def one_pass(implementation: str, ids: Tensor) -> Contestant:
-    return lambda: load(implementation)(ids, logits_to_keep=1, output_attentions=implementation != "sdpa")
+def one_pass(implementation: str, ids: Tensor, **options: Any) -> Contestant:
+    return lambda: load(implementation, **options)(ids, logits_to_keep=1, output_attentions=implementation != "sdpa")
 
 
 def _peak_of_one_pass(implementation: str, tokens: int) -> int:
     one_pass(implementation, text(tokens))()
-    return own_peak()
-
-
-def own_peak() -> int:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+    return peak()
 
 
 def peak_memory(implementation: str, tokens: int) -> float:
-    """Of a fresh process, in GiB."""
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_peak_of_one_pass, implementation, tokens).result() / GIB
+    """Measures the peak memory of one forward pass in a fresh process, in GiB."""
+    return in_a_fresh_process(_peak_of_one_pass, implementation, tokens) / GIB
 
 
 def prefill() -> None:
@@ -67,8 +61,8 @@ def prefill() -> None:
         names = ["sdpa", "flash_scores", *["eager"] * (eager_maps < 5)]
         times = times_over("sdpa", {name: one_pass(name, text(tokens)) for name in names}, 30, 3, tokens < 2048)
         ratio = ratios[tokens] = {_LABELS[name]: times[name] for name in names}
-        peak = peaks[tokens] = {_LABELS[name]: peak_memory(name, tokens) for name in names}
-        cells = [f"{ratio[name]:.2f} | {peak[name] - peak['SDPA']:+.2f} GiB" for name in names[1:]]
+        own = peaks[tokens] = {_LABELS[name]: peak_memory(name, tokens) for name in names}
+        cells = [f"{ratio[name]:.2f} | {own[name] - own['SDPA']:+.2f} GiB" for name in names[1:]]
         return [f"{tokens:,}", *cells, *[f"not run | its maps take {eager_maps:.0f} GiB"] * ("eager" not in names)]
 
     header = ("tokens", "time / SDPA's", "peak memory - SDPA's", "eager: time / SDPA's", "eager: peak memory - SDPA's")
@@ -77,7 +71,7 @@ def prefill() -> None:
 
 
 def generating(way: str, prompt: Tensor) -> Contestant:
-    """The third way is how people get the new tokens' rows today: SDPA for the prompt, and eager after it."""
+    """A contestant that runs `generate`. "sdpa, then eager" is the usual way to get the new tokens' rows."""
 
     def run() -> None:
         options = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "return_dict_in_generate": True}
@@ -101,7 +95,7 @@ def generation() -> None:
 
 
 def decoding_steps(implementation: str, prompt: Tensor) -> Contestant:
-    """One more step on each call. Every step's attentions are kept, as `generate` keeps them."""
+    """A contestant that decodes one more token on each call, and keeps every step's attentions as `generate` does."""
     model, kept = load(implementation), []
     cache = DynamicCache(config=model.config)
 

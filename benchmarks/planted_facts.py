@@ -1,61 +1,36 @@
-"""Facts to plant in Python's manual, with a question for each. All are invented, and the labels are model-labelled."""
+"""Facts to plant in real text, with a question for each. All are invented, and the labels are model-labelled."""
 
+import importlib
+import inspect
 import random
-from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
-from hf_attn_scores.analysis.sentences import sentence_spans
+from hf_attn_scores.analysis.tracing.sentences import sentence_spans
 
+_MODULES = ("difflib", "doctest", "imaplib", "smtplib", "statistics", "mailbox", "optparse", "tarfile")
 # The fact, the question, and two sets of (subject, value): the one that is asked about, and a distractor.
 _FACTS = [
-    (
-        "The access code for the {} is {}.",
-        "What is the access code for the {}?",
-        ("north gate", "48213"),
-        ("boiler room", "90576"),
-    ),
-    (
-        "The {} was painted {} last spring.",
-        "What colour was the {} painted?",
-        ("lighthouse", "turquoise"),
-        ("bandstand", "crimson"),
-    ),
-    (
-        "The train to {} leaves from platform {}.",
-        "Which platform does the train to {} leave from?",
-        ("Lisbon", "47"),
-        ("Krakow", "83"),
-    ),
-    ("The {} is kept in the {}.", "Where is the {} kept?", ("spare key", "greenhouse"), ("old telescope", "attic")),
-    (
-        "The {} festival is held in {}.",
-        "In which month is the {} festival held?",
-        ("lantern", "November"),
-        ("kite", "April"),
-    ),
-    ("The {} weighs {} kilograms.", "How much does the {} weigh?", ("bronze bell", "740"), ("marble fountain", "315")),
-    ("The {} team's mascot is a {}.", "What is the {} team's mascot?", ("rowing", "pelican"), ("fencing", "badger")),
-    (
-        "The secret ingredient of the {} is {}.",
-        "What is the secret ingredient of the {}?",
-        ("soup", "saffron"),
-        ("cake", "cardamom"),
-    ),
-    ("The {} was built in {}.", "When was the {} built?", ("stone bridge", "1764"), ("wooden mill", "1823")),
-    ("The {} is shipped from {}.", "Where is the {} shipped from?", ("copper wire", "Chile"), ("green tea", "Vietnam")),
-    (
-        "The password for the {} network is {}.",
-        "What is the password for the {} network?",
-        ("library", "marmalade"),
-        ("hotel", "avalanche"),
-    ),
-    (
-        "The {} club meets every {}.",
-        "On which day does the {} club meet?",
-        ("chess", "Thursday"),
-        ("pottery", "Saturday"),
-    ),
+    ("Doctor {} treats {}.", "What does Doctor {} treat?", ("Okafor", "migraines"), ("Lindqvist", "asthma")),
+    ("The {} ferry carries {} cars.", "How many cars does the {} ferry carry?", ("morning", "86"), ("evening", "132")),
+    ("Our {} was named {}.", "What was our {} named?", ("tortoise", "Biscuit"), ("parrot", "Admiral")),
+    ("The {} is made of {}.", "What is the {} made of?", ("trophy", "pewter"), ("staircase", "walnut")),
+    ("Lessons in {} cost {} euros.", "What do lessons in {} cost?", ("sailing", "64"), ("archery", "29")),
+    ("The {} closes at {}.", "At what time does the {} close?", ("bakery", "4:45"), ("pharmacy", "9:20")),
+    ("The {} was written by {}.", "Who wrote the {}?", ("anthem", "Mirela Novak"), ("charter", "Farid Haddad")),
+    ("Flight {} was diverted to {}.", "Where was flight {} diverted to?", ("KX41", "Tallinn"), ("LM77", "Porto")),
+    ("The {} is allergic to {}.", "What is the {} allergic to?", ("gardener", "walnuts"), ("pilot", "shellfish")),
+    ("The {} is {} metres deep.", "How deep is the {}?", ("quarry", "57"), ("reservoir", "193")),
+    ("The {} speaks fluent {}.", "Which language does the {} speak?", ("caretaker", "Welsh"), ("chef", "Finnish")),
+    ("The {} failed because of {}.", "Why did the {} fail?", ("harvest", "hail"), ("launch", "corrosion")),
 ]
+
+
+def _documentation() -> str:
+    """The docstrings of some of Python's modules: long, real text that every machine has."""
+    owners = [importlib.import_module(name) for name in _MODULES]
+    owners += [each for module in owners for each in vars(module).values() if inspect.getmodule(each) is module]
+    owners += [each for owner in owners if inspect.isclass(owner) for each in vars(owner).values() if callable(each)]
+    return " ".join(" ".join(dict.fromkeys(each.__doc__ or "" for each in owners)).split())
 
 
 class Case(NamedTuple):
@@ -69,7 +44,7 @@ class Case(NamedTuple):
 def cases(tokenizer: Any, count: int, seed: int = 0, lengths: tuple[int, int] = (1000, 6000)) -> list[Case]:
     """Every second case has a distractor. Lengths, in tokens, are spread evenly on a logarithmic scale."""
     generator, made = random.Random(seed), []
-    manual = tokenizer(" ".join(" ".join(topics.values()).split()), verbose=False).input_ids
+    manual = tokenizer(_documentation(), verbose=False).input_ids
     for number in range(count):
         fact, question, *pairs = _FACTS[number // 2 % len(_FACTS)]
         generator.shuffle(pairs)

@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers.masking_utils import causal_mask_function
 
 import hf_attn_scores as hfa
-from hf_attn_scores.hf import recording
 from hf_attn_scores.hf.forward import flash_scores_attention
-from hf_attn_scores.hf.mask import build_mask
+from hf_attn_scores.hf.listeners import listening
+from hf_attn_scores.hf.masks.builder import build_mask
 
 from .kernel import SHAPES, factors, ours
 from .timing import Contestant, race, table
@@ -19,7 +19,7 @@ TOKENS = 8192
 
 
 def probabilities(q: Tensor, k: Tensor, first: int, last: int) -> Tensor:
-    """Rows of one batch item, over the keys that they can see. KV heads are not copied."""
+    """Computes some rows of one batch item in plain torch, over the keys that they see, without copying KV heads."""
     rows = (q[0, :, first:last] * q.shape[3] ** -0.5).reshape(k.shape[1], -1, q.shape[3])
     logits = (rows @ k[0, :, :last].mT).view(q.shape[1], last - first, last)
     if last - first > 1:
@@ -46,7 +46,7 @@ def readouts() -> None:
     a, layer = hfa.attention(q, k, v, causal=True)[1], torch.nn.Module()
 
     def recorded() -> None:
-        with recording.listening({layer: hfa.entropy}):
+        with listening({layer: hfa.entropy}):
             flash_scores_attention(layer, q, k, v, causal_mask)
 
     def unread_entropy() -> Tensor:

@@ -47,7 +47,7 @@ def compiled_flex(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> Contestan
 
 
 def shares_at(model: Model, tokens: int) -> dict[str, float]:
-    """Of the FMA peak. Neither SDPA nor FlexAttention on a CPU has sinks, so they run without."""
+    """Each contestant's share of the FMA peak. SDPA and FlexAttention have no sinks on a CPU, and run without."""
     group = model.heads // model.kv_heads
     flops_a_group = 2 * group * model.size * tokens * (tokens + 1 if model.is_causal else 2 * tokens)
     groups = max(1, min(model.kv_heads, int(_MOST_FLOPS / flops_a_group)))

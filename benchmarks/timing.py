@@ -28,7 +28,7 @@ _BURST_FLOPS = 1.5e10
 def _take_turns(
     contestants: dict[str, Contestant], seconds: float, rounds: int, warm_up: bool
 ) -> dict[str, list[float]]:
-    """They take turns, so that a noisy neighbour slows all alike."""
+    """Times the contestants in rounds, one call each, so that other load slows all alike."""
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for run in contestants.values() if warm_up else ():
         run()
@@ -45,20 +45,20 @@ def _take_turns(
 def race(
     contestants: dict[str, Contestant], seconds: float = 3.0, rounds: int = 3, warm_up: bool = True
 ) -> dict[str, float]:
-    """Each one's best time, in seconds."""
+    """Times the contestants in turn, and gives each one's best time in seconds."""
     return {name: min(each) for name, each in _take_turns(contestants, seconds, rounds, warm_up).items()}
 
 
 def times_over(
     baseline: str, contestants: dict[str, Contestant], seconds: float, rounds: int = 3, warm_up: bool = True
 ) -> dict[str, float]:
-    """Each one's time over the baseline's in the same round. The median of those resolves a few hundredths."""
+    """Gives each contestant's median time over the baseline's in the same round, which resolves a few hundredths."""
     times = _take_turns(contestants, seconds, rounds, warm_up)
     return {name: statistics.median(map(operator.truediv, each, times[baseline])) for name, each in times.items()}
 
 
 def _multiply_adds(flops: float) -> None:
-    """They never leave the registers, and run on as many threads as torch has."""
+    """Runs so many FLOPs of multiply-adds that never leave the registers, on as many threads as torch has."""
     function = library.load().functions.hfa_peak_flops
     function.argtypes, function.restype = [ctypes.c_int64], ctypes.c_double
     threads = torch.get_num_threads()
@@ -71,7 +71,10 @@ def peak_flops() -> float:
 
 
 def shares_of_peak(contestants: dict[str, Contestant], flops: float, **options: Any) -> dict[str, float]:
-    """The peak drifts, so as many bare multiply-adds run in each round, or just after a short race."""
+    """Gives each contestant's share of the FMA peak.
+
+    The peak drifts, so as many bare multiply-adds run in each round, or just after a short race.
+    """
     if flops < _BURST_FLOPS:
         times = race(contestants, **options)
         at_peak = flops / peak_flops()
@@ -84,7 +87,7 @@ def shares_of_peak(contestants: dict[str, Contestant], flops: float, **options: 
 
 @functools.cache
 def bandwidth() -> float:
-    """Bytes a second, reading far more than any cache holds."""
+    """Measures memory bandwidth in bytes a second, by reading far more than any cache holds."""
     memory = torch.ones(1 << 28)
     return memory.nbytes / race({"read": memory.sum}, seconds=1)["read"]
 

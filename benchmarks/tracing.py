@@ -1,72 +1,90 @@
-"""How often `trace` finds the planted sentence, what it costs, and what EntropySampler costs."""
+"""How often `trace` finds a planted sentence or a field's line, what it costs, and what EntropySampler costs."""
 
 import collections
-import concurrent.futures
 import copy
-import multiprocessing
-import re
+import functools
+import time
 from collections.abc import Iterator
 
 import torch
 from transformers import AutoTokenizer, DynamicCache
 
 import hf_attn_scores as hfa
-from hf_attn_scores.analysis import prompts, tracing
-from hf_attn_scores.analysis.sentences import sentence_spans
+from hf_attn_scores.analysis.tracing import conversations, prompts
+from hf_attn_scores.analysis.tracing.ranking import words_of
+from hf_attn_scores.analysis.tracing.sentences import sentence_spans
+from tests.memory import in_a_fresh_process, peak
 
-from .model import NAME, load, own_peak, text
-from .planted_facts import Case, cases
+from .extractions import extractions
+from .model import NAME, load, text
+from .planted_facts import cases
 from .timing import Contestant, race, table, times_over
 
-CASES, NEW_TOKENS = 40, 32
-SEED = 2  # the method was tuned on seeds 0 and 1
+CASES, NEW_TOKENS, RAMBLING_TOKENS = 36, 32, 96
+SEED = 2  # the method was tuned on other facts in another text, and on extractions of seeds 0 and 1
+tokenizer = functools.cache(lambda: AutoTokenizer.from_pretrained(NAME))
 
 
 def most_overlap(context: str, words: str) -> str:
-    wanted = set(re.findall(r"\w+", words.lower()))
     sentences = (context[start:end] for start, end in sentence_spans(context))
-    return max(sentences, key=lambda sentence: len(wanted & set(re.findall(r"\w+", sentence.lower()))))
-
-
-def top_sentences(case: Case) -> tuple[str, dict[str, str]]:
-    """The answer, and each method's best sentence."""
-    model, tokenizer = load("flash_scores"), AutoTokenizer.from_pretrained(NAME)
-    prompt, spans = prompts.build_prompt(tokenizer, case.context, case.question), sentence_spans(case.context)
-    with hfa.record(model, lambda a: a[0, :, -1].mean(0)) as every_head:
-        result = hfa.trace(model, tokenizer, case.context, case.question, max_new_tokens=NEW_TOKENS)
-    rows = [row[: len(prompt.ids)] for layer in every_head.values() for row in layer if len(row) >= len(prompt.ids)]
-    by_sentence = tracing.sum_by_sentence(torch.stack(rows).mean(0)[None], prompt.offsets, spans)
-    return result.answer, {
-        "trace": result.sources[0].text if result.sources else "",
-        "all heads": case.context[slice(*spans[by_sentence.argmax()])],
-        "word overlap": most_overlap(case.context, f"{case.question} {result.answer}"),
-    }
+    return max(sentences, key=lambda sentence: len(words_of(words) & words_of(sentence)))
 
 
 def accuracy() -> None:
     counts: collections.Counter[tuple[bool, str]] = collections.Counter()
-    for case in cases(AutoTokenizer.from_pretrained(NAME), CASES, SEED):
-        answer, found = top_sentences(case)
-        is_right = case.value.lower() in answer.lower()
-        counts.update((case.has_distractor, name) for name in ["cases", *["answered correctly"] * is_right])
-        counts.update((case.has_distractor, name) for name, best in found.items() if is_right and case.fact in best)
-    columns = ("cases", "answered correctly", "trace", "all heads", "word overlap")
-    rows = ([label, *(str(counts[kind, name]) for name in columns)] for kind, label in enumerate(("no", "yes")))
-    table("accuracy", ("distractor", *columns), rows)
+    for case in cases(tokenizer(), CASES, SEED, (1000, 4000)):
+        result = hfa.trace(load("flash_scores"), tokenizer(), *case[:2], max_new_tokens=RAMBLING_TOKENS)
+        is_right = case.value.lower() in result.answer.lower()
+        outcomes = {
+            "cases": True,
+            "answered correctly": is_right,
+            "of those, in several statements": is_right and len(result.statements) > 1,
+            "trace": is_right and any(case.fact in each.text for each in result.sources[:1]),
+            "word overlap": is_right and case.fact in most_overlap(case.context, f"{case.question} {result.answer}"),
+        }
+        counts.update((case.has_distractor, name) for name, outcome in outcomes.items() if outcome)
+    rows = ([label, *(str(counts[kind, name]) for name in outcomes)] for kind, label in enumerate(("no", "yes")))
+    table("accuracy", ("distractor", *outcomes), rows)
 
 
-def answering(implementation: str) -> Contestant:
-    model, tokenizer = load(implementation), AutoTokenizer.from_pretrained(NAME)
-    (case,) = cases(tokenizer, 1, lengths=(8000, 8000))
-    ids = torch.tensor([prompts.build_prompt(tokenizer, case.context, case.question).ids])
-    if implementation == "sdpa":
-        return lambda: model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW_TOKENS)
-    return lambda: hfa.trace(model, tokenizer, case.context, case.question, max_new_tokens=NEW_TOKENS)
+def fields_found(kind: str, count: int = 20, seed: int = SEED) -> list[bool]:
+    found = []
+    for case in extractions(kind, count, seed):
+        result = hfa.trace(load("flash_scores"), tokenizer(), case.context, case.question, answer=case.answer)
+        found += [[s.text for s in own.sources[:1]] == [case.lines[path][1]] for path, own in result.fields.items()]
+    return found
+
+
+def extraction() -> None:
+    found = ((kind, fields_found(kind)) for kind in ("forms", "tables", "prose"))
+    rows = ([kind, str(len(each)), f"{sum(each) / len(each):.1%}"] for kind, each in found)
+    table("extraction", ("from", "fields", "point at their own line"), rows)
+
+
+def answering(implementation: str, questions: int = 1) -> Contestant:
+    model, made = load(implementation), cases(tokenizer(), 2 * questions, lengths=(7900, 7900))[::2]
+    context, asked = " ".join([made[0].context, *(each.fact for each in made[1:])]), [each.question for each in made]
+    if implementation != "sdpa":
+        return lambda: hfa.trace(model, tokenizer(), context, asked, max_new_tokens=NEW_TOKENS)
+    (chat,) = conversations.chats_about(context, asked, None, None)
+    ids = torch.tensor([prompts.build_prompt(tokenizer(), chat).ids])
+    return lambda: model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW_TOKENS)
 
 
 def _peak_of_answering(implementation: str) -> int:
     answering(implementation)()
-    return own_peak()
+    return peak()
+
+
+def _cost_of_an_answer(tokens: int) -> tuple[float, int]:
+    """The seconds and the bytes that a supplied answer adds to one of a single token."""
+    (case,) = cases(tokenizer(), 1, lengths=(2000, 2000))
+    costs = []
+    for answer in ("So", "So", tokenizer().decode(text(tokens)[0])):
+        start = time.perf_counter()
+        hfa.trace(load("flash_scores"), tokenizer(), *case[:2], answer=answer)
+        costs.append((time.perf_counter() - start, peak()))
+    return costs[2][0] - costs[1][0], costs[2][1] - costs[1][1]
 
 
 def sampling_step(with_sampler: bool, tokens: int) -> Contestant:
@@ -83,13 +101,16 @@ def sampling_step(with_sampler: bool, tokens: int) -> Contestant:
 
 
 def cost_rows() -> Iterator[list[str]]:
-    names = ("sdpa", "flash_scores")
-    times, peaks = race({name: answering(name) for name in names}, rounds=2, warm_up=False), []
-    yield ["`trace` on 8,000 tokens: time / that of SDPA's generate", f"{times['flash_scores'] / times['sdpa']:.2f}"]
-    for name in names:
-        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            peaks.append(pool.submit(_peak_of_answering, name).result())
+    ways = {"sdpa": answering("sdpa"), "one": answering("flash_scores"), "five": answering("flash_scores", 5)}
+    times = race(ways, 0, rounds=1, warm_up=False)
+    yield ["`trace` on 8,000 tokens: time / that of SDPA's generate", f"{times['one'] / times['sdpa']:.2f}"]
+    peaks = [in_a_fresh_process(_peak_of_answering, name) for name in ("sdpa", "flash_scores")]
     yield ["Its peak memory - that of SDPA's generate", f"{(peaks[1] - peaks[0]) / 2**20:+.0f} MiB"]
+    yield ["Five questions on that document: time / that of one", f"{times['five'] / times['one']:.2f}"]
+    costs = [in_a_fresh_process(_cost_of_an_answer, tokens) for tokens in (1000, 2000, 4000)]
+    lengths = "a supplied answer of 1,000, 2,000 and 4,000 tokens adds"
+    yield [f"The time that {lengths}, over the first", ", ".join(f"{each[0] / costs[0][0]:.1f}" for each in costs)]
+    yield [f"The peak memory that {lengths}", ", ".join(f"{each[1] / 2**20:.0f}" for each in costs) + " MiB"]
 
 
 def tracing_cost() -> None:

@@ -25,7 +25,7 @@ class StepTimer(TrainerCallback):
 
 
 def callback() -> None:
-    """One run in which every second step is logged. On the others the callback watches nothing."""
+    """Times one run in which every second step is logged. On the others the callback watches nothing."""
     model = AutoModelForCausalLM.from_pretrained(NAME, attn_implementation="flash_scores", dtype=torch.float32)
     ids, timer = text(TOKENS)[0], StepTimer()
     with tempfile.TemporaryDirectory() as folder:

@@ -4,12 +4,12 @@
 
 #include <stdint.h>
 
-constexpr int64_t kAbiVersion = 2;
+constexpr int64_t kAbiVersion = 4;
 
 enum DType : int64_t { kFloat32, kBFloat16, kFloat16, kBool, kInt32, kInt64 };
 
 // kPaused hands control back so that Python can see Ctrl-C. Calling again with the same Job continues.
-enum Status : int { kDone, kPaused, kOutOfMemory, kThreadsFailed, kDiffers };
+enum Status : int { kDone, kPaused, kOutOfMemory, kThreadsFailed };
 
 // A tensor [batch, head, row, column]. Strides are in bytes and 0 broadcasts. Null data means absent.
 struct Operand {
@@ -37,7 +37,7 @@ struct Job {
   int64_t next_task;
 };
 
-// logit = softcap * tanh(scale * q.k / softcap) + bias where the key is visible, and -inf elsewhere.
+// logit = softcap * tanh(scale * q.k / softcap) + bias + edits where the key is visible, and -inf elsewhere.
 struct Logits {
   int64_t batch, heads, kv_heads, queries, keys, head_size;
   double scale, softcap;  // softcap 0 means none
@@ -46,6 +46,9 @@ struct Logits {
   Operand key_valid;   // bool [B,1,1,K]
   Operand allowed;     // bool [B,H,Q,K]
   Operand bias;        // [B,H,Q,K]
+  int64_t edits;
+  Operand edit_rows;  // bool [B,H,Q,edits]: the rows to which each edit adds its bias
+  Operand edit_bias;  // fp32 [B,1,edits,K]
 
   int64_t heads_per_kv_head() const { return heads / kv_heads; }
 };
@@ -71,12 +74,19 @@ struct ForwardArgs {
   Operand out;  // fp32 or bf16
   Normalizer normalizer;
   Operand moments;  // optional [B,H,Q,4]: see RunningSoftmax
+  // A call with few rows adds to `checksums`, int64 [1,1,1,2], that of the keys before `earlier_keys`, and that of
+  // those from there to `checked_keys`.
+  int64_t earlier_keys, checked_keys;
+  Operand checksums;
 };
+
+enum OverHeads : int64_t { kEachHead, kSumOfHeads, kMaxOfHeads };
 
 struct BlockArgs {
   Logits logits;
   Normalizer normalizer;  // absent to get the logits themselves
-  Operand out;            // [B,H,Q,K]
+  OverHeads over_heads;   // needs a normalizer
+  Operand out;            // [B,H,Q,K], or [B,1,Q,K] over heads
 };
 
 struct TopKArgs {
@@ -106,21 +116,24 @@ struct ColumnArgs {
 
 struct ExtendArgs {
   int64_t batch, heads, row_bytes;
-  int64_t same, count;  // rows before `same` are compared, and those from there to `count` are copied
-  Operand kept, k;      // with adjacent columns
+  int64_t known, held, count;  // rows from `known` to `held` are compared, and if alike, the rest are copied
+  Operand kept, k;             // with adjacent columns
+  int64_t alike;               // the result: the first row that differs, or else `count`
 };
 
 struct BackwardArgs {
   Logits logits;
   Normalizer normalizer;
-  Operand v;
+  Operand v;  // absent, as are grad_out and grad_v, for the gradient of a row statistic
   int64_t value_size;
   Dropout dropout;
   Operand grad_out;
+  Operand statistic;  // fp32 [B,H,Q,3]: with t = ln p + [0], the gradient of p is t ([1] + [2] t) - delta
   Operand delta;  // fp32 [B,H,Q,1]: sum(grad_out * out) - grad_lse
   int64_t parts;
   Operand progress;  // int64 [B,Hkv,parts,1], zeroed: row groups finished, for resuming
   Operand grad_q;
   Operand grad_k, grad_v;  // [B,Hkv*parts,K,size rounded up to 16], zeroed
   Operand grad_bias;       // optional [B,H,Q,K], zeroed
+  Operand grad_edits;      // optional [B,Hkv*parts,edits,K], zeroed
 };

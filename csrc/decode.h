@@ -3,6 +3,7 @@
 // k and v are read once, and a long context is split among threads.
 #pragma once
 
+#include "kept_keys.h"
 #include "logits.h"
 #include "product.h"
 
@@ -28,7 +29,7 @@ constexpr int kRowsAtOnce = 4;
 // `Height` queries with `count` keys, into rows that are kTileKeys apart. A step makes one vector of products.
 template <int Height, class Keys>
 __attribute__((noinline)) void dot_products(const float* queries, Keys k, int64_t width, int64_t count, float* out) {
-  constexpr int kKeys = kLanes / Height;
+  constexpr int kKeys = kLanes / (Height == 3 ? 4 : Height);
   int64_t j = 0;
   for (; j + kKeys <= count; j += kKeys) {
     Vec sums[kLanes] = {};
@@ -73,7 +74,6 @@ class FewRows {
       keys = keys.hull(seen_[r] = visible_keys(logits_, row[r]));
       load_row(logits_.q, row[r].in(logits_.q), logits_.head_size, queries_ + r * width_, logits_.scale);
     }
-    memset(queries_ + plan_.rows * width_, 0, (round_up(plan_.rows, kRowsAtOnce) - plan_.rows) * width_ * sizeof(float));
     const int64_t first = task % plan_.splits * plan_.split_keys;
     split = {first, min(first + plan_.split_keys, logits_.keys)};
     keys = keys & split;
@@ -87,12 +87,16 @@ class FewRows {
       if (tile.keys.empty()) continue;
       const int64_t count = tile.keys.size();
       key_reader_.stream(tile, [&](auto k) {
-        if (plan_.rows == 1) return dot_products<1>(queries_, k, width_, count, tile_);
-        if (plan_.rows == 2) return dot_products<2>(queries_, k, width_, count, tile_);
-        for (int r = 0; r < plan_.rows; r += kRowsAtOnce)
-          dot_products<kRowsAtOnce>(queries_ + r * width_, k, width_, count, tile_ + r * kTileKeys);
+        for (int r = 0; r < plan_.rows; r += kRowsAtOnce) {
+          const int64_t left = plan_.rows - r;
+          auto* const products = left == 1   ? dot_products<1, decltype(k)>
+                                 : left == 2 ? dot_products<2, decltype(k)>
+                                 : left == 3 ? dot_products<3, decltype(k)>
+                                             : dot_products<kRowsAtOnce, decltype(k)>;
+          products(queries_ + r * width_, k, width_, count, tile_ + r * kTileKeys);
+        }
       });
-      const bool is_plain = !logits_.softcap && !logits_.bias && !logits_.allowed && !tile.has_padding;
+      const bool is_plain = !(logits_.softcap || logits_.bias || logits_.edits || logits_.allowed || tile.has_padding);
       for (int r = 0; r < plan_.rows; ++r) {
         if (is_plain && count % kLanes == 0 && (seen_[r] & tile.keys).size() == count) continue;
         float* const logits = tile_ + r * kTileKeys;
@@ -110,6 +114,8 @@ class FewRows {
     };
     if (logits_.softcap) logit = vtanh(logit * float(1 / logits_.softcap)) * float(logits_.softcap);
     if (logits_.bias) logit = add_bias(logit, columns(logits_.bias, row[r]), logits_.bias.dtype);
+    for (int64_t e = 0; e < logits_.edits; ++e)
+      if (row[r].at<uint8_t>(logits_.edit_rows, e)) logit += columns(logits_.edit_bias, {group_.batch, 0, e});
     if (logits_.allowed) logit = hide_unless(columns(logits_.allowed, row[r]) != 0.f, logit);
     if (tile.has_padding) logit = hide_unless(columns(logits_.key_valid, {group_.batch, 0, 0}) != 0.f, logit);
     const Interval seen = seen_[r] & tile.keys;
@@ -138,7 +144,7 @@ class DecodeWorker {
  public:
   DecodeWorker(Scratch& scratch, const ForwardArgs& args, const SplitPlan& plan, const Partials& partials)
       : args_(args), plan_(plan), partials_(partials), few_(scratch, args.logits, plan),
-        value_reader_(scratch, args.v, args.value_size) {}
+        value_reader_(scratch, args.v, args.value_size), checksum_(scratch, args.logits, args.checked_keys > 0) {}
 
   void operator()(int64_t task) {
     const int64_t rows = plan_.rows, width = partials_.width;
@@ -147,7 +153,18 @@ class DecodeWorker {
     for (int r = 0; r < rows; ++r) softmax[r] = {};
     memset(sums, 0, rows * width * sizeof(float));
     few_.start(task);
+    const HeadGroup group = HeadGroup::sharing_keys(args_.logits, task / plan_.splits);
+    uint64_t earlier = 0, latest = 0;
+    int64_t checked = few_.split.first;
+    auto check_up_to = [&](int64_t last) {
+      if ((last = min(last, args_.checked_keys)) <= checked) return;
+      const int64_t middle = max(checked, min(last, args_.earlier_keys));
+      earlier += checksum_.of(group.batch, group.kv_head, checked, middle);
+      if (middle < last) latest += checksum_.of(group.batch, group.kv_head, middle, last);
+      checked = last;
+    };
     auto absorb = [&](const KeyTile& tile, float* tile_logits) {
+      check_up_to(tile.keys.last);
       const int64_t vectors = ceil_div(tile.keys.size(), kLanes);
       for (int r = 0; r < rows; ++r) {
         float* const logits = tile_logits + r * kTileKeys;
@@ -156,7 +173,10 @@ class DecodeWorker {
           const Vec shrink = softmax[r].raise_peak(fold_lanes(peaks, [](Vec a, Vec b) { return vmax(a, b); }));
           for (float* sum = sums + r * width; sum < sums + (r + 1) * width; sum += kLanes) store(sum, load(sum) * shrink);
         }
-        softmax[r].absorb<true>(logits, vectors, kLanes);
+        if (args_.moments)
+          softmax[r].absorb<true>(logits, vectors, kLanes);
+        else
+          softmax[r].absorb<false>(logits, vectors, kLanes);
         if (args_.dropout.seeds) drop(few_.row[r], tile.keys, logits);
       }
       if (args_.v)
@@ -166,6 +186,10 @@ class DecodeWorker {
         });
     };
     few_.run(absorb);
+    if (!args_.checked_keys) return;
+    check_up_to(few_.split.last);
+    __atomic_fetch_add(&args_.checksums.at<uint64_t>(0, 0, 0, 0), earlier, __ATOMIC_RELAXED);
+    __atomic_fetch_add(&args_.checksums.at<uint64_t>(0, 0, 0, 1), latest, __ATOMIC_RELAXED);
   }
 
  private:
@@ -181,6 +205,7 @@ class DecodeWorker {
   const Partials& partials_;
   FewRows few_;
   KeyReader value_reader_;
+  const KeyChecksum checksum_;
 };
 
 // Merges one row's splits, in order, and writes the row.

@@ -2,8 +2,7 @@
 #include "backward.h"
 #include "decode.h"
 #include "forward.h"
-#include "graph_filter.h"
-#include "keeping.h"
+#include "over_heads.h"
 #include "readouts.h"
 
 #if defined(__x86_64__)
@@ -48,6 +47,10 @@ HFA_EXPORT int hfa_forward(Job* job, const ForwardArgs* args) {
 HFA_EXPORT int hfa_backward(Job* job, const BackwardArgs* args) { return backward(*job, *args); }
 
 HFA_EXPORT int hfa_block(Job* job, const BlockArgs* args) {
+  if (args->over_heads) {
+    const OverHeadsPlan plan(args->logits);
+    return run_tasks<OverHeadsWorker>(*job, useful_threads(*job, args->logits), plan.tasks(), *args, plan);
+  }
   if (has_few_rows(args->logits)) {
     const SplitPlan plan(*job, args->logits);
     return run_tasks<FewRowsBlockWorker>(*job, plan.threads, plan.tasks(), *args, plan);
@@ -67,11 +70,7 @@ HFA_EXPORT int hfa_columns(Job* job, const ColumnArgs* args) {
   return run_tasks<ColumnWorker>(*job, threads, plan.rows.groups * plan.stripes, *args, plan);
 }
 
-HFA_EXPORT int hfa_extend(Job* job, const ExtendArgs* args) { return extend(*job, *args); }
-
-HFA_EXPORT bool hfa_filter_node(const char* node, bool is_asking, GraphFilter* filter) {
-  return filter_node(node, is_asking, *filter);
-}
+HFA_EXPORT int hfa_extend(Job* job, ExtendArgs* args) { return extend(*job, *args); }
 
 // Multiply-adds that never leave the registers, for benchmarks to measure the chip's limit. Returns the FLOPs done.
 HFA_EXPORT double hfa_peak_flops(int64_t rounds) {

@@ -134,7 +134,8 @@ struct RowNormalizer {
     lse[lane] = value == -kInfinity ? kInfinity : value;  // a fully masked row gives 0, not exp(-inf + inf)
     residual[lane] = row.at(from.residual);
   }
-  HFA_INLINE Vec probability(Vec logit) const { return vexp(logit - lse - residual); }
+  HFA_INLINE Vec log_probability(Vec logit) const { return logit - lse - residual; }
+  HFA_INLINE Vec probability(Vec logit) const { return vexp(log_probability(logit)); }
 };
 
 // For the keys of a block that no tile covers.

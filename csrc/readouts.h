@@ -11,15 +11,18 @@ class ProbabilitySweep : public Sweep {
       : Sweep(scratch, logits, plan, v, value_size), source_(normalizer),
         normalizers_(scratch.take<RowNormalizer>(plan.tiles() * kTileVectors)) {}
 
-  // As Sweep::run, but each tile holds probabilities (or still logits, if there is no normalizer).
+  // As Sweep::run, but each tile holds probabilities (or still logits, if there is no normalizer). `logarithms`, if
+  // given, receives those of the probabilities.
   template <class Visit>
-  void run(Visit visit, float* softcap_slope = nullptr) {
+  void run(Visit visit, float* softcap_slope = nullptr, float* logarithms = nullptr) {
     if (!source_.lse) return Sweep::run(visit, softcap_slope);
     for (const RowTile& rows : *this) rows.read_normalizers(source_, normalizers_ + rows.index * kTileVectors);
     auto normalize_and_visit = [&](const LogitTile& tile) {
       for (int v = 0; v < tile.rows.vectors; ++v) {
         const RowNormalizer normalizer = normalizers_[tile.rows.index * kTileVectors + v];
         float* logit = cell(tile.logits, 0, v);
+        for (int64_t j = 0; logarithms && j < tile.keys.size(); ++j)
+          store(cell(logarithms, j, v), normalizer.log_probability(load(cell(logit, j, 0))));
         _Pragma("GCC unroll 4")
         for (int64_t j = tile.keys.size(); j > 0; --j, logit += kTileRows)
           store(logit, normalizer.probability(load(logit)));
@@ -148,8 +151,7 @@ class TopKWorker {
   Entry* const best_;
 };
 
-HFA_INLINE Vec combine(bool take_max, Vec a, Vec b) { return take_max ? max_keeping_nan(a, b) : a + b; }
-
+// A maximum is taken of the logits, and so needs one exponential for a whole span.
 class SpanWorker {
  public:
   SpanWorker(Scratch& scratch, const SpanArgs& args, const SweepPlan& plan)
@@ -157,27 +159,45 @@ class SpanWorker {
         totals_(scratch.take(plan.sweep_rows * args.count)) {}
 
   void operator()(int64_t task) {
+    const bool take_max = args_.take_max;
     sweep_.start(task);
-    for (const RowTile& rows : sweep_) memset(totals(rows), 0, kTileRows * args_.count * sizeof(float));
-    sweep_.run([this](const LogitTile& tile) {
-      const bool take_max = args_.take_max;
-      for (int64_t s = 0; s < args_.count; ++s) {
-        const Interval keys = tile.keys & Interval{args_.spans.at<int32_t>(0, 0, s, 0), args_.spans.at<int32_t>(0, 0, s, 1)};
-        if (keys.empty()) continue;
-        for (int v = 0; v < tile.rows.vectors; ++v) {
-          Vec part{};
-          for (int64_t key = keys.first; key < keys.last; ++key)
-            part = combine(take_max, part, load(cell(tile.logits, key - tile.keys.first, v)));
-          float* const total = cell(totals(tile.rows), s, v);
-          store(total, combine(take_max, load(total), part));
-        }
-      }
-    });
     for (const RowTile& rows : sweep_)
-      rows.write_transposed(args_.out, 0, args_.count, [&](int64_t s, int v) { return load(cell(totals(rows), s, v)); });
+      for (int64_t i = 0; i < args_.count * kTileRows; i += kLanes) store(totals(rows) + i, splat(take_max ? -kInfinity : 0.f));
+    if (take_max)
+      sweep_.Sweep::run([this](const LogitTile& tile) { absorb<true>(tile); });
+    else
+      sweep_.run([this](const LogitTile& tile) { absorb<false>(tile); });
+    for (const RowTile& rows : sweep_) {
+      RowNormalizer normalizers[kTileVectors];
+      rows.read_normalizers(args_.normalizer, normalizers);
+      rows.write_transposed(args_.out, 0, args_.count, [&](int64_t s, int v) {
+        const Vec total = load(cell(totals(rows), s, v));
+        return take_max ? normalizers[v].probability(total) : total;
+      });
+    }
   }
 
  private:
+  template <bool TakeMax>
+  void absorb(const LogitTile& tile) const {
+    for (int64_t s = 0; s < args_.count; ++s) {
+      const Interval keys = tile.keys & Interval{args_.spans.at<int32_t>(0, 0, s, 0), args_.spans.at<int32_t>(0, 0, s, 1)};
+      if (keys.empty()) continue;
+      for (int v = 0; v < tile.rows.vectors; ++v) {
+        const float* const first = cell(tile.logits, keys.first - tile.keys.first, v);
+        float* const total = cell(totals(tile.rows), s, v);
+        if constexpr (TakeMax) {
+          // A NaN logit needs no care here: it has made the row's normalizer NaN.
+          store(total, vmax(largest(first, keys.size(), kTileRows), load(total)));
+        } else {
+          Vec part{};
+          for (int64_t j = 0; j < keys.size(); ++j) part += load(first + j * kTileRows);
+          store(total, load(total) + part);
+        }
+      }
+    }
+  }
+
   float* totals(const RowTile& rows) const { return totals_ + rows.index * kTileRows * args_.count; }
 
   const SpanArgs& args_;
@@ -197,50 +217,69 @@ struct ColumnPlan {
   }
 };
 
+// As for spans, a maximum is taken of logarithms.
 class ColumnWorker {
  public:
   ColumnWorker(Scratch& scratch, const ColumnArgs& args, const ColumnPlan& plan)
-      : args_(args), plan_(plan), sweep_(scratch, args.logits, args.normalizer, plan.rows),
+      : args_(args), plan_(plan), sweep_(scratch, args.logits, plan.rows),
+        normalizers_(scratch.take<RowNormalizer>(plan.rows.tiles() * kTileVectors)),
         weights_(scratch.take<Vec>(plan.rows.tiles() * kTileVectors)), totals_(scratch.take<Vec>(plan.stripe_keys)) {}
 
   void operator()(int64_t task) {
     const HeadGroup head = HeadGroup::single(args_.logits, task / plan_.stripes);
     const int64_t first = task % plan_.stripes * plan_.stripe_keys;
     const Interval stripe{first, min(first + plan_.stripe_keys, args_.logits.keys)};
-    for (int64_t j = 0; j < stripe.size(); ++j) totals_[j] = Vec{};
+    for (int64_t j = 0; j < stripe.size(); ++j) totals_[j] = splat(args_.take_max ? -kInfinity : 0.f);
     for (int64_t sweep = 0; sweep < plan_.rows.sweeps; ++sweep) {
       sweep_.start(head, plan_.rows.rows_of(sweep), stripe);
-      for (const RowTile& rows : sweep_) read_weights(rows);
-      sweep_.run([&](const LogitTile& tile) { absorb(tile, totals_ + (tile.keys.first - first)); });
+      for (const RowTile& rows : sweep_)
+        if (!rows.seen_by_any.empty()) read_rows(rows);
+      sweep_.run([&](const LogitTile& tile) {
+        Vec* const totals = totals_ + (tile.keys.first - first);
+        if (tile.rows.vectors == kTileVectors) return absorb<kTileVectors>(tile, 0, totals);
+        for (int v = 0; v < tile.rows.vectors; ++v) absorb<1>(tile, v, totals);
+      });
     }
     for (int64_t j = 0; j < stripe.size(); ++j)
       args_.out.at<float>(head.batch, head.first_head, 0, first + j) =
-          fold_lanes(totals_[j], [this](Vec a, Vec b) { return combine(args_.take_max, a, b); })[0];
+          args_.take_max ? vexp(fold_lanes(totals_[j], [](Vec a, Vec b) { return max_keeping_nan(a, b); }))[0]
+                         : sum_lanes(totals_[j]);
   }
 
  private:
-  void read_weights(const RowTile& rows) {
+  void read_rows(const RowTile& rows) {
+    rows.read_normalizers(args_.normalizer, normalizers_ + rows.index * kTileVectors);
     Vec* const weights = weights_ + rows.index * kTileVectors;
     for (int v = 0; v < kTileVectors; ++v) weights[v] = splat(1.f);
-    if (args_.weights && !rows.seen_by_any.empty())
-      for (int r = 0; r < rows.rows; ++r) weights[r / kLanes][r % kLanes] = rows.row[r].at(args_.weights);
+    for (int r = 0; args_.weights && r < rows.rows; ++r) weights[r / kLanes][r % kLanes] = rows.row[r].at(args_.weights);
   }
 
-  void absorb(const LogitTile& tile, Vec* totals) const {
-    const int64_t count = tile.keys.size();
-    for (int v = 0; v < tile.rows.vectors; ++v) {
-      const Vec weight = weights_[tile.rows.index * kTileVectors + v];
-      float* const column = cell(tile.logits, 0, v);
-      if (args_.take_max)
-        for (int64_t j = 0; j < count; ++j) totals[j] = max_keeping_nan(totals[j], load(cell(column, j, 0)));
-      else
-        for (int64_t j = 0; j < count; ++j) totals[j] += weight * load(cell(column, j, 0));
+  // Takes `N` vectors of rows side by side, so that no probability is ever stored.
+  template <int N>
+  void absorb(const LogitTile& tile, int first_vector, Vec* totals) const {
+    RowNormalizer normalizers[N];
+    Vec weights[N];
+    for (int v = 0; v < N; ++v) {
+      const int slot = tile.rows.index * kTileVectors + first_vector + v;
+      normalizers[v] = normalizers_[slot], weights[v] = weights_[slot];
+    }
+    const bool take_max = args_.take_max;
+    const float* logits = cell(tile.logits, 0, first_vector);
+    for (int64_t j = 0, count = tile.keys.size(); j < count; ++j, logits += kTileRows) {
+      Vec values[N], total = totals[j];
+      HFA_UNROLL
+      for (int v = 0; v < N; ++v) values[v] = normalizers[v].log_probability(load(logits + v * kLanes));
+      if (!take_max) exponentiate(values);
+      HFA_UNROLL
+      for (int v = 0; v < N; ++v) total = take_max ? max_keeping_nan(total, values[v]) : total + weights[v] * values[v];
+      totals[j] = total;
     }
   }
 
   const ColumnArgs& args_;
   const ColumnPlan& plan_;
-  ProbabilitySweep sweep_;
+  Sweep sweep_;
+  RowNormalizer* const normalizers_;
   Vec* const weights_;
   Vec* const totals_;  // one for each key of the stripe; the lanes are combined at the end
 };

@@ -10,6 +10,12 @@
 constexpr int kTileRows = kTileVectors * kLanes;
 constexpr int kMaxSweepRows = 384;
 
+// The rows of a tile that one edit changes.
+struct EditedRows {
+  IntVec lanes[kTileVectors];
+  bool any;
+};
+
 struct RowTile {
   int index;  // within the sweep
   int rows, vectors;
@@ -17,6 +23,7 @@ struct RowTile {
   IntVec start[kTileVectors], end[kTileVectors];
   Interval seen_by_any, seen_by_all;
   float* queries;  // [head_size][kTileRows], scaled; or [pairs][kTileRows], unscaled
+  EditedRows* edited;  // one for each edit
 
   int rows_in(int vector) const { return min(kLanes, rows - vector * kLanes); }
 
@@ -123,7 +130,7 @@ class Sweep {
         value_pairs_(scratch, v, value_size, has_values_in_pairs()),
         key_reader_(scratch, logits.k, logits.head_size), value_reader_(scratch, v, value_size),
         tiles_(scratch.take<RowTile>(plan.tiles())), queries_(scratch.take(plan.sweep_rows * logits.head_size)),
-        tile_(scratch.take(kTileKeys * kTileRows)) {}
+        tile_(scratch.take(kTileKeys * kTileRows)), edited_(scratch.take<EditedRows>(plan.tiles() * logits.edits)) {}
 
   bool has_keys_in_pairs() const { return kHasPairs && are_bfloat16_; }
   bool has_values_in_pairs() const { return has_keys_in_pairs() && wants_value_pairs_; }
@@ -183,6 +190,12 @@ class Sweep {
       tile.seen_by_any = tile.seen_by_any.hull(seen), tile.seen_by_all = tile.seen_by_all & seen;
       if (++row.head == group_.first_head + group_.heads) row.head = group_.first_head, ++row.query;
     }
+    tile.edited = edited_ + index * logits_.edits;
+    for (int64_t e = 0; e < logits_.edits; ++e) {
+      EditedRows& edited = tile.edited[e] = {};
+      for (int r = 0; r < tile.rows; ++r)
+        if (tile.row[r].at<uint8_t>(logits_.edit_rows, e)) edited.lanes[r / kLanes][r % kLanes] = -1, edited.any = true;
+    }
     float* const queries = tile.queries = queries_ + index * kTileRows * logits_.head_size;
     if (tile.seen_by_any.empty()) return;
     if (has_keys_in_pairs())
@@ -218,6 +231,8 @@ class Sweep {
       rows.read_transposed(logits_.bias, keys.first, count, [out, dtype = logits_.bias.dtype](int64_t j, int v, Vec bias) {
         store(cell(out, j, v), add_bias(load(cell(out, j, v)), bias, dtype));
       });
+    for (int64_t e = 0; e < logits_.edits; ++e)
+      if (rows.edited[e].any) add_edit(e, rows, keys);
     if (logits_.allowed)
       rows.read_transposed(logits_.allowed, keys.first, count, [out](int64_t j, int v, Vec allowed) {
         store(cell(out, j, v), hide_unless(allowed != 0.f, load(cell(out, j, v))));
@@ -232,6 +247,21 @@ class Sweep {
     }
   }
 
+  void add_edit(int64_t edit, const RowTile& rows, Interval keys) {
+    const EditedRows edited = rows.edited[edit];
+    const char* source = logits_.edit_bias.address(group_.batch, 0, edit, keys.first);
+    const int64_t stride = logits_.edit_bias.stride[3], vectors = rows.vectors;
+    float* const out = tile_;
+    for (int64_t j = 0; j < keys.size(); ++j, source += stride) {
+      const float bias = load<float>(source);
+      if (bias == 0) continue;
+      for (int v = 0; v < vectors; ++v) {
+        const Vec logit = load(cell(out, j, v));
+        store(cell(out, j, v), edited.lanes[v] ? logit + bias : logit);
+      }
+    }
+  }
+
   const Logits& logits_;
   const SweepPlan& plan_;
   const int64_t value_size_;
@@ -241,6 +271,7 @@ class Sweep {
   RowTile* const tiles_;
   float* const queries_;
   float* const tile_;
+  EditedRows* const edited_;
   HeadGroup group_{};
   Interval keys_{};
   int tile_count_ = 0;

@@ -1,4 +1,4 @@
-"""Exact attention weights in linear memory. Importing this registers ``attn_implementation="flash_scores"``."""
+"""Gives exact attention weights in linear memory. An import registers ``attn_implementation="flash_scores"``."""
 
 import importlib
 from types import ModuleType
@@ -9,12 +9,14 @@ from .analysis.tracing import trace
 from .attention import attention
 from .errors import PerformanceWarning
 from .hf.callback import AttentionStatsCallback
+from .hf.edits.block import edit
+from .hf.patches import register as _register
 from .hf.recording import record
-from .hf.registration import register as _register
 from .hf.stitching import stitch
 from .maps.readouts import entropy, max_logit, pool, rollout, sink_mass, span_mass, varentropy
 from .maps.storage import load, save
 from .maps.tensor import AttentionMap
+from .viewer.explorer import show
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,6 +25,7 @@ __all__ = [
     "EntropySampler",
     "PerformanceWarning",
     "attention",
+    "edit",
     "entropy",
     "load",
     "max_logit",
@@ -31,6 +34,7 @@ __all__ = [
     "record",
     "rollout",
     "save",
+    "show",
     "sink_mass",
     "span_mass",
     "stitch",
@@ -42,6 +46,6 @@ _register()
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in ("vllm", "llama_cpp"):
+    if name not in ("vllm", "llama_cpp", "jax"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f".{name}", __name__)

@@ -12,7 +12,17 @@ _already_said: set[str] = set()
 
 
 class PerformanceWarning(UserWarning):
-    """The result is right, but it takes a slow path or memory that is quadratic in length."""
+    """Warns that a result is right, but takes a slow path or memory that is quadratic in length.
+
+    It is given when an operation makes a large map dense, when a model runs as eager, and when attention falls back
+    to plain torch. The message says how to avoid it.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", hfa.PerformanceWarning)  # fail instead of going slowly
+        ...     output = model(**tokenizer("Hello", return_tensors="pt"), output_attentions=True)
+    """
 
 
 def warn(message: str, category: type[Warning] = PerformanceWarning) -> None:

@@ -1,4 +1,4 @@
-"""Matplotlib figures. None of them touches pyplot, so they are safe in a training run or a server."""
+"""Draws Matplotlib figures without pyplot, so that it is safe in a training run or a server."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def require_matplotlib() -> None:
 def heat_maps(
     panels: Mapping[str, Tensor], title: str, axes: tuple[str, str] = ("query", "key"), columns: int = 6
 ) -> Figure:
-    """One matrix a panel, each with a scale of its own. `axes` names the rows and the columns."""
+    """Draws one matrix in each panel, with a scale of its own. `axes` names the rows and the columns."""
     require_matplotlib()
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator

@@ -1,11 +1,11 @@
-"""Limits that come from the environment."""
+"""Limits and switches that come from the environment."""
 
 import os
 import re
 
 
 def size_setting(name: str) -> float | None:
-    """In bytes."""
+    """The size in an environment variable, in bytes, or None if it is not set."""
     text = os.environ.get(name)
     if not text:
         return None
@@ -14,6 +14,14 @@ def size_setting(name: str) -> float | None:
         raise ValueError(f"{name} is {text!r}. Write a size such as 8GiB or 500MB, or a number of bytes.")
     number, prefix, binary = match.groups()
     return float(number) * (1024 if binary else 1000) ** (" kmgt".index(prefix) if prefix else 0)
+
+
+def is_switched_on(name: str) -> bool:
+    """Whether an environment variable that is on by default has been left so."""
+    text = os.environ.get(name, "").strip()
+    if text not in ("", "0", "1"):
+        raise ValueError(f"{name} is {text!r}. Write 0 to turn it off, or 1 to leave it on.")
+    return text != "0"
 
 
 def seconds_setting(name: str) -> int | None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,8 +71,12 @@ class Rule(NamedTuple):
     rows: Tensor
     columns: Tensor
 
+    @property
+    def positions(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.batches, self.rows, self.columns
+
     def evaluate(self) -> Tensor:
-        allowed = self.function(self.batches, self.rows, self.columns)
+        allowed = self.function(*self.positions)
         return allowed[(None,) * (4 - allowed.dim())]
 
 
@@ -84,7 +88,7 @@ class Band(NamedTuple):
 
 
 class Mask(NamedTuple):
-    """A key is visible to a query if every part that is present says so."""
+    """Which keys each query sees. A key is visible if every part that is present says so."""
 
     start: Tensor | None = None  # int32 [B,1,Q,1], present together with `end`
     end: Tensor | None = None  # exclusive; either may lie outside the keys
@@ -95,7 +99,7 @@ class Mask(NamedTuple):
 
     @staticmethod
     def banded(queries: int, keys: int, causal: bool, window: int | None, device: torch.device) -> Mask:
-        """The last query sits on the last key. Without `causal`, a window reaches as far ahead as behind."""
+        """A causal or windowed mask, with the last query on the last key. Without `causal`, a window is two-sided."""
         if window is None and (not causal or queries == 1):
             return Mask()
         position = torch.arange(keys - queries, keys, dtype=torch.int32, device=device).view(1, 1, queries, 1)
@@ -109,7 +113,7 @@ class Mask(NamedTuple):
         return self._replace(start=start, end=end, band=None)
 
     def select(self, batches: slice, heads: slice, rows: Selector, columns: Selector) -> Mask:
-        """`columns` must not decrease, so that an interval of keys stays an interval."""
+        """The mask of some cells. `columns` must not decrease, so that an interval of keys stays an interval."""
 
         def bound(tensor: Tensor | None) -> Tensor | None:
             if tensor is None:
@@ -123,7 +127,7 @@ class Mask(NamedTuple):
             return select(tensor, batches, heads, rows, columns)
 
         key_valid, allowed = (None if part is None else cells(part) for part in (self.key_valid, self.allowed))
-        rule = self.rule and Rule(self.rule.function, *map(cells, self.rule[1:]))
+        rule = self.rule and Rule(self.rule.function, *map(cells, self.rule.positions))
         return Mask(bound(self.start), bound(self.end), key_valid, allowed, rule)
 
     def without_rule(self, device: torch.device) -> Mask:
@@ -145,13 +149,40 @@ class Mask(NamedTuple):
                 visible = part if visible is None else visible & part
         return visible
 
+    def tensors(self) -> dict[str, Any]:
+        """Each part that is a tensor, by name, with None for one that is absent."""
+        return {"start": self.start, "end": self.end, "key_valid": self.key_valid, "allowed": self.allowed}
+
     def map_tensors(self, function: Callable[[Tensor], Tensor]) -> Mask:
-        start, end, key_valid, allowed = (None if part is None else function(part) for part in self[:4])
-        return Mask(start, end, key_valid, allowed, self.rule, self.band)
+        parts: dict[str, Any] = {name: None if t is None else function(t) for name, t in self.tensors().items()}
+        return Mask(**parts, rule=self.rule, band=self.band)
+
+
+class Edits(NamedTuple):
+    """A few changes to the logits, in linear memory. Each adds a number for each key to the rows that it marks."""
+
+    rows: Tensor  # bool [B,H,Q,E]
+    bias: Tensor  # fp32 [B,1,E,K]; -inf hides a key
+
+    @property
+    def number(self) -> int:
+        return self.rows.shape[3]
+
+    def select(self, batches: slice, heads: slice, rows: Selector, columns: Selector) -> Edits:
+        return Edits(select(self.rows, batches, heads, rows), select(self.bias, batches, ALL, ALL, columns))
+
+    def added_to(self, scores: Tensor) -> Tensor:
+        for edit in range(self.number):
+            scores = scores + torch.where(self.rows[..., edit, None], self.bias[:, :, edit, None], 0)
+        return scores
 
 
 class Logits(NamedTuple):
-    """``softcap * tanh(scale * q.k / softcap) + bias`` where the mask lets a key be seen, and -inf elsewhere."""
+    """The logits of a call, as what defines them.
+
+    They are ``softcap * tanh(scale * q.k / softcap) + bias + edits`` where the mask lets a key be seen, and -inf
+    elsewhere.
+    """
 
     q: Tensor  # [B,H,Q,D]
     k: Tensor  # [B,Hkv,K,D]
@@ -159,14 +190,28 @@ class Logits(NamedTuple):
     softcap: float | None = None
     mask: Mask = Mask()
     bias: Tensor | None = None  # [B,H,Q,K]; the lower half of its dtype's range hides a key, as -inf does
+    edits: Edits | None = None
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
         batch, heads, queries, _ = self.q.shape
         return batch, heads, queries, self.k.shape[2]
 
+    @property
+    def form(self) -> LogitForm:
+        return LogitForm(self.scale, self.softcap, self.mask, self.bias, self.edits)
+
+    def tensors(self) -> dict[str, Any]:
+        """Each tensor that defines the logits, by name, with None for one that is absent."""
+        edit_rows, edit_bias = self.edits or (None, None)
+        added = {"bias": self.bias, "edit_rows": edit_rows, "edit_bias": edit_bias}
+        return {"q": self.q, "k": self.k, **self.mask.tensors(), **added}
+
+    def map_tensors(self, function: Callable[[Tensor], Tensor]) -> Logits:
+        return self.form.map_tensors(function).of(function(self.q), function(self.k))
+
     def select(self, batches: slice = ALL, heads: slice = ALL, rows: Selector = ALL, columns: Selector = ALL) -> Logits:
-        """`heads` covers whole groups that share a KV head, or lies within one group."""
+        """The logits of some cells. `heads` covers whole groups that share a KV head, or lies within one group."""
         kv_heads = ALL
         if heads is not ALL:
             group = self.q.shape[1] // self.k.shape[1]
@@ -178,6 +223,7 @@ class Logits(NamedTuple):
             self.softcap,
             self.mask.select(batches, heads, rows, columns),
             select_optional(self.bias, batches, heads, rows, columns),
+            self.edits and self.edits.select(batches, heads, rows, columns),
         )
 
     def without_rule(self) -> Logits:
@@ -192,8 +238,26 @@ class Logits(NamedTuple):
             yield rows, self.select(rows=rows).without_rule()
 
 
+class LogitForm(NamedTuple):
+    """All of `Logits` but the queries and keys: what the layers of a forward pass have in common."""
+
+    scale: float
+    softcap: float | None
+    mask: Mask
+    bias: Tensor | None
+    edits: Edits | None
+
+    def of(self, q: Tensor, k: Tensor) -> Logits:
+        return Logits(q, k, *self)
+
+    def map_tensors(self, function: Callable[[Tensor], Tensor]) -> LogitForm:
+        bias = None if self.bias is None else function(self.bias)
+        edits = self.edits and Edits(*map(function, self.edits))
+        return self._replace(mask=self.mask.map_tensors(function), bias=bias, edits=edits)
+
+
 class Normalizer(NamedTuple):
-    """``p = exp(logit - lse - residual)``. Both are fp32 [B,H,Q,1].
+    """What turns a row's logits into probabilities: ``p = exp(logit - lse - residual)``. Both are fp32 [B,H,Q,1].
 
     `lse` is each row's logsumexp, sink included, and -inf for a row with nothing to attend to. `residual` is what
     rounding it lost. Without that, a row of logits near -1e9 would read as 1 in every cell.

@@ -1,4 +1,4 @@
-"""Showing other people's text in a terminal."""
+"""Makes other people's text safe to show in a terminal."""
 
 import re
 
@@ -6,5 +6,5 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def printable(text: str) -> str:
-    """Escape sequences and direction overrides are spelled out, so that they cannot act."""
+    """Spells out escape sequences and direction overrides, so that they cannot act."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

@@ -5,6 +5,7 @@ They get the same values from ordinary operations, which they can differentiate,
 
 from __future__ import annotations
 
+import contextlib
 import math
 
 import torch
@@ -19,6 +20,7 @@ from .errors import warn_once
 from .spec import ALL, Logits, Normalizer, select_optional
 
 _QUIET_CELLS = 1 << 24
+_UNCHANGED = contextlib.nullcontext()
 
 
 def is_transforming() -> bool:
@@ -26,12 +28,22 @@ def is_transforming() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
+def outside_inference_mode() -> contextlib.AbstractContextManager[object]:
+    """For making tensors that autograd accepts and that have a version. It enters no mode that it need not."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _UNCHANGED
+
+
+def is_recomputing() -> bool:
+    """Whether a checkpoint is running its forward pass again, within the backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def is_building_a_graph() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
 def rules_out_kernels(logits: Logits) -> bool:
-    """Whether the output must come from `plain_attention`. vmap and torch's own graphs can call our operator."""
+    """Whether the output must come from `attention_by_torch`. vmap and torch's own graphs can call our operator."""
     if logits.mask.rule is not None and _follows_every_call():  # the operator takes no function
         return True
     if not is_transforming():
@@ -42,7 +54,7 @@ def rules_out_kernels(logits: Logits) -> bool:
 
 
 def rules_out_lazy_maps() -> bool:
-    """Whether a map must come from `plain_map`. torch.compile can leave its graph for a lazy one, if it is let."""
+    """Whether a map must come from `map_by_torch`. torch.compile can leave its graph for a lazy one, if it is let."""
     return _follows_every_call() or (torch.compiler.is_dynamo_compiling() and _must_stay_in_one_graph())
 
 
@@ -55,8 +67,8 @@ def _must_stay_in_one_graph() -> bool:
     return InstructionTranslator.current_tx().one_graph
 
 
-def check_gradients_are_plain(*gradients: Tensor) -> None:
-    """A transform that starts after the forward pass finds the kernel's backward already in the graph."""
+def refuse_transformed_gradients(*gradients: Tensor) -> None:
+    """Raises for a transform that started after the forward pass, and so finds the kernel's backward in the graph."""
     if any(map(_functorch.is_legacy_batchedtensor, gradients)) or (
         is_transforming() and any(map(_is_transformed, gradients))
     ):
@@ -67,12 +79,20 @@ def check_gradients_are_plain(*gradients: Tensor) -> None:
         )
 
 
+def refuse_second_derivatives() -> None:
+    """Raises within the backward pass of a map, if that pass is itself being recorded."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            'Attention maps have no second derivative (create_graph=True). Use attn_implementation="eager".'
+        )
+
+
 def _is_transformed(tensor: Tensor) -> bool:
     return _functorch.is_batchedtensor(tensor) or forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def without_derivatives(tensor: Tensor) -> Tensor:
-    """torch.func wraps even integers to track their derivatives. This is the tensor inside."""
+    """The tensor inside the wrappers with which torch.func tracks derivatives, even those of integers."""
     while _functorch.is_gradtrackingtensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
@@ -82,7 +102,7 @@ def is_wrapped(tensor: Tensor) -> bool:
     return _functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def plain_attention(logits: Logits, v: Tensor, sinks: Tensor | None, dropout: float) -> tuple[Tensor, Normalizer]:
+def attention_by_torch(logits: Logits, v: Tensor, sinks: Tensor | None, dropout: float) -> tuple[Tensor, Normalizer]:
     """The output and the normalizer, by blocks of rows. It writes nothing in place, which vmap would refuse."""
     if torch.is_grad_enabled() and any(t.requires_grad for t in (logits.q, logits.k, v)):
         _warn_if_large(logits)  # autograd keeps every block
@@ -101,7 +121,7 @@ def plain_attention(logits: Logits, v: Tensor, sinks: Tensor | None, dropout: fl
 
 
 def _normalizer(scores: Tensor, sinks: Tensor | None) -> Normalizer:
-    """Unlike torch.logsumexp, it has finite derivatives in a row that sees nothing."""
+    """Each row's logsumexp. Unlike torch's, it has finite derivatives in a row that sees nothing."""
     last = scores.new_full((), -math.inf) if sinks is None else sinks
     scores = torch.cat([scores, last.expand(*scores.shape[:3], 1)], dim=-1)
     peak = scores.detach().amax(-1, keepdim=True)
@@ -112,7 +132,7 @@ def _normalizer(scores: Tensor, sinks: Tensor | None) -> Normalizer:
     return Normalizer(lse.masked_fill(is_empty, -math.inf), (peak - lse + log_total).detach())
 
 
-def plain_map(logits: Logits, normalizer: Normalizer, dtype: torch.dtype) -> Tensor:
+def map_by_torch(logits: Logits, normalizer: Normalizer, dtype: torch.dtype) -> Tensor:
     """The probabilities as an ordinary tensor. A compiler drops it from a graph in which nothing reads it."""
     _warn_if_large(logits)
     return REFERENCE.block(logits.without_rule(), normalizer).to(dtype)

@@ -1,4 +1,7 @@
+import ctypes
+import gc
 import os
+import platform
 
 import pytest
 import torch
@@ -25,6 +28,29 @@ UNDER_TEST = os.environ.get("HF_ATTN_SCORES_TEST_BACKENDS", "").split() or [*INS
 def examples(count):
     """On a GPU nearly every example compiles kernels of its own, so that check takes a share of them."""
     return settings(max_examples=max(1, int(count * float(os.environ.get("HF_ATTN_SCORES_TEST_SHARE", 1)))))
+
+
+def pytest_collectstart():
+    settings.load_profile("seeded")  # torch's own test helpers load another when they are imported
+
+
+def pytest_configure():
+    """Keeps freed memory for the next tensor, which spares page faults. Memory is measured in other processes."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """A full collection would otherwise walk all of torch and Transformers, for half a second each time."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report a leak
 
 
 def pytest_report_header():
@@ -67,5 +93,5 @@ def nothing_is_small(monkeypatch):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Makes every blockwise loop take many turns on a small input."""
-    for module in ("spec", "hf.intervals"):
+    for module in ("spec", "hf.masks.intervals"):
         monkeypatch.setattr(f"hf_attn_scores.{module}.BLOCK_CELLS", 600)

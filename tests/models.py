@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
 import hf_attn_scores as hfa
+from hf_attn_scores.hf import layer_state
 
 from .oracle import assert_close
 
@@ -84,3 +85,7 @@ def assert_same_maps(ours, eager, real=None, tolerance=1e-5):
 def generate(model, inputs, steps=4, **options):
     options = {"do_sample": False, "output_attentions": True, "return_dict_in_generate": True, **options}
     return model.generate(**inputs, max_new_tokens=steps, **options)
+
+
+def is_listened_to():
+    return any(state.listeners for state in list(layer_state._states.values()))

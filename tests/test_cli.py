@@ -1,4 +1,5 @@
 import json
+import resource
 import subprocess
 import sys
 
@@ -7,7 +8,6 @@ import pytest
 from transformers import AutoTokenizer
 
 import hf_attn_scores as hfa
-from hf_attn_scores.text_files import read_rows, read_text
 from hf_attn_scores_cli import main
 
 from .models import batch, small
@@ -41,14 +41,19 @@ def test_trace_as_json_from_a_windows_file(run, tmp_path):
     (tmp_path / "a.txt").write_bytes(with_a_fact().replace("\n", "\r\n").encode("utf-16"))
     status, out, err = run("trace", "a.txt", "-q", QUESTION, "--json", "--html", "a.html", "--max-new-tokens", 20)
     result, start = json.loads(out), with_a_fact().index(FACT)
-    assert status == 0 and list(result) == ["answer", "sources"] and "48213" in result["answer"] and "Reading" in err
+    assert (
+        status == 0
+        and list(result) == ["answer", "sources", "statements"]
+        and "48213" in result["answer"]
+        and "Reading" in err
+    )
     assert result["sources"][0] == {
         "text": FACT,
         "start": start,
         "end": start + len(FACT),
         "score": pytest.approx(0.5, abs=0.45),
     }
-    assert '"levels":' in (tmp_path / "a.html").read_text()
+    assert '"pooled":' in (tmp_path / "a.html").read_text()
 
 
 def test_terminal_escapes_stay_text(run, tmp_path):
@@ -64,7 +69,7 @@ def test_view_a_text_and_a_saved_file(run, tmp_path, tiny):
     hfa.save(small()(**batch(), output_attentions=True).attentions, tmp_path / "maps.safetensors")
     assert run("view", "text.txt", "--model", tiny)[0] == run("view", "maps.safetensors")[0] == 0
     assert '" two"' in (tmp_path / "text.attention.html").read_text()
-    assert '"tokens":[12,12]' in (tmp_path / "maps.attention.html").read_text()
+    assert '"length":12' in (tmp_path / "maps.attention.html").read_text()
 
 
 def test_heads_reads_every_kind_of_file_alike(run, tmp_path, tiny):
@@ -96,6 +101,12 @@ def test_doctor(run):
         (b"Text.", ["view", "a", "--html", "a"], "is the input"),
         (b'{"text": "a"}\n{', ["heads", "a.jsonl"], "Line 2"),
         (b"text\na,b", ["heads", "a.csv"], "Row 2"),
+        (b"%PDF-1.4 and no more", ["trace", "a.pdf", "-q", "Why?"], "could not be read as a PDF"),
+        (b"Text.", ["trace", "a.docx", "-q", "Why?"], "could not be read as a Word file"),
+        (b"\xff\xfe\xfd", ["trace", "a", "-q", "Why?", "--encoding", "utf-8"], "--encoding"),
+        (b"Text.", ["trace", "a", "-q", "Why?", "-q", "How?", "--answer", "So"], "one for each"),
+        (b'text\n"a"b', ["heads", "a.csv"], "stray quote"),
+        (b"Text.", ["view", "a", "--serve", "--html", "b"], "Leave out --html"),
         (b"Text.", ["view", "a.safetensors"], "not a safetensors file"),
         (b"Text.", ["view", "a.safetensors", "--dtype", "float16"], "Leave out --dtype"),
         (b"Text.", ["trace", "a", "-q", "Why?", "--model", "a.gguf", "--device", "cpu"], "Leave out --device"),
@@ -111,16 +122,29 @@ def test_bad_input_gets_one_line_before_any_model_loads(run, tmp_path, content, 
     assert (status, out, err.count("\n")) == (1, "", 1) and message in err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, encoding, newline):
-    files = {
-        "a.txt": f"\n{ROWS[0]}\n \n\n{ROWS[1]}\n\n",
-        "a.jsonl": "\n\n".join(json.dumps({"text": row}, ensure_ascii=False) for row in ROWS) + "\n\n",
-        "a.csv": '\nsep=;\nid; text\n1;Café one, two, one, two.\n\n2;"He said ""naïve""."\n;\n',
-    }
-    for name, content in files.items():
-        (tmp_path / name).write_bytes(content.replace("\n", newline).encode(encoding))
-        assert read_text(tmp_path / name) == content
-        texts = [row if isinstance(row, str) else row["text"] for row in read_rows(tmp_path / name)]
-        assert list(filter(None, texts)) == ROWS
+def test_several_files_and_questions_give_an_object_and_a_page_each(run, tmp_path):
+    (tmp_path / "a.html").write_text("<html><body><h1>Menu</h1><p>Soup is at <b>noon</b>.</p><p>Tea is at five.</p>")
+    (tmp_path / "b.txt").write_text(f"Gates\n{FACT}")
+    asked = ["-q", "When is soup?", "--answer", "Soup is at noon.", "-q", QUESTION, "--answer", '{"code": 48213}']
+    _, out, _ = run(
+        "trace", "a.html", "b.txt", *asked, "--verify", "--system", "Be brief.", "--json", "--html", "o.html"
+    )
+    soup, gate = (json.loads(line)["statements"][0] for line in out.splitlines())
+    assert (soup["sources"][0]["document"], soup["sources"][0]["text"]) == ("a.html", "Soup is at noon.")
+    assert gate["path"] == "code" and gate["mattered"] and gate["sources"][0]["effect"] > 5
+    assert (tmp_path / "o-1.html").exists() and '"b.txt"' in (tmp_path / "o-2.html").read_text()
+    out = run("trace", "a.html", "b.txt", *asked, "--verify")[1]
+    assert f"> {QUESTION}" in out and f"nats  b.txt line 2  {FACT}" in out
+
+
+def test_a_full_disk_leaves_the_earlier_page_whole(run, tmp_path):
+    hfa.save(small()(**batch(), output_attentions=True).attentions, tmp_path / "maps.safetensors")
+    (tmp_path / "page.html").write_text("earlier")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        status, _, err = run("view", "maps.safetensors", "--html", "page.html")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1 and "Could not write page.html" in err and (tmp_path / "page.html").read_text() == "earlier"
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["maps.safetensors", "page.html"]

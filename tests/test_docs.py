@@ -3,13 +3,18 @@ from pathlib import Path
 
 import pytest
 
+import hf_attn_scores as hfa
+import hf_attn_scores_cli
+
+from .test_docstrings import RESULTS
+
 ROOT = Path(__file__).parents[1]
 PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-NEED_AN_ENGINE = ("docs/vllm.md", "docs/llama-cpp.md")  # tests/engines runs these
+NEED_AN_ENGINE = ("docs/vllm.md", "docs/llama-cpp.md", "docs/jax.md")  # tests/engines runs these
 
 
-def run_code_of(page):
-    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)), {"__name__": "__main__"})
+def run_code_of(page, **given):
+    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)), {"__name__": "__main__", **given})
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python" in PAGES[page] and page not in NEED_AN_ENGINE])
@@ -24,3 +29,28 @@ def test_links_and_make_targets_exist(page):
         assert ((ROOT / page).parent / target).exists(), target
     for target in re.findall(r"(?:^|`)make ([a-z-]+)", PAGES[page], re.MULTILINE):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text(), target
+
+
+@pytest.mark.parametrize("index", ["README.md", "docs/zensical.toml"])
+def test_every_page_is_listed(index):
+    assert [page for page in PAGES if page != index and page not in (ROOT / index).read_text()] == []
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r"^::: (?!hf_attn_scores\.jax).*\.(\w+)$", PAGES["docs/api.md"], re.MULTILINE)
+    assert sorted(listed) == sorted([*hfa.__all__, *hfa.vllm.__all__, *hfa.llama_cpp.__all__, *RESULTS])
+
+
+def test_the_reference_has_every_option_of_the_command(capsys):
+    for command in ("trace", "view", "heads", "run", "doctor"):
+        with pytest.raises(SystemExit):
+            hf_attn_scores_cli.main([command, "--help"])
+    options = set(re.findall(r"\s(--[a-z-]+)", capsys.readouterr().out)) - {"--help"}
+    assert options == set(re.findall(r"`(--[a-z-]+)", PAGES["docs/command.md"]))
+
+
+def test_the_reference_has_every_environment_variable():
+    source = "".join(path.read_text() for path in ROOT.glob("hf_attn_scores/**/*.py"))
+    assert {
+        name for name in re.findall(r"HF_ATTN_SCORES_\w+", source) if name not in PAGES["docs/environment.md"]
+    } == set()

@@ -24,7 +24,7 @@ def run(monkeypatch, capsys, tmp_path):
 
 def test_every_example_has_a_test():
     untested = {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} - set(globals())
-    assert untested == {"test_vllm_client"}  # it needs a server, so tests/engines has it
+    assert untested == {"test_vllm_client", "test_jax_sinks"}  # they need an engine, so tests/engines has them
 
 
 def test_demo(run):
@@ -60,6 +60,34 @@ def test_image_overlay_leaves_out_register_tokens(run, tmp_path):
     assert "144 patches" in run("image_overlay", "--model", "model")
     weights = eager(run.variables["pixels"], output_attentions=True).attentions[-1]
     torch.testing.assert_close(run.variables["heat"].flatten(), weights[0, :, 0, 5:].mean(0))
+
+
+def test_image_relevance(run, tmp_path):
+    assert "military uniform" in run("image_relevance")
+    assert (tmp_path / "relevance.png").read_bytes().startswith(b"\x89PNG")
+    eager = transformers.AutoModelForImageClassification.from_pretrained(
+        run.variables["NAME"], attn_implementation="eager"
+    )
+    output = eager(run.variables["pixels"], output_attentions=True)
+    relevance = torch.eye(197)
+    for a, gradient in zip(output.attentions, torch.autograd.grad(output.logits.max(), output.attentions)):
+        relevance = relevance + (a * gradient)[0].clamp(min=0).mean(0) @ relevance
+    expected = relevance[0, 1:].detach()
+    torch.testing.assert_close(run.variables["heat"].flatten(), expected, rtol=0, atol=1e-4 * float(expected.max()))
+
+
+def test_knock_out(run, tmp_path):
+    assert "' Paris'" in run("knock_out")
+    assert (tmp_path / "knock_out.png").read_bytes().startswith(b"\x89PNG")
+    subject, others = run.variables["curves"].values()
+    assert len(subject) == 12 and others.index(min(others)) < 5 < subject.index(min(subject))  # as Geva et al. found
+    eager = transformers.AutoModelForCausalLM.from_pretrained(run.variables["NAME"], attn_implementation="eager")
+    ids, answer, before = run.variables["encoded"].input_ids, run.variables["answer"], run.variables["before"]
+    mask = torch.full((1, 1, ids.shape[1], ids.shape[1]), -torch.inf).triu(1)
+    mask[0, 0, -1, run.variables["is_subject"]] = -torch.inf
+    for block in eager.transformer.h[8:11]:
+        block.attn.register_forward_pre_hook(lambda _, a, kw: (a, {**kw, "attention_mask": mask}), with_kwargs=True)
+    assert subject[9] == pytest.approx(float(eager(ids).logits[0, -1].softmax(-1)[answer] / before), abs=1e-3)
 
 
 def test_whisper_timestamps(run):

@@ -40,6 +40,25 @@ def test_peak_memory_grows_linearly_with_the_mask_included(exact_accounting):
     assert at_8k < 2.3 * at_4k and at_16k < 2.3 * at_8k and at_16k < 128 * MIB  # one boolean mask would be 512 MiB
 
 
+def _growth_with_gradients_and_a_learned_edit():
+    model = small()
+
+    def run(tokens):
+        bias = torch.zeros(tokens, requires_grad=True)
+        with hfa.edit(model, queries=slice(100, None), heads=[1, 2], bias=bias):
+            output = model(**batch(tokens), output_attentions=True)
+        *gradients, _ = torch.autograd.grad(output.logits.square().mean(), [*output.attentions, bias])
+        return [(a.detach() * gradient)[:, :, -1] for a, gradient in zip(output.attentions, gradients)]
+
+    run(2000)
+    return [working_memory(run, tokens) for tokens in (4096, 8192)]
+
+
+def test_gradients_of_maps_and_of_an_edit_take_linear_memory(exact_accounting):
+    at_4k, at_8k = in_a_fresh_process(_growth_with_gradients_and_a_learned_edit)
+    assert at_8k < 2.3 * at_4k and at_8k < 200 * MIB  # one head's map would be 256 MiB
+
+
 @torch.no_grad()
 def _peak_of_a_deep_model():
     sizes = {"hidden_size": 256, "head_dim": 64, "num_attention_heads": 4, "num_key_value_heads": 4}
@@ -60,10 +79,11 @@ def test_maps_do_not_strand_the_memory_of_freed_activations():
 @torch.no_grad()
 def _last_rows_at_65536_tokens():
     model, inputs = small(), batch(65536, padding=20000)
-    rows = [a[:, :, -1] for a in model(**inputs, output_attentions=True).attentions]
+    output = model(**inputs, output_attentions=True)
+    rows = [a[:, :, -1] for a in output.attentions]
     used = peak()
     # Eager can give the last row alone, as a decoding step.
-    cache = model(**{name: tensor[:, :-1] for name, tensor in inputs.items()}).to_tuple()[1]
+    (cache := output.past_key_values).crop(-1)
     model.set_attn_implementation("eager")
     step = model(inputs["input_ids"][:, -1:], inputs["attention_mask"], None, cache, output_attentions=True)
     return used, [row.numpy() for row in rows], [a[:, :, 0].numpy() for a in step.attentions]
@@ -157,7 +177,7 @@ def test_a_distillation_step_at_16384_tokens_stays_under_1_5_gib(loss):
 
 @torch.no_grad()
 def _peak_at_131072_tokens(recorded):
-    model = small(hidden_size=64, intermediate_size=256)
+    model = small("mistral", hidden_size=64, intermediate_size=256, sliding_window=4096)  # as large, and quicker
     with hfa.record(model, hfa.entropy) if recorded else contextlib.nullcontext():
         return working_memory(model, batch(131072)["input_ids"][1:])
 

@@ -19,3 +19,5 @@ jobs:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
+        env:
+          PYTHON: python3

@@ -1,1 +1,1 @@
-"""Questions about a model that take more than one readout to answer."""
+"""Answers questions about a model that take more than one readout."""

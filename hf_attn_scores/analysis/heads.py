@@ -1,4 +1,4 @@
-"""hf_attn_scores.profile_heads: what each head does, on average, over a dataset."""
+"""Implements `profile_heads`, which measures what each head does, on average, over a dataset."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
 from ..hf.layers import AttentionLayers, evaluating, transformers_model
-from ..hf.recording import listening
+from ..hf.listeners import listening
 from ..hf.statistics import HeadTotals, mass_at, row_figures
 from ..maps.tensor import AttentionMap
 from ..plots import heat_maps
@@ -23,23 +23,60 @@ if TYPE_CHECKING:
 
 
 class HeadScores(NamedTuple):
-    """Means over every real token. `induction` is NaN if no pair of tokens ever repeats."""
+    """Describes one head by its means over every real token of a dataset.
+
+    Attributes:
+        layer: The layer's number.
+        head: The head's number within the layer.
+        entropy: The entropy of a row, in nats.
+        sink_mass: The share of a row that goes to the sink.
+        first_token_mass: The share on the text's first token.
+        mean_distance: ``sum(p * |query - key|)``, in tokens.
+        previous_token: The share on the token just before.
+        induction: The share on the token that followed the latest earlier occurrence of the last two tokens. It is NaN
+            if no pair of tokens ever repeats.
+
+    Example:
+        >>> profile = hfa.profile_heads(model, tokenizer, ["one two three one two three"], progress=False)
+        >>> scores = profile[10]
+        >>> scores.layer, scores.head, 0 <= scores.previous_token <= 1
+        (1, 1, True)
+    """
 
     layer: int
     head: int
-    entropy: float  # nats
+    entropy: float
     sink_mass: float
     first_token_mass: float
-    mean_distance: float  # sum(p * |query - key|), in tokens
+    mean_distance: float
     previous_token: float
-    induction: float  # on the token that followed the latest earlier occurrence of the last two tokens
+    induction: float
 
 
 class HeadProfile(list[HeadScores]):
-    """One row for each head. ``pandas.DataFrame(profile)`` makes a table of it."""
+    """Lists the `HeadScores` of every head, by layer. It prints as a table, and ``pandas.DataFrame`` takes it.
+
+    Example:
+        >>> profile = hfa.profile_heads(model, tokenizer, ["one two three one two three"], progress=False)
+        >>> sharpest = min(profile, key=lambda head: head.entropy)
+        >>> sharpest.entropy < 0.5
+        True
+    """
 
     def plot(self) -> Figure:
-        """A heat map of layers by heads for each score."""
+        """Draw a heat map of layers by heads for each score.
+
+        Returns:
+            A Matplotlib figure, which pyplot does not know of. Write it with ``savefig``.
+
+        Raises:
+            ImportError: Matplotlib is not installed.
+
+        Example:
+            >>> profile = hfa.profile_heads(model, tokenizer, ["one two three one two three"], progress=False)
+            >>> profile.plot().axes[0].get_title()
+            'entropy'
+        """
         layers = max(row.layer for row in self) + 1
         grids = torch.full((len(HeadScores._fields) - 2, layers, max(row.head for row in self) + 1), torch.nan)
         for layer, head, *scores in self:
@@ -77,6 +114,19 @@ def profile_heads(
         batch_size: Texts in each forward pass.
         max_length: Texts are cut to this many tokens, or to the model's own limit if that is less.
         progress: Show a progress bar.
+
+    Returns:
+        A `HeadProfile`, which is a list with the `HeadScores` of each head.
+
+    Raises:
+        TypeError: `model` is not a model, or `dataset` is a string, has several splits, or holds what is not text.
+        ValueError: The model does not run flash_scores or is an encoder-decoder, `dataset` lacks `column` or has no
+            text, or `batch_size` or `max_length` is not a whole number of 1 or more.
+
+    Example:
+        >>> profile = hfa.profile_heads(model, tokenizer, ["one two three one two three"], progress=False)
+        >>> len(profile) == model.config.num_hidden_layers * model.config.num_attention_heads
+        True
     """
     for name, value in (("batch_size", batch_size), ("max_length", max_length)):
         if not isinstance(value, int) or value < 1:
@@ -127,7 +177,7 @@ def _texts(rows: Iterable[Any], column: str) -> Iterator[str]:
 
 
 def _induction_targets(tokens: list[int]) -> list[int]:
-    """0 where the last two tokens have not occurred together before."""
+    """Finds the position that followed each token and the one before it last time, or 0 if they are new together."""
     followers: dict[tuple[int, int], int] = {}
     targets = [0] * len(tokens)
     for position, pair in enumerate(itertools.pairwise(tokens), start=1):

@@ -1,4 +1,4 @@
-"""hf_attn_scores.EntropySampler: sampling that knows how the model is attending."""
+"""Implements `EntropySampler`, which lets sampling depend on how the model is attending."""
 
 from __future__ import annotations
 
@@ -10,26 +10,41 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
-from ..engines.interface import is_instance
-from ..hf.watching import ModelWatcher
-from ..llama_cpp.watching import LlamaWatcher
+from .adapters import watcher_for
 
 
 class StepStatistics(NamedTuple):
-    """Of the token that is about to be chosen. Each is [batch], and entropies are in nats."""
+    """Tells a policy how sure the model is of the token that is about to be chosen. Each tensor is [batch].
+
+    Attributes:
+        logit_entropy: The entropy of the next token's distribution, in nats.
+        logit_varentropy: The variance of its surprisal.
+        attention_entropy: The entropy of the latest row of attention, in nats, as a mean over the watched heads.
+        attention_varentropy: The variance of that row's surprisal, as a mean over the same heads.
+        head_agreement: 1 minus the mean total-variation distance of a head from its layer's mean.
+
+    Example:
+        >>> seen = []
+        >>> sampler = hfa.EntropySampler(model, lambda scores, statistics: seen.append(statistics) or scores)
+        >>> prompt = tokenizer("Once upon", return_tensors="pt")
+        >>> _ = model.generate(**prompt, max_new_tokens=1, logits_processor=[sampler])
+        >>> seen[0].head_agreement.shape
+        torch.Size([1])
+        >>> del sampler
+    """
 
     logit_entropy: Tensor
     logit_varentropy: Tensor
-    attention_entropy: Tensor  # the mean over heads
+    attention_entropy: Tensor
     attention_varentropy: Tensor
-    head_agreement: Tensor  # 1 - the mean total-variation distance of a head from its layer's mean
+    head_agreement: Tensor
 
 
 Policy = Callable[[Tensor, StepStatistics], Tensor]
 
 
 def default_policy(scores: Tensor, statistics: StepStatistics) -> Tensor:
-    """A temperature from 0.5, when the heads agree and the logits are sure, to 1.5 when neither is so."""
+    """Sets a temperature from 0.5, when the heads agree and the logits are sure, to 1.5 when neither is so."""
     doubt = torch.tanh(statistics.logit_entropy / 2) + (1 - statistics.head_agreement)
     return scores / (0.5 + doubt / 2)[:, None].to(scores.dtype)
 
@@ -45,6 +60,20 @@ class EntropySampler(LogitsProcessor):
         model: A model that was loaded with ``attn_implementation="flash_scores"``, or a ``llama_cpp.Llama``.
         policy: ``policy(scores, statistics)`` returns new scores [batch, vocabulary]. By default it sets a temperature.
         layers: Layer numbers or module paths. By default the last layer.
+
+    Raises:
+        TypeError: `policy` is not a function, or `model` is not a model.
+        ValueError: The model does not run flash_scores or has a draft model, or `layers` is empty or names a layer that
+            the model lacks. The error for such a layer is also a KeyError.
+
+    Example:
+        >>> def greedy_when_focused(scores, statistics):
+        ...     return torch.where(statistics.attention_entropy[:, None] < 1.0, scores * 100, scores)
+        >>> sampler = hfa.EntropySampler(model, greedy_when_focused)
+        >>> prompt = tokenizer("Once upon", return_tensors="pt")
+        >>> model.generate(**prompt, do_sample=True, max_new_tokens=1, logits_processor=[sampler]).shape
+        torch.Size([1, 3])
+        >>> del sampler  # it stops watching
     """
 
     def __init__(self, model: Any, policy: Policy | None = None, *, layers: Iterable[int | str] = (-1,)) -> None:
@@ -52,8 +81,7 @@ class EntropySampler(LogitsProcessor):
         if policy is not None and not callable(policy):
             raise TypeError(f"`policy` must be a function of (scores, statistics), not {policy!r}.")
         self._policy = policy or default_policy
-        watcher = LlamaWatcher if is_instance(model, "llama_cpp", "Llama") else ModelWatcher
-        self._watcher = watcher(model, layers, _figures, self._watching)
+        self._watcher = watcher_for(model, layers, _figures, self._watching)
 
     # Not weakref.finalize, which would keep a Llama alive: that holds on to its last logits processor.
     def __del__(self) -> None:
@@ -61,6 +89,27 @@ class EntropySampler(LogitsProcessor):
             watching.close()
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
+        """Apply the policy to the scores of the forward pass that has just run, as generation does at each step.
+
+        Args:
+            input_ids: The tokens so far.
+            scores: The next token's logits: a tensor [batch, vocabulary], or from a Llama an array [vocabulary].
+
+        Returns:
+            The new scores, in the form of `scores`.
+
+        Raises:
+            RuntimeError: The sampler's own model has not just run, as with another model or with assisted decoding.
+            ValueError: The policy did not return a tensor of the scores' shape.
+
+        Example:
+            >>> sampler = hfa.EntropySampler(model, lambda scores, statistics: scores / 2)
+            >>> ids = tokenizer("Once upon", return_tensors="pt").input_ids
+            >>> scores = model(ids).logits[:, -1]
+            >>> torch.equal(sampler(ids, scores), scores / 2)
+            True
+            >>> del sampler
+        """
         return self._watcher.process(self._reshape, input_ids, scores)
 
     def _reshape(self, scores: Tensor, figures: list[Tensor]) -> Tensor:
@@ -73,7 +122,7 @@ class EntropySampler(LogitsProcessor):
 
 
 def _entropies(p: Tensor) -> tuple[Tensor, Tensor]:
-    """Entropy and varentropy from one logarithm. On a single row the general readouts are mostly overhead."""
+    """Computes entropy and varentropy from one logarithm. On one row the general readouts are mostly overhead."""
     log_p = p.clamp(min=1e-37).log()
     entropy = -(p * log_p).sum(-1)
     return entropy, (p * (log_p + entropy[..., None]).square()).sum(-1)
@@ -81,7 +130,7 @@ def _entropies(p: Tensor) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def _figures(attention: Tensor) -> Tensor:
-    """[batch, 3], of one layer's last row."""
+    """Reduces a layer's last row to its heads' mean entropy, varentropy and agreement, as [batch, 3]."""
     rows = attention[:, :, -1] if attention.dtype == torch.float32 else attention.float()[:, :, -1]
     distance = (rows - rows.mean(1, keepdim=True)).abs().sum(-1) / 2
     return torch.stack((*_entropies(rows), 1 - distance), dim=1).mean(2)

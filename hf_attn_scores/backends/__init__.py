@@ -12,9 +12,12 @@ from .checked import Checked
 from .cpu import CpuBackend
 from .efficient import EfficientBackend, needs_dense_mask
 from .fused import FlashAttnBackend, TorchBackend
-from .interface import Backend
+from .interface import Backend, Request
+from .matrix_units import runs_on_matrix_units
 from .reference import ReferenceBackend
 from .triton import TritonBackend
+
+__all__ = ["BACKENDS", "REFERENCE", "Request", "choose", "choose_after", "choose_forward", "vendor_for"]
 
 _FEW_QUERIES = 16  # up to here our own kernel splits the keys among processors, and needs no plan for each length
 
@@ -36,7 +39,8 @@ def choose(logits: Logits, value_size: int = 0) -> Backend:
 def vendor_for(logits: Logits, value_size: int) -> Backend | None:
     """Someone else's forward kernel, if it is likely to be faster than ours, or ours cannot run."""
     if not logits.q.is_cuda:
-        return None
+        fused = FORWARD_ONLY[TorchBackend.name]
+        return fused if runs_on_matrix_units(logits) and fused.declines(logits, value_size) is None else None
     is_last_resort = BACKENDS["triton"].declines(logits, value_size) is not None
     if logits.shape[2] <= _FEW_QUERIES and not is_last_resort:
         return None
@@ -47,23 +51,21 @@ def vendor_for(logits: Logits, value_size: int) -> Backend | None:
     return None
 
 
-def choose_forward(logits: Logits, value_size: int, name: str | None = None, is_plain: bool = True) -> Backend:
-    """The named backend, or else the fastest. `is_plain` means no dropout and no moments."""
+def choose_forward(logits: Logits, value_size: int, name: str | None = None, has_extras: bool = False) -> Backend:
+    """The backend for a forward pass: the named one, or else the fastest. The arguments are a `Request`."""
     if name is None:
-        return (vendor_for(logits, value_size) if is_plain else None) or choose(logits, value_size)
+        return (None if has_extras else vendor_for(logits, value_size)) or choose(logits, value_size)
     named = BACKENDS | FORWARD_ONLY
     if not isinstance(name, str) or name not in named:
         raise ValueError(f"`backend` is {name!r}; the choices are {', '.join(map(repr, named))} and None.")
-    reason = (
-        "it takes no dropout." if name in FORWARD_ONLY and not is_plain else named[name].declines(logits, value_size)
-    )
+    reason = "it takes no dropout." if name in FORWARD_ONLY and has_extras else named[name].declines(logits, value_size)
     if reason:
         raise ValueError(f"`backend` {name!r} cannot run this: {reason} Pass backend=None to let one be chosen.")
     return named[name]
 
 
 def choose_after(logits: Logits, value_size: int, ran: str | None) -> Backend:
-    """For the backward pass and for reading: the backend of the forward pass, if it can."""
+    """The backend for the backward pass and for reading: that of the forward pass, if it can."""
     backend = BACKENDS.get(ran or "")
     return backend if backend and backend.declines(logits, value_size) is None else choose(logits, value_size)
 

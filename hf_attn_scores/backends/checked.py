@@ -89,7 +89,7 @@ class Checked:
 
 
 def _compare(ours: Any, exact: Any, tolerance: float) -> None:
-    leaves = ([leaf for leaf in tree_leaves(results) if leaf is not None] for results in (ours, exact))
+    leaves = ([leaf for leaf in tree_leaves(results) if isinstance(leaf, Tensor)] for results in (ours, exact))
     for actual, wanted in zip(*leaves, strict=True):
         if wanted.dtype == torch.int64:  # hidden keys tie, so top-k may name different ones
             continue

@@ -27,8 +27,8 @@ class EfficientBackend:
         q = logits.q
         if not q.is_cuda or torch.version.hip or q.dtype == torch.float64:
             return f"it takes float32 and half precision on NVIDIA GPUs, not {q.dtype} on {q.device.type}."
-        if logits.bias is not None or logits.softcap is not None or logits.mask.rule is not None:
-            return "it takes no bias, softcap or mask function."
+        if any(part is not None for part in (logits.bias, logits.edits, logits.softcap, logits.mask.rule)):
+            return "it takes no bias, edits, softcap or mask function."
         if any(size == 0 or size % 8 for size in (q.shape[3], value_size)):
             return "it takes key and value sizes that are a multiple of 8."
         return None if logits.scale > 0 else "it takes only a positive scale."
@@ -48,7 +48,7 @@ class EfficientBackend:
             out, lse = _under_dense_mask(logits, v)
         else:
             out, lse = _run(logits, v, None, _LAST_QUERY_ON_LAST_KEY if band_of(logits) == CAUSAL else _NO_MASK)
-        return with_sinks(logits, out, lse, sinks)
+        return with_sinks(self.name, logits, out, lse, sinks)
 
 
 def _aligned(rows: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ def _run(logits: Logits, v: Tensor, bias: Tensor | None, mask_type: int) -> tupl
 
 
 def _under_dense_mask(logits: Logits, v: Tensor) -> tuple[Tensor, Tensor]:
-    """A block of rows at a time, so that the mask is never whole."""
+    """Runs the kernel on a block of rows at a time, so that the mask is never whole."""
     batch, heads, queries, keys = logits.shape
     out = empty_output(logits.q, v.shape[3], v.dtype)
     lse = out.new_empty(batch, heads, queries, 1, dtype=torch.float32)

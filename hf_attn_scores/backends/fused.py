@@ -1,6 +1,7 @@
 """Other people's forward kernels that return the logsumexp: flash-attn, and the ones behind torch's SDPA.
 
-They take plain, causal or windowed attention. Our own kernels do the backward pass and read the maps.
+They take plain, causal or windowed attention, and on a CPU padding too. Our own kernels do the backward pass and read
+the maps.
 """
 
 from __future__ import annotations
@@ -23,8 +24,12 @@ CAUSAL = Band(None, 0)
 
 def _declines(logits: Logits, value_size: int) -> str | None:
     mask, (_, _, queries, keys) = logits.mask, logits.shape
-    if logits.bias is not None or any(part is not None for part in (mask.key_valid, mask.allowed, mask.rule)):
-        return "it takes no mask, padding or bias."
+    if any(part is not None for part in (logits.bias, mask.allowed, mask.rule)):
+        return "it takes no mask or bias."
+    if mask.key_valid is not None and not logits.q.is_cpu:
+        return "it takes no padding."
+    if logits.edits is not None:
+        return "it takes no edits."
     if mask.start is not None and (mask.band is None or queries > keys):
         return "it takes only causal and sliding-window masks under which every query sees a key."
     if value_size != logits.q.shape[3] or value_size % 8 or not 0 < value_size <= 256:
@@ -32,8 +37,8 @@ def _declines(logits: Logits, value_size: int) -> str | None:
     return None if logits.scale > 0 else "it takes only a positive scale."
 
 
-def with_sinks(logits: Logits, out: Tensor, lse: Tensor, sinks: Tensor | None) -> Forward:
-    """A sink only adds to each row's total: ``L' = logaddexp(L, sink)`` and ``out' = out * exp(L - L')``."""
+def with_sinks(backend: str, logits: Logits, out: Tensor, lse: Tensor, sinks: Tensor | None) -> Forward:
+    """Adds sinks to a vendor's results: ``L' = logaddexp(L, sink)`` and ``out' = out * exp(L - L')``."""
     lse = lse.reshape(*logits.shape[:3], 1).contiguous()
     result = empty_output(logits.q, out.shape[3], out.dtype)
     if sinks is not None:
@@ -41,7 +46,7 @@ def with_sinks(logits: Logits, out: Tensor, lse: Tensor, sinks: Tensor | None) -
         out, lse = torch.mul(out, share, out=result), torch.logaddexp(lse, sinks)
     elif out.stride() != result.stride():  # a compiled graph relies on the layout
         out = result.copy_(out)
-    return Forward(out, Normalizer(lse, torch.zeros_like(lse)), None)
+    return Forward(out, Normalizer(lse, torch.zeros_like(lse)), None, backend)
 
 
 def _adjacent(*tensors: Tensor) -> list[Tensor]:
@@ -70,14 +75,30 @@ class TorchBackend:
         self, logits: Logits, v: Tensor, sinks: Tensor | None, dropout: Dropout | None, with_moments: bool
     ) -> Forward:
         q, k, v = _adjacent(logits.q, logits.k, v)
-        options = {"is_causal": band_of(logits) == CAUSAL, "scale": logits.scale}
-        if q.is_cpu:
+        options: dict[str, Any] = {"is_causal": band_of(logits) == CAUSAL, "scale": logits.scale}
+        if logits.mask.key_valid is not None:
+            results = _padded_on_cpu(q, k, v, logits.mask.key_valid, **options)
+        elif q.is_cpu:
             results = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, **options)
         elif _cuda_kernel(logits) == SDPBackend.CUDNN_ATTENTION:
             results = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, **options)
         else:
             results = aten._scaled_dot_product_flash_attention(q, k, v, **options)
-        return with_sinks(logits, results[0], results[1], sinks)
+        return with_sinks(self.name, logits, results[0], results[1], sinks)
+
+
+def _padded_on_cpu(
+    q: Tensor, k: Tensor, v: Tensor, key_valid: Tensor, is_causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Gives torch's kernel the padding as a bias for each key, which takes linear memory."""
+    is_padding = ~key_valid.expand(-1, 1, 1, k.shape[2])
+    k, v = (each.masked_fill(is_padding.mT, 0) for each in (k, v))  # padding may hold NaN
+    bias = q.new_zeros(is_padding.shape).masked_fill_(is_padding, -torch.inf)
+    out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
+        q, k, v, is_causal=is_causal, attn_mask=bias, scale=scale
+    )
+    is_blind = is_padding.cummin(3).values if is_causal else is_padding.all(3, keepdim=True)
+    return out, lse.masked_fill_(is_blind[:, 0], -torch.inf)  # torch gives such a row 0
 
 
 def _follows_a_cache(logits: Logits) -> bool:
@@ -136,4 +157,4 @@ class FlashAttnBackend:
                 options["learnable_sink"], sinks = sinks.detach().flatten(), None
             reaches = (None, None) if band == CAUSAL else tuple(band)
             out, lse = function(*inputs, **options, window_size=reaches, return_lse=True)
-        return with_sinks(logits, out.transpose(1, 2), lse, sinks)
+        return with_sinks(self.name, logits, out.transpose(1, 2), lse, sinks)

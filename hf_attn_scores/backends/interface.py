@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,12 +17,35 @@ VECTOR_BYTES = 16  # a GPU's widest load
 FEW_ROWS = 16  # for each KV head: one tile on a GPU, as in decoding
 
 
+class Request(NamedTuple):
+    """What, beside the logits, decides which backend runs a forward pass."""
+
+    value_size: int
+    name: str | None  # if the caller insists on one
+    has_extras: bool  # dropout or moments, which vendors' kernels lack
+
+
 class Forward(NamedTuple):
+    """The results of a forward pass."""
+
     out: Tensor | None  # [B,H,Q,Dv], laid out by `empty_output`; it may already have the dtype of v
     normalizer: Normalizer
     # [B,H,Q,4], over the keys alone: the largest logit m, the sum of exp(logit - m), and the mean and variance of
     # logit - m under those weights. Every row statistic follows from these and the normalizer.
     moments: Tensor | None
+    backend: str  # the one that ran
+
+
+class RowTotals(NamedTuple):
+    """All that a forward pass leaves for its map."""
+
+    normalizer: Normalizer
+    moments: Tensor | None
+    backend: str | Request  # the one that ran, or what was asked of a traced operator
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.normalizer.lse.requires_grad
 
 
 class Gradients(NamedTuple):
@@ -29,6 +53,7 @@ class Gradients(NamedTuple):
     k: Tensor
     v: Tensor
     logits: Tensor | None  # dense [B,H,Q,K], so only asked of a block of rows
+    edits: Tensor | None  # of their bias, [B,1,E,K]
 
 
 class KeptKeys(NamedTuple):
@@ -47,7 +72,7 @@ class Backend(Protocol):
     def forward(
         self, logits: Logits, v: Tensor | None, sinks: Tensor | None, dropout: Dropout | None, with_moments: bool
     ) -> Forward:
-        """Without `v` this is the row pass. `sinks` broadcasts to [B,H,Q,1]."""
+        """The output and each row's totals, or without `v` the totals alone. `sinks` broadcasts to [B,H,Q,1]."""
 
     def backward(
         self,
@@ -58,8 +83,9 @@ class Backend(Protocol):
         grad_out: Tensor,
         delta: Tensor,
         with_logits: bool,
+        with_edits: bool,
     ) -> Gradients:
-        """`delta` is ``sum(grad_out * out) - grad_lse`` for each row."""
+        """The gradients of the inputs. `delta` is ``sum(grad_out * out) - grad_lse`` for each row."""
 
     def block(self, logits: Logits, normalizer: Normalizer | None) -> Tensor:
         """All probabilities [B,H,Q,K], or the logits if there is no normalizer."""
@@ -75,7 +101,7 @@ class Backend(Protocol):
 
 
 class DeviceBackend(Backend, Protocol):
-    """For tensors whose values the host cannot look at without waiting."""
+    """A backend for tensors whose values the host cannot look at without waiting."""
 
     def keep(self, logits: Logits, kept: KeptKeys, verdicts: Tensor, entry: int, with_logits: bool) -> Tensor | None:
         """Writes to `kept` the keys in view that it lacks, and sets `verdicts[entry]` if one that it has differs.
@@ -83,6 +109,29 @@ class DeviceBackend(Backend, Protocol):
         In view are the keys that are not padding, from the first that a query's interval holds to the last. On
         request it returns the logits [B,H,Q,K].
         """
+
+
+class Plan(Protocol):
+    """A checked forward pass under one mask, for any q, k and v that are laid out as the first. It keeps none alive."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, RowTotals]:
+        """The output as a model wants it, [B,Q,H,Dv], and the rows' totals."""
+
+
+class HostPlan(Plan, Protocol):
+    def ask_for_checksums(self, earlier_keys: int, checked_keys: int) -> None:
+        """Has the `words` of later totals start with a checksum of the earlier keys, and one of the rest.
+
+        The two add up, modulo 2^64. A call with many rows leaves both 0.
+        """
+
+    def copy_queries(self, q: Tensor) -> Callable[[], Tensor]:
+        """Copies `q` now, and returns a function that gives the copy."""
+
+
+class DevicePlan(Plan, Protocol):
+    def keep(self, q: Tensor, k: Tensor, *arguments: Any) -> Tensor | None:
+        """Runs `DeviceBackend.keep` on these queries and keys."""
 
 
 def has_few_rows(logits: Logits) -> bool:
@@ -102,7 +151,7 @@ def band_of(logits: Logits) -> Band | None:
 
 
 def kernel_declines(logits: Logits, value_size: int) -> str | None:
-    """The limits that our own kernels share."""
+    """Why our own kernels, on any device, cannot take these inputs, or None if they can."""
     if logits.q.dtype == torch.float64:
         return "it takes float32, bfloat16 and float16, not float64."
     if (size := max(logits.q.shape[3], value_size)) > MAX_HEAD_SIZE:
@@ -111,7 +160,7 @@ def kernel_declines(logits: Logits, value_size: int) -> str | None:
 
 
 def empty_output(q: Tensor, size: int, dtype: torch.dtype | None = None) -> Tensor:
-    """[B,H,Q,size] with heads and tokens in the order that `q` has, which spares a model its copy after attention."""
+    """Allocates [B,H,Q,size] with heads and tokens in the order of `q`, which spares a model a copy afterwards."""
     batch, heads, queries, _ = q.shape
     order = (0, 2, 1, 3) if q.stride(1) < q.stride(2) else (0, 1, 2, 3)
     return torch.empty_permuted(

@@ -25,31 +25,33 @@ def _widen(logits: Logits, keys_or_values: Tensor) -> Tensor:
     return wide if valid is None else wide.masked_fill(~valid.mT, 0)  # padding may hold NaN
 
 
-def _by_kv_head(rows: Tensor, kv_heads: int) -> Tensor:
+def by_kv_head(rows: Tensor, kv_heads: int) -> Tensor:
     batch, heads, queries, size = rows.shape
     return rows.reshape(batch, kv_heads, heads // kv_heads * queries, size)
 
 
-def _grouped_matmul(rows: Tensor, shared: Tensor) -> Tensor:
+def grouped_matmul(rows: Tensor, shared: Tensor) -> Tensor:
     """[B,H,Q,n] times [B,Hkv,n,m], without repeating the KV heads."""
-    return (_by_kv_head(rows, shared.shape[1]) @ shared).reshape(*rows.shape[:3], shared.shape[3])
+    return (by_kv_head(rows, shared.shape[1]) @ shared).reshape(*rows.shape[:3], shared.shape[3])
 
 
 def _capped_products(logits: Logits) -> Tensor:
     q, k = (factor.to(compute_dtype(factor.dtype)) for factor in (logits.q, logits.k))
-    products = _grouped_matmul(q * logits.scale, k.transpose(2, 3))  # ONNX has no mT
+    products = grouped_matmul(q * logits.scale, k.transpose(2, 3))  # ONNX has no mT
     return products if logits.softcap is None else torch.tanh(products / logits.softcap) * logits.softcap
 
 
 def _apply_masks(logits: Logits, scores: Tensor) -> Tensor:
     if (bias := logits.bias) is not None:
         scores = (scores + bias.to(scores.dtype)).masked_fill(bias <= torch.finfo(bias.dtype).min / 2, -torch.inf)
+    if logits.edits is not None:
+        scores = logits.edits.added_to(scores)
     visible = logits.mask.visible(scores.shape[3], scores.device)
     return scores if visible is None else scores.masked_fill(~visible, -torch.inf)
 
 
 def _dropout_factor(dropout: Dropout, keys: int, dtype: torch.dtype) -> Tensor:
-    """The generator of csrc/logits.h, in 32-bit arithmetic carried out in int64."""
+    """What dropout multiplies each cell by. It is the generator of csrc/logits.h, its 32-bit steps done in int64."""
     low = 0xFFFFFFFF
     offset, step = (dropout.seeds.long() & low).split(1, dim=-1)
     x = (offset + (step | 1) * torch.arange(keys, device=step.device)) & low
@@ -119,8 +121,8 @@ class ReferenceBackend:
                     weights = normalizer.log_probability(scores).exp()
                     if dropout:
                         weights *= _dropout_factor(dropout.select(rows), weights.shape[3], weights.dtype)
-                    out[:, :, rows] = _grouped_matmul(weights, v)
-        return Forward(out, Normalizer(lse, residual), moments if with_moments else None)
+                    out[:, :, rows] = grouped_matmul(weights, v)
+        return Forward(out, Normalizer(lse, residual), moments if with_moments else None, self.name)
 
     def backward(
         self,
@@ -131,25 +133,30 @@ class ReferenceBackend:
         grad_out: Tensor,
         delta: Tensor,
         with_logits: bool,
+        with_edits: bool,
     ) -> Gradients:
         k, v, kv_heads = _widen(logits, logits.k), _widen(logits, v), v.shape[1]
         grad_q, grad_k, grad_v = empty_output(logits.q, k.shape[3]), torch.zeros_like(k), torch.zeros_like(v)
         grad_logits = k.new_empty(logits.shape) if with_logits else None
+        grad_edits = k.new_zeros(len(k), 1, logits.edits.number, k.shape[2]) if with_edits and logits.edits else None
         with without_autocast(k.device):
             for rows, block in logits._replace(k=k).row_blocks():
                 products = _capped_products(block)
                 p = normalizer.select(rows=rows).log_probability(_apply_masks(block, products)).exp()
                 kept = _dropout_factor(dropout.select(rows), p.shape[3], p.dtype) if dropout else 1
                 grad_rows = grad_out[:, :, rows].to(k.dtype)
-                grad_v += _by_kv_head(p * kept, kv_heads).mT @ _by_kv_head(grad_rows, kv_heads)
-                grad = p * (_grouped_matmul(grad_rows, v.mT) * kept - delta[:, :, rows])
+                grad_v += by_kv_head(p * kept, kv_heads).mT @ by_kv_head(grad_rows, kv_heads)
+                grad = p * (grouped_matmul(grad_rows, v.mT) * kept - delta[:, :, rows])
                 if grad_logits is not None:
                     grad_logits[:, :, rows] = grad
+                if grad_edits is not None and block.edits is not None:
+                    marked = block.edits.rows.expand(*grad.shape[:3], -1).to(grad.dtype)
+                    grad_edits += by_kv_head(marked, 1).mT @ by_kv_head(grad, 1)
                 if logits.softcap is not None:
                     grad *= 1 - (products / logits.softcap) ** 2
-                grad_q[:, :, rows] = _grouped_matmul(grad, k) * logits.scale
-                grad_k += _by_kv_head(grad, kv_heads).mT @ _by_kv_head(block.q.to(k.dtype), kv_heads) * logits.scale
-        return Gradients(grad_q, grad_k, grad_v, grad_logits)
+                grad_q[:, :, rows] = grouped_matmul(grad, k) * logits.scale
+                grad_k += by_kv_head(grad, kv_heads).mT @ by_kv_head(block.q.to(k.dtype), kv_heads) * logits.scale
+        return Gradients(grad_q, grad_k, grad_v, grad_logits, grad_edits)
 
     def _blocks(self, logits: Logits, normalizer: Normalizer) -> Iterator[tuple[slice, Tensor]]:
         return ((rows, self.block(block, normalizer.select(rows=rows))) for rows, block in logits.row_blocks())
@@ -171,7 +178,7 @@ class ReferenceBackend:
         return functools.reduce(merge, parts)
 
     def keep(self, logits: Logits, kept: KeptKeys, verdicts: Tensor, entry: int, with_logits: bool) -> Tensor | None:
-        k, (start, end, key_valid) = logits.k, logits.mask[:3]
+        k, start, end, key_valid = logits.k, logits.mask.start, logits.mask.end, logits.mask.key_valid
         copies, is_written = kept.keys[:, :, : k.shape[2]], kept.is_written[:, :, : k.shape[2], None]
         is_seen = torch.ones_like(is_written) if key_valid is None else key_valid.mT
         if start is not None and end is not None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..spec import Dropout, Logits, Mask, Normalizer
+from ..spec import Dropout, Edits, Logits, Mask, Normalizer
 from .interface import KeptKeys, band_of, has_few_rows
 from .reference import ReferenceBackend
 
@@ -24,9 +24,9 @@ def value_size(primitive: str, arguments: tuple[Any, ...]) -> int:
 
 def input_kind(logits: Logits) -> Hashable:
     """What all the kernels that could serve these logits have in common."""
-    q, k, scale, softcap, mask, bias = logits
-    sizes = q.shape[1] // k.shape[1], q.shape[3], has_few_rows(logits)
-    return q.device, q.dtype, sizes, _is_positive(scale), *(part is None for part in (softcap, bias, *mask[:4]))
+    q, absent = logits.q, (part is None for part in (logits.softcap, *logits.tensors().values()))
+    sizes = q.shape[1] // logits.k.shape[1], q.shape[3], has_few_rows(logits), logits.edits and logits.edits.number
+    return q.device, q.dtype, sizes, _is_positive(logits.scale), *absent
 
 
 def variant(primitive: str, logits: Logits, arguments: tuple[Any, ...]) -> Hashable:
@@ -58,7 +58,7 @@ def in_float64(inputs: Any) -> Any:
 
 
 class Sample:
-    """It has two KV heads, and leaves torch's own generator alone."""
+    """A small call of the same kind as a real one. It has two KV heads, and leaves torch's own generator alone."""
 
     def __init__(self, like: Logits, queries: int, keys: int) -> None:
         self._generator, self._dtype = torch.Generator().manual_seed(0), like.q.dtype
@@ -73,7 +73,9 @@ class Sample:
             mask = mask._replace(band=None)
         q, k = self._normal(self._dtype, *self._rows, size), self._normal(self._dtype, 1, 2, keys, size)
         scale = max(size, 1) ** -0.5 * (1 if _is_positive(like.scale) else -1)
-        self.logits = Logits(q, k, scale, like.softcap and 2.0, mask, self._cells_like(like.bias))
+        self.logits = Logits(
+            q, k, scale, like.softcap and 2.0, mask, self._cells_like(like.bias), self._edits_like(like)
+        )
 
     def _normal(self, dtype: torch.dtype, *shape: int) -> Tensor:
         values = torch.randn(shape, generator=self._generator, device=_CPU, dtype=torch.float32)
@@ -87,6 +89,12 @@ class Sample:
             return self._like(given, *self._rows, self._keys)
         return self._like(given, 1, self._rows[2], self._keys, self._rows[1]).permute(0, 3, 1, 2)
 
+    def _edits_like(self, like: Logits) -> Edits | None:
+        if like.edits is None:
+            return None
+        bias = self._normal(torch.float32, 1, 1, like.edits.number, self._keys)
+        return Edits(self._normal(torch.bool, *self._rows, like.edits.number), bias.masked_fill(bias < -1, -torch.inf))
+
     def _values_like(self, v: Tensor | None) -> Tensor | None:
         return None if v is None else self._like(v, 1, 2, self._keys, v.shape[3])
 
@@ -98,7 +106,7 @@ class Sample:
         return Normalizer(exact.lse.float(), exact.residual.float())
 
     def arguments(self, primitive: str, given: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Those that follow the logits."""
+        """Stand-ins for the arguments that follow the logits."""
         rows, keys = self._rows, self._keys
         if primitive == "forward":
             v, sinks, dropout, with_moments = given
@@ -112,9 +120,9 @@ class Sample:
             return KeptKeys(kept, is_written), torch.zeros(3, dtype=torch.bool, device=_CPU), 1, given[3]
         rest: tuple[Any, ...] = ()
         if primitive == "backward":
-            _, v, dropout, grad_out, delta, with_logits = given
+            _, v, dropout, grad_out, delta, *wanted = given
             gradients = self._like(grad_out, *rows, v.shape[3]), self._like(delta, *rows, 1)
-            rest = self._values_like(v), self._dropout_like(dropout), *gradients, with_logits
+            rest = self._values_like(v), self._dropout_like(dropout), *gradients, *wanted
         elif primitive == "top_k":
             rest = (min(given[1], keys),)
         elif primitive == "spans":

@@ -1,1 +1,1 @@
-"""What the vLLM and llama.cpp routes share: both hand over queries and keys, and neither has a logsumexp."""
+"""Holds what Transformers, vLLM and llama.cpp share: the Engine protocol, and the choice of layers, heads and rows."""

@@ -1,4 +1,4 @@
-"""From an engine's queries and keys to a map."""
+"""Makes a map from the queries and keys of an engine that gives no logsumexp."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from .. import backends
-from ..attention import map_of
 from ..maps.cells import even_parts
 from ..maps.factors import Factors
-from ..maps.tensor import AttentionMap
+from ..maps.tensor import AttentionMap, map_of
 from ..spec import ALL, Logits, Mask, select_optional
 from .selection import Selection
 
@@ -21,7 +20,7 @@ _PIECE_BYTES = 64 << 20
 
 
 class Scoring(NamedTuple):
-    """How a layer turns dot products into logits. The tensors are fp32, with a value for each of the layer's heads."""
+    """Says how a layer turns dot products into logits. Its tensors are fp32, with a value for each head."""
 
     scale: float
     softcap: float | None = None
@@ -30,6 +29,8 @@ class Scoring(NamedTuple):
 
 
 class HeadChoice(NamedTuple):
+    """Pairs the chosen query heads with the KV heads that they read."""
+
     heads: list[int]
     kv_heads: list[int]  # those that `heads` read, each once
     places: list[int]  # for each of `heads`, where its own is among `kv_heads`
@@ -43,7 +44,7 @@ class HeadChoice(NamedTuple):
 def attention_map(
     q: Tensor, k: Tensor, start: Tensor, end: Tensor, scoring: Scoring, choice: HeadChoice
 ) -> AttentionMap:
-    """[1,H,Q,K] from the chosen heads' `q` [Q,H,D] and `k` [K,Hkv,D], which it copies. A row sees keys start:end."""
+    """Makes a map [1,H,Q,K] from copies of the chosen heads' `q` [Q,H,D] and `k` [K,Hkv,D]. A row sees start:end."""
     return map_of(_factors(*_logits_and_sinks(q, k, start, end, scoring, choice)))
 
 
@@ -57,14 +58,14 @@ def score_on(
     scoring: Scoring,
     choice: HeadChoice,
 ) -> Any:
-    """``selection.reduce(attention_map(...))`` from and to host memory, for a `device` that an engine has filled.
+    """Computes ``selection.reduce(attention_map(...))`` from and to the host, on a `device` with little room left.
 
     The device gets a few heads at a time. For a map it returns only the normalizer, since the host has the rest.
     """
     logits, sinks = _logits_and_sinks(q, k, start, end, scoring, choice)
 
     def score(heads: slice) -> tuple[str, Any]:
-        q, k, scale, softcap, mask, bias = logits.select(heads=heads)
+        q, k, scale, softcap, mask, bias, _ = logits.select(heads=heads)
         bias, own_sinks = (
             None if each is None else each.to(device) for each in (bias, select_optional(sinks, ALL, heads))
         )
@@ -79,7 +80,7 @@ def score_on(
 
 
 def _pieces(logits: Logits) -> Iterator[slice]:
-    """Runs of heads that fit in `_PIECE_BYTES`, if one head does. Each is whole groups, or lies within one."""
+    """Yields runs of heads that fit in `_PIECE_BYTES`, if one head does. Each is whole groups, or lies within one."""
     heads, group = logits.q.shape[1], logits.q.shape[1] // logits.k.shape[1]
     query_bytes, key_bytes = logits.q[:, 0].nbytes, logits.k[:, 0].nbytes
     if groups := _PIECE_BYTES // max(group * query_bytes + key_bytes, 1):
@@ -111,5 +112,5 @@ def _logits_and_sinks(
 
 def _factors(logits: Logits, sinks: Tensor | None) -> Factors:
     backend = backends.REFERENCE if 0 in logits.shape else backends.choose(logits)
-    _, normalizer, moments = backend.forward(logits, None, sinks, None, True)
+    _, normalizer, moments, _ = backend.forward(logits, None, sinks, None, True)
     return Factors(logits, normalizer, logits.q.dtype, backend.name, moments)

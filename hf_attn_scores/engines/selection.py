@@ -1,10 +1,11 @@
-"""Which layers, heads and rows to capture, and what to reduce them to."""
+"""Turns a user's choice of layers, heads, rows and readout into numbers, in the same way for every engine."""
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -20,13 +21,23 @@ READOUTS: dict[str, Callable[[Any], Tensor]] = {
 }
 _FARTHEST_ROW = 2**62
 
-Heads = Iterable[int] | Iterable[tuple[int, int]] | None
+Layer = TypeVar("Layer")
+Head = tuple[int, int]  # a layer's number, and a head's within it
+Heads = Iterable[int] | Iterable[Head] | None
 Layers = Iterable[int] | int | None
 Rows = slice | Literal["generated"] | None
 Readout = str | Iterable[str] | None
 
 
+class LayerError(KeyError, ValueError):
+    """The layer that was named is not there. A mapping must raise KeyError for that, and an option ValueError."""
+
+    __str__ = ValueError.__str__  # KeyError's would put the message in quotes
+
+
 class Selection(NamedTuple):
+    """Says what to capture of a sequence, and what to reduce it to."""
+
     heads: dict[int, list[int]]  # of each layer, in the order asked for
     rows: slice | None  # None is the rows that produced a token
     readout: str | list[str] | None
@@ -39,9 +50,11 @@ class Selection(NamedTuple):
         return Selection(_heads(available, layers, heads), _rows(rows), _readout(readout))
 
     def row_range(self, prompt_length: int, length: int) -> range:
+        """Returns the chosen positions in a sequence of `length` tokens."""
         return range(length)[slice(prompt_length - 1, None) if self.rows is None else self.rows]
 
     def reduce(self, attention: Tensor) -> Any:
+        """Returns the map's readout, a dict of several, or the map itself if none was asked for."""
         if isinstance(self.readout, list):
             return {name: READOUTS[name](attention) for name in self.readout}
         return attention if self.readout is None else READOUTS[self.readout](attention)
@@ -62,30 +75,70 @@ def _listed(name: str, value: Any) -> list[Any]:
 
 
 def layer_number(available: Iterable[int], layer: Any, option: str = "layers") -> int:
+    """Returns the one of `available` that `layer` names. A negative number counts from the last of them."""
     numbers, number = list(available), _integer(option, layer)
     if -len(numbers) <= number < 0:
         return numbers[number]
     if number not in numbers:
-        raise ValueError(f"`{option}`: this model has no attention in layer {number!r:.20}, only in {numbers}.")
+        raise LayerError(f"`{option}`: this model has no attention in layer {number!r:.20}, only in {numbers}.")
     return number
 
 
-def _heads(available: Mapping[int, int], layers: Any, heads: Any) -> dict[int, list[int]]:
+def check_heads(heads: Iterable[int], count: int) -> None:
+    """Raises unless each of `heads` is in a layer that has `count` of them."""
+    for head in (head for head in heads if not 0 <= head < count):
+        raise ValueError(f"`heads` names head {head!r:.20} of a layer that has {count}.")
+
+
+def head_pairs(heads: Any) -> list[Head]:
+    """Reads an option that takes nothing but (layer, head) pairs."""
+    try:
+        pairs = [(int(layer), int(head)) for layer, head in heads]
+    except (TypeError, ValueError):
+        pairs = []
+    if not pairs:
+        raise TypeError(f"`heads` must be pairs of numbers, [(layer, head), ...], not {heads!r}.")
+    return pairs
+
+
+def numbered_heads(available: Mapping[int, int | None], heads: Iterable[Head]) -> list[Head]:
+    """Gives each pair its layer's own number, and checks its head where `available` has that layer's count."""
+    pairs = [(layer_number(available, layer, "heads"), head) for layer, head in heads]
+    for layer, head in pairs:
+        if (count := available[layer]) is not None:
+            check_heads([head], count)
+    return pairs
+
+
+def heads_by_layer(heads: Iterable[Head]) -> dict[int, list[int]]:
+    """Lists the heads of each layer, each once, in the order in which they come."""
+    by_layer: dict[int, list[int]] = {}
+    for layer, head in dict.fromkeys(heads):
+        by_layer.setdefault(layer, []).append(head)
+    return by_layer
+
+
+def chosen_heads(
+    layers: Any, heads: Any, find: Callable[[Any, str], Layer], by_default: Callable[[], Iterable[Layer]]
+) -> dict[Layer, list[int] | None]:
+    """Reads `layers` and `heads` together. None is every head. ``find(layer, option)`` resolves a layer's name."""
     asked = None if heads is None else _listed("heads", heads)
-    by_layer: dict[int, list[Any]] = {}
-    if asked and any(isinstance(each, tuple | list) for each in asked):
-        if layers is not None or not all(isinstance(each, tuple | list) and len(each) == 2 for each in asked):
-            raise TypeError("`heads` is either numbers, for each of `layers`, or (layer, head) pairs with no `layers`.")
-        for layer, head in asked:
-            by_layer.setdefault(layer_number(available, layer, "heads"), []).append(head)
-    else:
-        for layer in available if layers is None else _listed("layers", layers):
-            number = layer_number(available, layer)
-            by_layer[number] = asked or list(range(available[number]))
-    chosen = {layer: [_integer("heads", head) for head in own] for layer, own in by_layer.items()}
+    if not asked or not any(isinstance(each, tuple | list) for each in asked):
+        named = by_default() if layers is None else [find(layer, "layers") for layer in _listed("layers", layers)]
+        return {layer: asked and [_integer("heads", head) for head in asked] for layer in named}
+    if layers is not None or not all(isinstance(each, tuple | list) and len(each) == 2 for each in asked):
+        raise TypeError("`heads` is either numbers, for each of `layers`, or (layer, head) pairs with no `layers`.")
+    by_layer: dict[Layer, Any] = {}
+    for layer, head in asked:
+        by_layer.setdefault(find(layer, "heads"), []).append(_integer("heads", head))
+    return by_layer
+
+
+def _heads(available: Mapping[int, int], layers: Any, heads: Any) -> dict[int, list[int]]:
+    by_layer = chosen_heads(layers, heads, functools.partial(layer_number, available), available.keys)
+    chosen = {layer: own or list(range(available[layer])) for layer, own in by_layer.items()}
     for layer, own in chosen.items():
-        if outside := [head for head in own if not 0 <= head < available[layer]]:
-            raise ValueError(f"`heads` names head {outside[0]!r:.20} of a layer that has {available[layer]}.")
+        check_heads(own, available[layer])
         if len(set(own)) < len(own):
             raise ValueError(f"`heads` names a head of layer {layer} twice.")
     return chosen

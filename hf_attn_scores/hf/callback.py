@@ -19,7 +19,7 @@ from ..maps.tensor import AttentionMap
 from ..plots import heat_maps, require_matplotlib
 from . import compat
 from .layers import AttentionLayers, evaluating, transformers_model
-from .recording import listening
+from .listeners import listening
 from .statistics import HeadTotals, real_rows, row_figures
 
 _PREFIX = "attention/"
@@ -29,7 +29,7 @@ Figures = dict[tuple[int, str], Tensor]
 
 
 class AttentionStatsCallback(TrainerCallback):
-    """At each logging step, reports each layer's entropy, max logit, sink mass and first-token mass.
+    """Reports each layer's entropy, max logit, sink mass and first-token mass at a `Trainer`'s logging steps.
 
     They come from that step's own training batches, without padded rows, over all processes. They reach
     ``state.log_history`` and everything in `report_to` as ``attention/entropy/layer_3`` and so on.
@@ -40,6 +40,22 @@ class AttentionStatsCallback(TrainerCallback):
             its first item go to ``output_dir/attention/`` and to TensorBoard.
         min_entropy: Warn when a head's mean entropy, in nats, falls below this.
         max_logit: Warn when a head's largest logit rises above this.
+
+    Raises:
+        TypeError: A limit is not a number, or `probe` is not a batch of tensors.
+        ImportError: `probe` is given, and matplotlib is not installed.
+        ValueError: When training begins, the model is not running ``flash_scores``.
+
+    Example:
+        >>> from transformers import Trainer, TrainingArguments
+        >>> ids = tokenizer("Attention is all you need.").input_ids
+        >>> arguments = TrainingArguments("run", max_steps=1, logging_steps=1, optim="sgd", save_strategy="no")
+        >>> rows, callback = [{"input_ids": ids, "labels": ids}], hfa.AttentionStatsCallback()
+        >>> trainer = Trainer(model, arguments, train_dataset=rows, callbacks=[callback])
+        >>> result = trainer.train()
+        {'loss': ...}
+        >>> trainer.state.log_history[0]["attention/entropy/layer_12"] > 0
+        True
     """
 
     def __init__(
@@ -105,6 +121,7 @@ class AttentionStatsCallback(TrainerCallback):
 
     @contextlib.contextmanager
     def _measuring(self, pictures: dict[int, Tensor] | None = None) -> Iterator[HeadTotals]:
+        """Adds up each layer's figures while the block runs, and puts a heat map of each in `pictures`, if given."""
         totals, unpadded = HeadTotals(), {}
 
         def note_labels(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -173,7 +190,7 @@ class AttentionStatsCallback(TrainerCallback):
 
 
 class _SpareTheConsole(TrainerCallback):
-    """Four figures a layer would bury the loss."""
+    """Takes our figures out of the logs just before they are printed, where they would bury the loss."""
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         for key in [key for key in logs if key.startswith(_PREFIX)]:
@@ -187,7 +204,7 @@ def _ordered(callbacks: list[TrainerCallback], first: TrainerCallback) -> list[T
 
 
 def _will_log(args: Any, state: Any, dataloader: Any) -> bool:
-    """Trainer decides this after the step, when its attention is gone."""
+    """Predicts whether the coming step is logged. Trainer decides that after the step, when its attention is gone."""
     step = state.global_step + 1
     if step == 1 and args.logging_first_step:
         return True

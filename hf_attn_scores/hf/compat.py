@@ -43,10 +43,12 @@ def unsupported_release(problem: str) -> ImportError:
 
 _COLLECTOR = find("utils.output_capturing", "_active_collector")
 COLLECTING_CALL = find("utils.output_capturing", "capture_outputs")(lambda model: None).__code__
+GENERATE = inspect.unwrap(find("generation.utils", "GenerationMixin.generate")).__code__
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 
 
 def implementation_of(owner: Any) -> str | None:
-    """`owner` is a model or one of its modules."""
+    """The name of the attention that a model, or one of its modules, runs."""
     return getattr(getattr(owner, "config", None), "_attn_implementation", None)
 
 
@@ -54,6 +56,14 @@ def is_collecting_attentions() -> bool | None:
     """Whether the running model gathers attentions through Transformers' collector. None if it has no collector."""
     collected = _COLLECTOR.get()
     return None if collected is None else bool(collected) and any("attention" in key for key in collected)
+
+
+def prompt_of(generate: types.FrameType) -> tuple[Any, int, int | None]:
+    """From a running `generate`: its model, its number of prompts, and their length in the decoder once it knows it."""
+    names = generate.f_locals
+    model, inputs, length = names["self"], names["inputs_tensor"], names.get("input_ids_length")
+    is_embedded = names["model_input_name"] == "inputs_embeds" and not model.config.is_encoder_decoder
+    return model, len(inputs), inputs.shape[1] if is_embedded else length
 
 
 def _redirect(function: Any, replacement: Function) -> None:
@@ -93,14 +103,14 @@ def _validate_output_attentions(original: Function, config: Any) -> None:
 
 
 def accept_our_name() -> None:
-    """Transformers takes any name with "flash" in it for flash-attn, and lets only eager return attentions."""
+    """Stops Transformers from taking our name for flash-attn's, and from letting only eager return attentions."""
     _redirect(find("utils.generic", "is_flash_attention_requested"), _is_flash_attention)
     _redirect(find("configuration_utils", "PreTrainedConfig.output_attentions.fset"), _set_output_attentions)
     _redirect(find("configuration_utils", "PreTrainedConfig.validate_output_attentions"), _validate_output_attentions)
 
 
 def intercept_choice(choose: Callable[[Any, str], str]) -> None:
-    """`choose(model, name)` runs whenever a model is given our name or `STAND_IN`, and returns the one that it gets."""
+    """Lets `choose(model, name)` decide what a model runs whenever it is given our name or `STAND_IN`."""
 
     def replacement(original: Function, model: Any, requested_attention: Any, *args: Any, **kwargs: Any) -> str:
         if requested_attention == _PAGED_NAME:
@@ -110,6 +120,19 @@ def intercept_choice(choose: Callable[[Any, str], str]) -> None:
         return original(model, requested_attention, *args, **kwargs)
 
     _redirect(find("modeling_utils", "PreTrainedModel.get_correct_attn_implementation"), replacement)
+
+
+def intercept_requests(requested: Callable[[Any, Any], Any], assigned: Callable[[Any, Any], Any]) -> None:
+    """Lets ``requested(model, name)`` replace any name that a model asks for, and ``assigned(config, name)`` too."""
+
+    def choose(original: Function, model: Any, requested_attention: Any, *args: Any, **kwargs: Any) -> str:
+        return original(model, requested(model, requested_attention), *args, **kwargs)
+
+    def assign(original: Function, config: Any, value: Any) -> None:
+        original(config, assigned(config, value))
+
+    _redirect(find("modeling_utils", "PreTrainedModel.get_correct_attn_implementation"), choose)
+    _redirect(find("configuration_utils", "PreTrainedConfig._attn_implementation.fset"), assign)
 
 
 def ignore_changes_of_implementation(config_class: type, when: Callable[[], bool]) -> None:
@@ -133,7 +156,7 @@ def calling_callback_handler() -> Any:
 
 
 def intercept_joining_of_batches(join: Function) -> None:
-    """`join(original, first, second, padding_index)` runs when Trainer gathers the outputs of two batches."""
+    """Has `join(original, first, second, padding_index)` run when Trainer gathers the outputs of two batches."""
     _redirect(find("trainer_pt_utils", "torch_pad_and_concatenate"), join)
 
 
@@ -148,7 +171,7 @@ def file_routes_attention(file: types.ModuleType) -> bool:
 
 
 def attention_class_tables(file: types.ModuleType) -> list[dict[str, type]]:
-    """The older way to choose an implementation: a class for each name."""
+    """A model file's tables of a class for each implementation, which is the older way to choose one."""
     return [table for name, table in vars(file).items() if name.endswith("ATTENTION_CLASSES") and "eager" in table]
 
 
@@ -184,7 +207,7 @@ _CLOSURE_CODES = _closure_codes()
 
 
 def label_compiled_masks() -> None:
-    """Dynamo cannot read what a closure captured, so while it traces, each maker notes that on the closure."""
+    """Has each maker of a mask closure note what it captured while Dynamo traces, since Dynamo cannot read that."""
 
     def labelling(names: tuple[str, ...]) -> Function:
         def make(original: Function, *args: Any, **kwargs: Any) -> Function:

@@ -1,25 +1,24 @@
-"""The attention function that Transformers calls in each layer."""
+"""The attention function that Transformers calls in each layer: read the inputs, edit, attend, hand out the map."""
 
 from __future__ import annotations
 
-from contextvars import ContextVar
+import threading
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import backends, transforms
-from ..attention import copied_out_of_graph, follow_autocast, map_of
-from ..autograd import Attended, attend
-from ..spec import Logits, check_factors
-from . import recording
-from .keeping import kept_factors
-from .keywords import logits_of, sinks_of, weights_leave_out_sinks
+from ..attention.autograd import attend
+from ..attention.results import copied_out_of_graph, with_backend_named
+from ..backends.interface import RowTotals
+from ..maps.gradients import through_map
+from ..maps.keys import keeper_for
+from . import listeners
+from .calls import Call, in_one_dtype, read_call
+from .edits.layer_edits import edits_of
+from .layer_state import state_of
 from .readers import may_be_read
-from .short_calls import plan_for
-
-# Layers that return no map even though attentions were asked for.
-MUTED: ContextVar[frozenset[nn.Module]] = ContextVar("muted", default=frozenset())
 
 
 def flash_scores_attention(
@@ -33,47 +32,73 @@ def flash_scores_attention(
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the output [B,Q,H,Dv], and the map [B,H,Q,K] if anything may read it."""
-    is_recorded, is_wanted = recording.is_recorded(module), may_be_read(module, keywords)
+    layer, is_compiling = state_of(module), torch.compiler.is_compiling()
+    is_recorded, is_wanted = len(layer.listeners) > 0, may_be_read(module, keywords)
     dropout = float(dropout) if dropout and getattr(module, "training", True) else 0.0
-    is_compiling = torch.compiler.is_compiling()
-    is_plain = not (is_recorded or dropout or is_compiling)
-    if is_plain and (plan := plan_for(module, query, key, value, attention_mask, scaling, keywords)):
-        return plan.attend(module, query, key, value, is_wanted and module not in MUTED.get())
-    q, k, v = follow_autocast(query, key, value)
-    if not q.dtype == k.dtype == v.dtype:  # such as RoPE in fp32 beside values in half precision
-        common = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
-        q, k, v = q.to(common), k.to(common), v.to(common)
-    check_factors(q, k, v)
-    logits = logits_of(module, q, k, attention_mask, scaling, keywords)
-    sinks = sinks_of(logits, keywords)
-    sinks_come_after = sinks is not None and weights_leave_out_sinks(module)
-    # A vendor's kernel gives no moments, so there a readout that needs them makes its own pass.
-    with_moments = is_recorded and (is_compiling or bool(dropout) or backends.vendor_for(logits, v.shape[3]) is None)
-    attended = attend(logits, v, None if sinks_come_after else sinks, dropout, None, with_moments)
-    out = attended.out
-    if sinks is not None and sinks_come_after:
-        out = out * torch.sigmoid(attended.normalizer.lse - sinks).to(out.dtype)
-    if not torch.is_autocast_enabled(q.device.type if q.device.type != "meta" else "cpu"):
-        out = out.to(value.dtype)
+
+    q, k, v = factors = in_one_dtype(query, key, value)
+    edits = edits_of(module, q, k) if layer.edits else None
+    may_plan = not (is_recorded or dropout or is_compiling)
+    call = read_call(module, factors, attention_mask, scaling, keywords, edits, may_plan, is_wanted)
+
+    out, totals = _attend(call, q, k, v, dropout, is_recorded) if call.plan is None else call.plan.forward(q, k, v)
+
     weights = None
-    if (is_wanted or is_recorded) and transforms.rules_out_lazy_maps():
-        weights = transforms.plain_map(logits, attended.normalizer, query.dtype)
+    if (is_wanted or is_recorded) and call.plan is None and transforms.rules_out_lazy_maps():
+        weights = transforms.map_by_torch(call.form.of(q, k), totals.normalizer, query.dtype)
         if is_recorded:
-            recording.show(module, weights, logits, attended, query.dtype)
+            listeners.show(module, weights)
     elif is_wanted or is_recorded:
-        weights = _hand_out(module, logits, attended, query.dtype, is_wanted, is_compiling)
-    return out.transpose(1, 2).contiguous(), weights
+        hand_out = _hand_out_past_dynamo if call.plan is None else _hand_out
+        out, weights = hand_out(module, call, factors, out, totals, query.dtype, is_wanted, is_compiling)
+
+    if call.output_sinks is not None:
+        out = out * torch.sigmoid(totals.normalizer.lse - call.output_sinks).to(out.dtype).transpose(1, 2)
+    if v is not value and not torch.is_autocast_enabled("cpu" if v.is_meta else v.device.type):
+        out = out.to(value.dtype)
+    return out, weights
 
 
-@torch.compiler.disable
+def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor, dropout: float, is_recorded: bool) -> tuple[Tensor, RowTotals]:
+    """What a plan's `forward` does, for any call, and differentiably."""
+    logits = call.form.of(q, k)
+    # A vendor's kernel gives no moments, so there a readout that needs them makes its own pass.
+    with_moments = is_recorded and (
+        torch.compiler.is_compiling() or bool(dropout) or backends.vendor_for(logits, v.shape[3]) is None
+    )
+    out, totals = attend(logits, v, call.sinks, dropout, None, with_moments)
+    return out.transpose(1, 2).contiguous(), totals
+
+
 def _hand_out(
-    module: nn.Module, logits: Logits, attended: Attended, dtype: torch.dtype, wanted: bool, is_from_graph: bool
-) -> Tensor | None:
-    if is_from_graph:
-        logits, attended = copied_out_of_graph(logits, attended)
-    weights = None
-    if wanted and module not in MUTED.get():
-        weights = map_of(kept_factors(module, logits, attended, dtype))
-    if recording.is_recorded(module):
-        recording.show(module, weights, logits, attended, dtype)
-    return weights
+    module: nn.Module,
+    call: Call,
+    factors: tuple[Tensor, Tensor, Tensor],
+    out: Tensor,
+    totals: RowTotals,
+    dtype: torch.dtype,
+    is_wanted: bool,
+    is_from_graph: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Shows the map to the layer's listeners. Returns the output, and the map, with tensors of its own, if wanted."""
+    layer, keeper, (q, k, v) = state_of(module), call.keeper, factors
+    is_wanted = is_wanted and not (layer.muted_in and threading.get_ident() in layer.muted_in)
+    if not (is_wanted or listeners.of(module)):
+        return out, None
+    if keeper is None:
+        logits = call.form.of(q, k)
+        logits, totals = copied_out_of_graph(logits, totals) if is_from_graph else (logits, totals)
+        totals = with_backend_named(logits, totals)
+        if not (is_wanted or totals.requires_grad):  # autograd may save any part of a map
+            listeners.lend(module, logits, totals, dtype)
+            return out, None
+        keeper = keeper_for(logits, totals.requires_grad)
+    weights = keeper(layer.keys, q, k, totals).as_map(totals, call.shape, dtype, q.device)
+    if totals.requires_grad:
+        out = through_map(out.transpose(1, 2), weights, v, call.sinks).transpose(1, 2)
+    if layer.listeners:
+        listeners.show(module, weights)
+    return out, weights if is_wanted else None
+
+
+_hand_out_past_dynamo = torch.compiler.disable(_hand_out)  # which would cost a planned call a few percent

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..attention import with_dense_mask
+from ..attention.inputs import with_dense_mask
 from ..errors import warn_once
 from ..spec import ALL, Logits, Mask, Rule, check_broadcasts
-from .intervals import with_rule
-from .mask import CompactMask, unpack
+from .masks.compact import CompactMask, unpack
+from .masks.intervals import with_rule
 from .model_files import warn_if_eager_was_replaced
 
 KEYWORDS_WITH_TENSORS = frozenset({"block_indices", "position_bias", "cu_seq_lens_q", "indices", "s_aux", "sinks"})
@@ -48,7 +48,7 @@ def is_causal(module: nn.Module, keywords: dict[str, Any]) -> bool:
 
 
 def _warn_if_eager_differs(module: nn.Module, mask: Tensor | None, logits: Logits) -> None:
-    """Where eager lets a token see the future, flash_scores does as SDPA does."""
+    """Warns where eager lets a token see the future, since flash_scores does as SDPA does there."""
     if mask is None and logits.mask.start is not None:
         cause = "is causal but was given no mask, so eager lets it see the future. Pass attention_mask to compare"
     elif logits.mask.key_valid is not None and _model_type(module) == "recurrent_gemma":
@@ -81,7 +81,7 @@ def _masked(logits: Logits, mask: Tensor | None, causal: bool) -> Logits:
 
 
 def _within_sequences(mask: Mask, boundaries: Tensor, q: Tensor) -> Mask:
-    """`boundaries` holds where each packed sequence starts, then where the last one ends."""
+    """Keeps each query within its packed sequence. `boundaries` holds where each starts, then where the last ends."""
     length = q.shape[2]
     edges = F.pad(boundaries.flatten().to(q.device, torch.int32), (0, 1), value=length)
     position = torch.arange(length, dtype=torch.int32, device=q.device).view(1, 1, length, 1)
@@ -90,7 +90,7 @@ def _within_sequences(mask: Mask, boundaries: Tensor, q: Tensor) -> Mask:
 
 
 def _only_chosen_keys(indices: Tensor, logits: Logits) -> Rule:
-    """`indices` [B,Q,n] lists the keys that each query may see. One that is out of range stands for none."""
+    """The rule that each query sees only the keys in `indices` [B,Q,n]. One that is out of range stands for none."""
     batch, _, queries, keys = logits.shape
     if indices.shape[:-1] != (batch, queries):
         raise NotImplementedError(
@@ -122,5 +122,5 @@ def sinks_of(logits: Logits, keywords: dict[str, Any]) -> Tensor | None:
 
 
 def weights_leave_out_sinks(module: nn.Module) -> bool:
-    """Granite's sinks shrink the output as anyone's do, but the weights that it returns still sum to 1."""
+    """Whether the sinks shrink the output while the weights that the layer returns still sum to 1, as in Granite."""
     return _model_type(module).startswith("granite")

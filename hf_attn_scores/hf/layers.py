@@ -1,4 +1,4 @@
-"""Finding a model's attention modules, by path or by layer number."""
+"""Finds a model's attention modules, by path or by layer number."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..engines.selection import LayerError, layer_number
 from . import compat
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -25,12 +26,13 @@ def _is_attention(module_class: type) -> bool:
 
 
 def transformers_model(model: nn.Module) -> PreTrainedModel | None:
-    """`model` itself, or what PEFT, DDP or torch.compile has wrapped."""
+    """Returns `model` itself, or the model that PEFT, DDP or torch.compile has wrapped."""
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
+    """Puts `model` in eval mode, and afterwards gives each module its own mode back."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -41,7 +43,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 class AttentionLayers:
-    """`modules` maps each path to its module. `numbered` maps layer numbers to the paths of the main stack."""
+    """Lists a model's attention modules: `modules` by path, and in `numbered` the main stack's paths by layer."""
 
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
@@ -58,23 +60,24 @@ class AttentionLayers:
         self.head_shards = _head_shards(model, stack[0])
 
     def _main_stack(self, model: nn.Module) -> list[str]:
-        """The decoder's self-attention, or the only stack. A layer creates it before its cross-attention."""
+        """Finds the decoder's self-attention, or the only stack. A layer creates it before its cross-attention."""
         inner = transformers_model(model)
         in_decoder = set(inner.get_decoder().modules()) if inner is not None and inner.get_decoder() else set()
         paths = [path for path, module in self.modules.items() if module in in_decoder] or list(self.modules)
         return [path for path in paths if _NUMBER.sub("#", path) == _NUMBER.sub("#", paths[0])]
 
     def path_of(self, layer: Any) -> str:
+        """Returns the path of a layer that a user has named by its number or by its path."""
         if isinstance(layer, str):
             if layer not in self.modules:
-                raise KeyError(
+                raise LayerError(
                     f"{self._model_name} has no attention at {layer!r}. One path is {next(iter(self.modules))!r}."
                 )
             return layer
         return layer_path(self.numbered, layer)
 
     def running_flash_scores(self, paths: list[str] | None) -> list[str]:
-        """All of `paths`, or by default every module that runs it. Raises if that is not so, or if there is none."""
+        """Returns `paths`, or by default all that run flash_scores. Raises if a named one does not, or none does."""
         others = {
             path: name
             for path in paths or self.modules
@@ -91,19 +94,16 @@ class AttentionLayers:
 
 
 def layer_path(numbered: dict[int, str], layer: Any) -> str:
+    """Returns the path that `numbered` has for a layer number, which may count from the end."""
     try:
         number = operator.index(layer)
     except TypeError:
         raise TypeError(f"A layer is a number or a module's path, not {layer!r}.") from None
-    if -len(numbered) <= number < 0:
-        return list(numbered.values())[number]
-    if number not in numbered:
-        raise KeyError(f"This model has no attention in layer {number}, only in {list(numbered)}.")
-    return numbered[number]
+    return numbered[layer_number(numbered, number)]
 
 
 def _head_shards(model: nn.Module, path: str) -> int:
-    """How many processes divide this module's heads among them. Some tensor-parallel plans leave attention whole."""
+    """Counts the processes that divide this module's heads. Some tensor-parallel plans leave attention whole."""
     inner, name = transformers_model(model), path.rpartition(".")[2]
     if inner is None or not inner.tp_size:
         return 1
@@ -112,7 +112,7 @@ def _head_shards(model: nn.Module, path: str) -> int:
 
 
 def _number(paths: list[str]) -> dict[int, str]:
-    """By the number in the path, since a hybrid model has attention in only some layers. Stages are counted through."""
+    """Numbers layers as their paths do, since a hybrid model has attention in only some. Stages are counted through."""
     for numbers in zip(*(map(int, _NUMBER.findall(path)) for path in paths)):
         if len(set(numbers)) == len(paths):
             return dict(zip(numbers, paths))

@@ -65,7 +65,7 @@ def _defines_attention(file: ModuleType) -> bool:
 
 
 def _may_read_the_name(file: ModuleType) -> bool:
-    """If a file does not, its config can keep our name, for the sake of any stock model that shares it."""
+    """Whether a file looks at the implementation's name. If not, its config can keep ours for any stock model."""
     try:
         return _is_stock(file.__name__) or bool(re.search(r"_attn_impl|create_\w+_mask", inspect.getsource(file)))
     except (OSError, TypeError):  # it was typed into a notebook
@@ -74,7 +74,7 @@ def _may_read_the_name(file: ModuleType) -> bool:
 
 @torch.compiler.assume_constant_result
 def warn_if_eager_was_replaced(module_class: type) -> None:
-    """People patch that function to read or change the weights, and only eager calls it."""
+    """Warns if `eager_attention_forward` was patched to read or change the weights, since only eager calls it."""
     for file, name in _eager_functions(module_class):
         home = getattr(file.get(name), "__globals__", {})
         if home is file or (not _is_stock(file["__name__"]) and home.get("__name__", "").startswith("transformers")):
@@ -88,6 +88,6 @@ def warn_if_eager_was_replaced(module_class: type) -> None:
 
 @functools.cache
 def _eager_functions(module_class: type) -> list[tuple[dict[str, Any], str]]:
-    """In Transformers' own files and in remote code, which it imports as `transformers_modules`."""
+    """Where a layer's eager functions are: in Transformers, or in remote code (`transformers_modules`)."""
     files = [vars(file) for file in _files_of(module_class.__mro__) if file.__name__.startswith("transformers")]
     return [(file, name) for file in files for name in list(file) if name.endswith("eager_attention_forward")]

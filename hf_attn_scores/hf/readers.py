@@ -24,7 +24,7 @@ _library_code: dict[int, CodeType] = {}  # by id, since code is slow to hash
 
 
 def may_be_read(module: nn.Module, keywords: dict[str, Any]) -> bool:
-    """The attention function asks this about the layer that called it."""
+    """Whether anything may read this call's map. It looks at the stack, so only the attention function may ask."""
     if keywords.get("output_attentions") or compat.is_collecting_attentions() is not False:
         return True
     if torch.compiler.is_dynamo_compiling():  # there is no stack to look at
@@ -80,5 +80,5 @@ def _has_wrapped_forward(module_class: type[nn.Module]) -> bool:
 
 @functools.cache
 def _takes_the_flag(module_class: Any) -> bool:
-    """Such a layer may be told `output_attentions`, and not tell the attention function."""
+    """Whether such a layer is told `output_attentions`, which it may not pass on to the attention function."""
     return "output_attentions" in inspect.signature(module_class.forward).parameters

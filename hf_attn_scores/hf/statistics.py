@@ -8,10 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..attention import map_of
 from ..maps import readouts
 from ..maps.factors import Factors
-from ..maps.tensor import AttentionMap, unwrap
+from ..maps.tensor import AttentionMap, map_of, unwrap
 
 
 def _factors(attention: AttentionMap) -> Factors:
@@ -21,7 +20,7 @@ def _factors(attention: AttentionMap) -> Factors:
 
 
 def real_rows(attention: AttentionMap) -> Tensor:
-    """[B,Q]. In self-attention a row is padding if it may not see its own key."""
+    """Marks the rows that are not padding, [B,Q]. In self-attention a row is padding if it may not see its own key."""
     logits = _factors(attention).logits
     batch, _, queries, keys = logits.shape
     real = torch.ones(batch, queries, dtype=torch.bool, device=attention.device)
@@ -39,7 +38,7 @@ def is_windowed(attention: AttentionMap) -> bool:
 
 
 def first_tokens(attention: AttentionMap, real: Tensor) -> Tensor:
-    """[B,Q]. Where each row's own sequence starts, past any padding and within a packed row."""
+    """Finds where each row's own sequence starts, past any padding and within a packed row. [B,Q]."""
     position = torch.arange(real.shape[1], device=real.device)
     starts = real & (real.cumsum(1) == 1)
     if (start := _factors(attention).logits.mask.start) is not None:
@@ -48,7 +47,7 @@ def first_tokens(attention: AttentionMap, real: Tensor) -> Tensor:
 
 
 def mass_at(attention: AttentionMap, keys: Tensor) -> Tensor:
-    """Each row's probability at its own one of `keys` [B,Q]. [B,H,Q]. The kernel skips all other keys."""
+    """Reads each row's weight on its own one of `keys`, [B,Q] -> [B,H,Q]. The kernel skips all other keys."""
     factors = _factors(attention)
     logits, start = factors.logits, keys.int()[:, None, :, None]
     narrowed = logits._replace(mask=logits.mask.narrowed(start, start + 1))
@@ -64,13 +63,13 @@ def row_figures(attention: AttentionMap, real: Tensor) -> dict[str, Tensor]:
 
 
 class HeadTotals:
-    """For each layer and figure, a mean over rows for each head, or a maximum if the figure's name begins with max."""
+    """Gathers each head's figures over batches: a mean over rows, or a maximum if the name begins with max."""
 
     def __init__(self) -> None:
         self._totals: dict[tuple[int, str], tuple[Tensor, Tensor]] = {}
 
     def add(self, layer: int, name: str, values: Tensor, rows: Tensor) -> None:
-        """`values` is [B,H,Q], and `rows` [B,Q] marks those that count."""
+        """Counts one batch of a figure. `values` is [B,H,Q], and `rows` [B,Q] marks those that count."""
         if name.startswith("max"):
             total = values.masked_fill(~rows[:, None], -torch.inf).amax((0, 2))
         else:
@@ -85,7 +84,7 @@ class HeadTotals:
         self._totals[key] = total, count
 
     def figures(self, shards: int, over_all_processes: bool) -> dict[tuple[int, str], Tensor]:
-        """A tensor [H] for each layer and name. Each of `shards` consecutive processes has its own heads."""
+        """The results, [H] for each layer and name. Each of `shards` consecutive processes has its own heads."""
         own = {key: (total.cpu(), count.cpu()) for key, (total, count) in self._totals.items()}
         everyone: list[Any] = [own]
         if dist.is_available() and dist.is_initialized() and (over_all_processes or shards > 1):

@@ -21,11 +21,27 @@ _THE_STEPS = "Read the steps themselves, output.attentions[step][layer]."
 
 
 def stitch(output: Any) -> tuple[Tensor, ...]:
-    """Join the attentions of `generate` into one map a layer, [B, H, T, T], at absolute positions.
+    """Joins the steps of `generate` into one square map for each layer, at absolute positions.
 
-    Row and column t belong to ``output.sequences[:, t]``. The last token was never fed to the model, so T is one less
-    than the sequences' length. For an encoder-decoder these are the decoder's self-attentions. Rows after the end of
-    a beam are zero. Raises ValueError if positions cannot be known, as when the cache lost keys along the way.
+    It follows padding, beams, sliding windows and static caches. Rows after the end of a beam are zero. For an
+    encoder-decoder it joins the decoder's self-attention.
+
+    Args:
+        output: The result of ``model.generate(..., output_attentions=True, return_dict_in_generate=True)``.
+
+    Returns:
+        A map [B, H, T, T] for each layer, or a plain tensor where the steps were plain. Row and column t belong to
+        ``output.sequences[:, t]``. The model never reads the last token, so T is one less than the sequences' length.
+
+    Raises:
+        ValueError: `output` has no attentions, or their positions cannot be known: after assisted decoding, chunked
+            prefill or prompt tuning, or with a cache that was passed in or that lost keys.
+
+    Example:
+        >>> inputs = tokenizer("The capital of France is", return_tensors="pt")  # 5 tokens
+        >>> output = model.generate(**inputs, max_new_tokens=3, output_attentions=True, return_dict_in_generate=True)
+        >>> hfa.stitch(output)[12].shape
+        torch.Size([1, 9, 7, 7])
     """
     steps = _steps_of(output)
     beams = output.get("beam_indices")
@@ -76,7 +92,10 @@ def _cache_of(output: Any) -> Any:
 
 
 def _check_no_keys_were_lost(steps: Sequence[Sequence[Tensor]], ends: list[int], cache: Any) -> None:
-    """A step does not say which keys it had. If it had too few, only a sliding window tells us."""
+    """Raises if a step had fewer keys than tokens.
+
+    A step does not say which keys it had, so only a sliding window can explain that.
+    """
     for number, layer in enumerate(zip(*steps)):
         counts = [min(step.shape[3], end) for step, end in zip(layer, ends)]
         is_whole, window = counts == ends and not _was_packed_down(layer[-1], ends[-1], cache), counts[-1]
@@ -90,7 +109,7 @@ def _check_no_keys_were_lost(steps: Sequence[Sequence[Tensor]], ends: list[int],
 
 
 def _was_packed_down(last_step: Tensor, end: int, cache: Any) -> bool:
-    """A static cache keeps its size, but then the last token's own key is not in its column."""
+    """Whether a static cache was pruned. It keeps its size, but the last token's own key is then not in its column."""
     # Neither sign is proof alone: a later call may have reused the cache, and a sparse layer may pass over that key.
     lengths = [layer.get_seq_length() for layer in _layers_with_keys(cache)]
     return last_step.shape[2] == 1 and min(lengths, default=0) < end and not last_step[:, :, -1, end - 1].any()
@@ -111,6 +130,7 @@ def _slides(window: int, number: int, prompt: Sequence[Tensor], cache: Any) -> b
 
 
 def _check_rows_are_tokens(output: Any, rows: int, steps: int) -> None:
+    """Raises unless the steps have one row for each token that the model read."""
     tokens = output["sequences"].shape[1] - 1
     if tokens + 1 == steps and rows > tokens:  # the prompt was given as embeddings, so only the cache knows its length
         cache = _cache_of(output) if output.get("beam_indices") is None else None
@@ -128,6 +148,7 @@ def _check_rows_are_tokens(output: Any, rows: int, steps: int) -> None:
 
 
 def _stitch_layer(steps: Sequence[Tensor], ends: list[int], beams: np.ndarray | None) -> Tensor:
+    """Stacks one layer's steps, each padded with zeros to the full width."""
     heads, total, parts = steps[0].shape[1], ends[-1], []
     for number, (step, (done, end)) in enumerate(zip(steps, itertools.pairwise([0, *ends]))):
         node = as_lazy(_own_rows(step, end - done, end)).node
@@ -154,7 +175,10 @@ def _own_rows(step: Tensor, rows: int, end: int) -> Tensor:
 
 
 def _follow_beams(node: Node, beams: np.ndarray, heads: int) -> Node:
-    """generate leaves each step in that step's order of beams. A finished beam has the index -1."""
+    """Puts a step's planes in the final order of the beams.
+
+    `generate` leaves each step in its own order, and gives a finished beam the index -1.
+    """
     if (beams < 0).any():
         node = nodes.concat([node, nodes.zeros((heads, *node.shape[1:]), node)], PLANES)
     planes = (beams.astype(np.int64)[:, None] * heads + np.arange(heads)) % node.shape[PLANES]

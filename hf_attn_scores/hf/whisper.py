@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import inspect
+import threading
 from contextvars import ContextVar
 from typing import Any
 
 from . import compat
-from .forward import MUTED
+from .layer_state import attached
 
 _generating = ContextVar("generating", default=False)
 
@@ -27,13 +28,13 @@ def keep_flash_scores_for_timestamps() -> None:
         config = arguments.get("generation_config") or model.generation_config
         asked = kwargs.get("output_attentions", config.output_attentions) or model.config.output_attentions
         # Timestamps read only cross-attention, and each encoder map would hold 1,500 queries and keys.
-        muted = MUTED.set(frozenset(() if asked else model.get_encoder().modules()))
+        muted = dict.fromkeys(() if asked else model.get_encoder().modules(), threading.get_ident())
         generating = _generating.set(True)
         try:
-            return original(model, *args, **kwargs)
+            with attached("muted_in", muted):
+                return original(model, *args, **kwargs)
         finally:
             _generating.reset(generating)
-            MUTED.reset(muted)
 
     mixin.generate = generate
     config_class = compat.find("models.whisper.configuration_whisper", "WhisperConfig")

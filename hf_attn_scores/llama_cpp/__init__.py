@@ -1,5 +1,10 @@
-"""Attention from a ``llama_cpp.Llama``."""
+"""Captures attention from a ``llama_cpp.Llama``. Importing this does not import llama-cpp-python."""
 
-from .capturing import capture
+import sys
+
+from . import attentions
+from .attentions import capture
 
 __all__ = ["capture"]
+
+sys.modules[f"{__name__}.capturing"] = attentions  # the name in the pickles of version 0.1.0

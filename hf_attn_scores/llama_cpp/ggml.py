@@ -1,17 +1,14 @@
-"""Reading ggml's tensors. It has no accessors for shapes and sources, so its struct is copied here, and checked."""
+"""Reads ggml's tensors. It has no accessors for shapes and sources, so its struct is mirrored here, and checked."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import itertools
-from collections.abc import Callable
 from ctypes import CFUNCTYPE, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
 import numpy as np
-
-from ..backends.cpu import library
 
 F32, F16, I32, I64 = 0, 1, 26, 27
 _NUMPY_TYPES = {F32: np.float32, F16: np.float16, I32: np.int32, I64: np.int64}
@@ -19,6 +16,8 @@ _LAST_OP = b"CROSS_ENTROPY_LOSS"  # every operation that matters here comes befo
 
 
 class Node(ctypes.Structure):
+    """Mirrors ``struct ggml_tensor``."""
+
     _fields_ = (
         ("type", c_int),
         ("buffer", c_void_p),
@@ -61,7 +60,7 @@ class _TypeTraits(ctypes.Structure):
 
 
 class Operations(NamedTuple):
-    """Their numbers differ between releases."""
+    """Holds ggml's numbers for the operations that matter here, which differ between releases."""
 
     soft_max: int
     flash_attn_ext: int
@@ -80,6 +79,8 @@ def unknown_graph(detail: str) -> RuntimeError:
 
 
 class Ggml:
+    """Calls the ggml that llama-cpp-python has loaded, having checked its layout."""
+
     def __init__(self, loaded: ctypes.CDLL) -> None:
         self._library = loaded  # a look-up in llama's library also searches those that it links
         try:
@@ -131,7 +132,7 @@ class Ggml:
         return memory
 
     def values(self, node: Node) -> np.ndarray:
-        """A copy, with the outermost axis first."""
+        """Copies a tensor's values, with the outermost axis first."""
         if node.type not in _NUMPY_TYPES:
             raise unknown_graph(f"{node.name!r} has type {node.type}")
         address = ctypes.addressof(node)
@@ -139,7 +140,7 @@ class Ggml:
         return np.ndarray(node.ne[::-1], _NUMPY_TYPES[node.type], memory, 0, node.nb[::-1])
 
     def cached_keys(self, k: Node, first: int, count: int) -> np.ndarray:
-        """fp32 [count, heads, size] from a run of cells of the cache `k`, which may be quantised."""
+        """Copies a run of cells of the cache `k`, which may be quantised, as fp32 [count, heads, size]."""
         size, _, heads, _ = k.ne
         _, cell_stride, head_stride, _ = k.nb
         if cell_stride != heads * head_stride or head_stride != self._row_size(k.type, size):
@@ -158,25 +159,3 @@ def load() -> Ggml:
     import llama_cpp
 
     return Ggml(llama_cpp.llama_cpp._lib)
-
-
-_Visit = CFUNCTYPE(None, c_void_p)
-_Callback = CFUNCTYPE(c_bool, c_void_p, c_bool, c_void_p)
-
-
-class GraphFilter(ctypes.Structure):
-    """Mirrors csrc/graph_filter.h."""
-
-    _fields_ = (
-        ("visit", _Visit),
-        *((name, c_int64) for name in ("op_offset", "second_source_offset", *Operations._fields[:5])),
-        ("is_active", c_int64),
-        ("unanswered", c_int64),
-    )
-
-    def __init__(self, visit: Callable[[int], None], operations: Operations) -> None:
-        super().__init__(_Visit(visit), Node.op.offset, Node.src.offset + ctypes.sizeof(c_void_p), *operations[:5])
-        try:
-            self.callback = _Callback(("hfa_filter_node", library.load().functions))
-        except library.UnavailableError as error:
-            raise RuntimeError(f"Attention from llama.cpp needs the CPU kernels, and {error}") from None

@@ -1,4 +1,4 @@
-"""Finding attention in a ggml graph while it runs, and putting it at token positions."""
+"""Finds attention in a ggml graph while it runs, and puts it at token positions."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ _LAYER_IN_NAME = re.compile(rb"-(\d+)")
 _KEY_CACHE = re.compile(rb"cache_\w*k_l\d+")
 
 
-class Step(NamedTuple):
-    """One layer's attention for a run of tokens."""
+class LayerStep(NamedTuple):
+    """Holds one layer's attention inputs for a run of tokens."""
 
     layer: int
     first: int  # position
@@ -32,7 +32,7 @@ class Step(NamedTuple):
 
 
 class _Cache:
-    """Cells are not positions: a sliding cache wraps around."""
+    """Tracks the position in each cell of a key cache. The two differ, since a sliding cache wraps around."""
 
     def __init__(self, size: int) -> None:
         self.position_of = np.full(size + 1, -1)  # the last is for the cell -1, which is padding
@@ -50,6 +50,8 @@ class _Product(NamedTuple):
 
 
 class GraphReader:
+    """Turns the nodes that the graph filter lets through into a `LayerStep` for each wanted layer."""
+
     def __init__(self, ggml: Ggml) -> None:
         self._ggml, self._operations = ggml, ggml.operations
         self._caches: dict[int, _Cache] = {}
@@ -57,8 +59,8 @@ class GraphReader:
         self._scorings: dict[int, Scoring] = {}
         self.begin(0, (), lambda step: None)
 
-    def begin(self, first: int, layers: Container[int] | None, deliver: Callable[[Step], None]) -> None:
-        """Before a call of llama_decode, which may run several graphs. `layers` is None for all."""
+    def begin(self, first: int, layers: Container[int] | None, deliver: Callable[[LayerStep], None]) -> None:
+        """Prepares for a call of llama_decode, which may run several graphs. `layers` is None for all."""
         self._first, self._layers, self._deliver = first, layers, deliver
         self.tokens_read: Counter[int] = Counter()
         self._inputs: dict[tuple[int, int], np.ndarray] = {}  # what was made of one that all layers share
@@ -67,7 +69,7 @@ class GraphReader:
             cache.written = 0
 
     def visit(self, node: Node) -> None:
-        """A product or flash attention has just run. A softmax or a write to a cache is about to."""
+        """Reads a product or flash attention that has just run, or a softmax or a cache write that is about to."""
         operation = node.op
         if operation == self._operations.set_rows:
             self._note_cells(node)
@@ -105,7 +107,7 @@ class GraphReader:
         cache.written += len(cells)
 
     def _layer_of(self, q: Node) -> int:
-        """Graphs name the tensors that lead to the queries after their layer."""
+        """Finds the layer of `q` in the names of the tensors that lead to it."""
         if (layer := self._layer_named.get(q.name)) is not None:
             return layer
         nearest = [q]
@@ -145,7 +147,7 @@ class GraphReader:
         self._finish(product, node.source(1), None)
 
     def _up_to(self, product: _Product, softmax: Node, scale: float) -> Scoring:
-        """Between the product and the softmax there may be scales, and one tanh."""
+        """Reads the scoring from between the product and the softmax, where there may be scales, and one tanh."""
         node, softcap = softmax.source(0), None
         while (address := ctypes.addressof(node)) != product.address:
             if node.op == self._operations.scale and node.op_params[1] == 0:
@@ -172,10 +174,10 @@ class GraphReader:
         if key not in self._inputs:
             self._inputs[key] = self._intervals(product, mask, listed_cells, scoring.slopes is not None)
         self.tokens_read[product.layer] += len(product.q)
-        self._deliver(Step(product.layer, product.first, product.q, product.k, self._inputs[key], scoring, key[0]))
+        self._deliver(LayerStep(product.layer, product.first, product.q, product.k, self._inputs[key], scoring, key[0]))
 
     def _intervals(self, product: _Product, mask: Node, listed_cells: Node | None, has_alibi: bool) -> np.ndarray:
-        """From the engine's own mask, so windows and chunks need no knowledge of the model."""
+        """Reads each row's keys from the engine's own mask, so windows and chunks need no knowledge of the model."""
         tokens, values = len(product.q), self._ggml.values(mask)
         if values.shape[:2] != (1, 1):
             raise unknown_graph("it has a mask for each head")

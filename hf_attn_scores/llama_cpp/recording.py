@@ -1,4 +1,4 @@
-"""The queries and keys of the sequence that is in a Llama's context."""
+"""Keeps the queries and keys of the sequence that is in a Llama's context."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 
 from ..engines.scoring import HeadChoice, attention_map
 from ..maps.tensor import AttentionMap
-from .graph import Step
+from .graph import LayerStep
 
 
 class _ByPosition:
@@ -26,20 +26,22 @@ class _ByPosition:
 
 
 class _Layer:
-    def __init__(self, heads: list[int], step: Step) -> None:
+    def __init__(self, heads: list[int], step: LayerStep) -> None:
         self.choice, self.scoring = HeadChoice.of(heads, step.q.shape[1] // step.k.shape[1]), step.scoring
         self.has_all_heads = heads == list(range(step.q.shape[1]))
         self.q, self.k, self.seen = _ByPosition(), _ByPosition(), _ByPosition()
 
 
 class Recording:
+    """Keeps the chosen heads' queries and keys by position, and makes maps of them."""
+
     def __init__(self, heads: Mapping[int, list[int]]) -> None:
         self.heads = heads
         self.tokens: list[int] = []  # those whose queries and keys are held
         self.prompt_length: int | None = None
         self._layers: dict[int, _Layer] = {}
 
-    def add(self, step: Step) -> None:
+    def add(self, step: LayerStep) -> None:
         if (layer := self._layers.get(step.layer)) is None:
             if step.layer not in self.heads:
                 return

@@ -1,4 +1,4 @@
-"""Attaches to a Llama. This is the only file that touches llama-cpp-python's private names."""
+"""Attaches to a Llama's context, through llama-cpp-python's private names."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from ..engines.interface import is_instance
-from ..engines.patching import replaced
+from ..engines.overrides import replaced
 from . import ggml
-from .graph import GraphReader, Step
+from .graph import GraphReader, LayerStep
+from .graph_filter import GraphFilter
 from .recording import Recording
 
 
 def tap_of(llama: Any) -> Tap:
+    """Returns the Llama's one tap, and attaches it on first use."""
     if not is_instance(llama, "llama_cpp", "Llama"):
         raise TypeError(f"`llama` must be a llama_cpp.Llama, not {type(llama).__name__}.")
     if llama.ctx is None:
@@ -26,11 +28,11 @@ def tap_of(llama: Any) -> Tap:
 
 
 class Tap:
-    """While nothing records, it holds no reference to the Llama, and none of its Python runs."""
+    """Feeds a Llama's graphs to recordings. With none, it holds no reference to the Llama, and runs no Python."""
 
     def __init__(self) -> None:
         self._reader = GraphReader(ggml.load())
-        self._filter = ggml.GraphFilter(self._visit, ggml.load().operations)
+        self._filter = GraphFilter(self._visit, ggml.load().operations)
         self._recordings: list[Recording] = []
         self._patches = contextlib.ExitStack()
         self._is_attached = self.is_sampling = False
@@ -59,7 +61,7 @@ class Tap:
         return self
 
     def _rebuild_context(self, llama: Any) -> None:
-        """A context takes its callback when it is made, and Llama offers no way to pass one."""
+        """Makes the context anew with our callback, which a context takes only then, and Llama cannot pass."""
         import llama_cpp
 
         params = type(llama.context_params).from_buffer_copy(llama.context_params)
@@ -82,7 +84,7 @@ class Tap:
 
     def _survey(self, llama: Any) -> None:
         """Runs one token, since only the graph says which layers have attention."""
-        steps: list[Step] = []
+        steps: list[LayerStep] = []
         self._reader = GraphReader(ggml.load())
         self._reader.begin(0, None, steps.append)
         llama._batch.set_batch(batch=[0], n_past=0, logits_all=False)
@@ -131,7 +133,7 @@ class Tap:
         if batch.batch.pos[:count] != list(range(first, first + count)):
             raise ValueError("Attention from llama.cpp is captured for one sequence at a time. Pass one text.")
 
-        def deliver(step: Step) -> None:
+        def deliver(step: LayerStep) -> None:
             for recording in recordings:
                 recording.add(step)
 
@@ -148,7 +150,7 @@ class Tap:
             recording.tokens += batch.batch.token[:count]
 
     def _eval(self, llama: Any, evaluate: Callable[[Sequence[int]], None], tokens: Sequence[int]) -> None:
-        """Tokens that came from a cache have no queries, so they are read again."""
+        """Reads tokens that came from a cache again, since they have no queries."""
         cached = llama.input_ids[: llama.n_tokens].tolist()
         if any(recording.tokens[: len(cached)] != cached for recording in self._recordings):
             llama.reset()

@@ -1,4 +1,4 @@
-"""A GGUF's own tokenizer, with as much of Transformers' interface as `trace` uses."""
+"""Gives a GGUF's own tokenizer as much of Transformers' interface as `trace` uses."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class GgufTokenizer:
         return piece.raw[: max(size, 0)]
 
     def __call__(self, text: str, split_special_tokens: bool = False, **_: Any) -> dict[str, Any]:
-        """llama.cpp gives no offsets, so each token's bytes are found in the text."""
+        """Tokenises `text`, with offsets. llama.cpp gives none, so each token's bytes are found in the text."""
         data = text.encode()
         ids = self._llama.tokenize(data, add_bos=False, special=not split_special_tokens)
         characters = [0, *itertools.accumulate(byte & 0xC0 != 0x80 for byte in data)]  # begun before each byte
@@ -46,7 +46,10 @@ class GgufTokenizer:
 
 
 def _find(data: bytes, start: int, piece: bytes) -> tuple[int, int]:
-    """SentencePiece adds a space where a text begins, and some control tokens swallow the spaces around them."""
+    """Finds the bytes of the token that comes next after `start`.
+
+    SentencePiece adds a space where a text begins, and some control tokens swallow the spaces around them.
+    """
     while True:
         for candidate in (piece, piece.removeprefix(b" ")):
             if data.startswith(candidate, start):

@@ -1,8 +1,8 @@
-"""Which cells of a stack of matrices are wanted."""
+"""Index arithmetic for saying which cells (planes, rows and columns) of a stack of matrices are wanted."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ def as_array(index: Index) -> np.ndarray:
 
 
 def simplify(index: Index) -> Index:
-    """Consecutive positions become a range, and only they do."""
+    """Turns consecutive positions into a range, and any others into an array."""
     if len(index) == 0:
         return range(0)
     first = int(index[0])
@@ -36,7 +36,7 @@ def simplify(index: Index) -> Index:
 
 
 def compose(outer: Index, inner: Index) -> Index:
-    """``outer[inner]``"""
+    """Picks from one index by another: ``outer[inner]``."""
     return simplify(outer[inner.start : inner.stop] if isinstance(inner, range) else as_array(outer)[inner])
 
 
@@ -45,7 +45,7 @@ def is_sorted(index: Index) -> bool:
 
 
 def distinct(index: Index) -> tuple[Index, Index]:
-    """Sorted distinct positions, and where each given one is among them."""
+    """Splits an index into its sorted distinct positions, and where each given one is among them."""
     if isinstance(index, range):
         return index, range(len(index))
     positions, inverse = np.unique(index, return_inverse=True)
@@ -53,7 +53,7 @@ def distinct(index: Index) -> tuple[Index, Index]:
 
 
 def union(first: Index, second: Index) -> Index:
-    """Of sorted distinct positions."""
+    """Joins two indices that are each sorted and distinct into a third that is too."""
     if isinstance(first, range) and isinstance(second, range):
         if first == second:
             return first
@@ -62,8 +62,14 @@ def union(first: Index, second: Index) -> Index:
     return simplify(np.union1d(as_array(first), as_array(second)))
 
 
+def hull(stretches: Iterable[range]) -> range:
+    """The shortest range that holds them all."""
+    filled = [each for each in stretches if each]
+    return range(min(each.start for each in filled), max(each.stop for each in filled)) if filled else range(0)
+
+
 def places_in(whole: Index, part: Index) -> Index:
-    """Where each of `part` is in `whole`, which is sorted and has them all."""
+    """Finds where each of `part` is in `whole`, which is sorted and has them all."""
     if isinstance(whole, np.ndarray):
         return simplify(np.searchsorted(whole, as_array(part)))
     first = whole.start
@@ -87,7 +93,7 @@ def even_parts(length: int, largest: int) -> Iterator[range]:
 
 
 class Cells(NamedTuple):
-    """Every combination of the three indices."""
+    """A block of a node: every combination of these planes, rows and columns."""
 
     planes: Index
     rows: Index

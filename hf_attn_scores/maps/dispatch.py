@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..transforms import is_transforming, is_wrapped
-from . import composites, nodes, ops, views, writes
+from . import composites, gradients, nodes, ops, views, writes
 from .lazy import COMPOSITES, HANDLERS, Lazy, NeedsDenseError
 from .limits import check_fits, is_small
 from .tensor import AttentionMap, history_of, sharing, shell_of, unwrap, up_to_date, wrap
@@ -23,30 +23,22 @@ Function = Callable[..., Any]
 
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _PYTHON_FLOAT_BYTES = 32  # the object and the list's pointer to it
-_NO_GRADIENT = (
-    "No gradient flows through an attention map itself: it is rebuilt from queries and keys, and the model's output "
-    "never used it. A loss on the map does train the model. For gradients with respect to it, use "
-    'attn_implementation="eager". For those of your own calculation, start it from a.dense().'
-)
 _NO_MEMORY = "An attention map has no memory of its own to point to. Call a.dense(), on a slice if it is large."
 _SETTING_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 _POINTERS = (Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage)
-_REFUSED: dict[Function, str] = {
-    **dict.fromkeys((Tensor.retain_grad, Tensor.register_hook, *_SETTING_REQUIRES_GRAD), _NO_GRADIENT),
-    **dict.fromkeys(_POINTERS, _NO_MEMORY),
-}
+_ASKING_FOR_A_GRADIENT = (Tensor.retain_grad, Tensor.register_hook)
+_BACKWARD_PASSES = (torch.autograd.backward, Tensor.backward)
+_ABOUT_AUTOGRAD = frozenset((*_SETTING_REQUIRES_GRAD, *_ASKING_FOR_A_GRADIENT, *_BACKWARD_PASSES, torch.autograd.grad))
 
 
 @torch.compiler.disable
 def call(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    if function is Tensor.register_hook and _only_awaits_backward(args[1]):
-        sources = [tensor for tensor in nodes.tensors_of(unwrap(args[0]).node) if tensor.requires_grad]
-        return [source.register_hook(args[1]) for source in sources][-1]
-    if function in _POINTERS and _is_being_saved():
+    if function in _ABOUT_AUTOGRAD and (result := _for_autograd(function, args, kwargs)) is not _DENSE:
+        return result
+    if function in _POINTERS:
+        if not _is_being_saved():
+            raise RuntimeError(f"`{name}` is not available. {_NO_MEMORY}")
         return function(_copy_to_save(args[0]))
-    if function in _SETTING_REQUIRES_GRAD and [*args[1:], *kwargs.values()] == [False]:
-        return args[0].detach_() if args[0].requires_grad else args[0]
-    _refuse_if_impossible(function, name, args, kwargs)
     if not args and "input" in kwargs:
         args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
     if writes.changes_a_map(name, args, kwargs):
@@ -64,8 +56,31 @@ def _is_transformed(arguments: Any) -> bool:
     return any(type(each) is Tensor and is_wrapped(each) for each in tree_leaves(arguments))
 
 
+def _for_autograd(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    if function is Tensor.register_hook and _only_awaits_backward(args[1]):
+        sources = [tensor for tensor in nodes.tensors_of(unwrap(args[0]).node) if tensor.requires_grad]
+        return [source.register_hook(args[1]) for source in sources][-1]
+    if function in _ASKING_FOR_A_GRADIENT:
+        return gradients.ask(function, *args, **kwargs)
+    if function in _SETTING_REQUIRES_GRAD:
+        if [*args[1:], *kwargs.values()] == [False]:
+            return args[0].detach_() if args[0].requires_grad else args[0]
+        if not args[0].requires_grad:
+            raise RuntimeError(gradients.NOT_A_LAYERS_MAP)
+        return args[0]
+    inputs = args[1] if function is torch.autograd.grad else kwargs.get("inputs")
+    if not any(isinstance(each, AttentionMap) for each in tree_leaves(inputs)):
+        return _DENSE
+    if function is torch.autograd.grad:
+        return gradients.grad(*args, **kwargs)
+    return gradients.backward(function, *args, **kwargs)
+
+
 def call_below_autograd(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     aten = torch.ops.aten
+    if function is aten.add.Tensor and all(isinstance(each, AttentionMap) for each in args):  # gradients add up
+        with torch.no_grad():
+            return call(torch.add, "add", args, kwargs)
     if function in (aten.clone.default, aten.detach.default, aten.alias.default) or (
         function is aten.view.default and tuple(args[1]) == args[0]._held.outer_shape
     ):
@@ -138,7 +153,7 @@ def _without_going_dense(function: Function, name: str, args: Any, kwargs: dict[
 
 
 def _plain_if_small(result: Any, args: Any) -> Any:
-    """A view of an argument stays as it is."""
+    """Makes a composite's small results dense. A view of an argument stays as it is."""
     histories = [history_of(each) for each in tree_leaves(args) if isinstance(each, AttentionMap)]
 
     def convert(each: Any) -> Any:
@@ -169,15 +184,6 @@ def _copy_to_save(attention: AttentionMap) -> Tensor:
         with torch.no_grad():
             vars(attention)["_saved"] = lazy, lazy.dense("safetensors")
     return vars(attention)["_saved"][1]
-
-
-def _refuse_if_impossible(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> None:
-    if function in _REFUSED:
-        raise RuntimeError(f"`{name.replace('__set__', 'requires_grad')}` is not available. {_REFUSED[function]}")
-    if function is torch.autograd.grad or function in (torch.autograd.backward, Tensor.backward):
-        inputs = args[1] if function is torch.autograd.grad else kwargs.get("inputs")
-        if any(isinstance(each, AttentionMap) for each in tree_leaves(inputs)):
-            raise RuntimeError(_NO_GRADIENT)
 
 
 def _call_dense(function: Function, name: str, args: Any, kwargs: dict[str, Any], is_watched: bool = True) -> Any:

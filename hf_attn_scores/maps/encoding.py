@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..spec import Logits, Mask, Normalizer, check_broadcasts, check_factors
+from ..spec import Edits, Logits, Mask, Normalizer, check_broadcasts, check_factors
 from . import nodes, patches, row_nodes
 from .cells import Cells, simplify
 from .factors import Factors, KeyBuffer
@@ -43,7 +43,7 @@ class NewerFormatError(ValueError):
 
 
 def encode(value: Any) -> tuple[str, dict[str, Tensor]]:
-    """`value` is a Lazy, a tensor, None, or lists, tuples and dicts of them."""
+    """The description and tensors of a Lazy, a tensor, None, or lists, tuples and dicts of them."""
     encoder = _Encoder()
     root = encoder.value(value)
     return json.dumps({"version": VERSION, "nodes": encoder.nodes, "root": root}), encoder.tensors
@@ -113,20 +113,32 @@ class _Encoder:
         if isinstance(node, nodes.Dense):
             return _KINDS[type(node)], {"values": node.values, "shape": tuple(map(int, node.shape))}
         assert isinstance(node, Factors)
-        (q, k, scale, softcap, mask, bias), keys = node.held()
-        if mask.rule is not None:
-            check_fits((len(q), 1, *node.shape[1:]), torch.bool, q.device, "saving a mask that is only a function")
-            mask = mask.without_rule(q.device)
-        return "factors", {
-            **{"q": q, "k": keys.tensor, "key_count": k.shape[2], "scale": scale, "softcap": softcap},
-            **dict(zip(Mask._fields[:4], mask)),
-            **{"bias": bias, **node.normalizer._asdict(), "dtype": node.dtype, "backend": node.backend},
+        logits, keys = node.held()
+        if logits.mask.rule is not None:
+            shape = (len(logits.q), 1, *node.shape[1:])
+            check_fits(shape, torch.bool, node.device, "saving a mask that is only a function")
+        tensors = logits.without_rule().tensors()
+        if logits.edits is None:
+            del tensors["edit_rows"], tensors["edit_bias"]
+        # A kind of its own, so that a release that knows no edits refuses the file, and does not leave them out.
+        return "factors" if logits.edits is None else "edited_factors", {
+            **tensors,
+            **{"k": keys.tensor, "key_count": logits.k.shape[2], "scale": logits.scale, "softcap": logits.softcap},
+            **{**node.normalizer._asdict(), "dtype": node.dtype, "backend": node.backend},
         }
 
 
 def _require(holds: bool, problem: str) -> None:
     if not holds:
         raise ValueError(problem)
+
+
+def _checked_edits(edits: Edits, logits: Logits) -> Edits:
+    batch, heads, queries, keys = logits.shape
+    check_broadcasts("edit_rows", edits.rows, (batch, heads, queries, edits.number), logits.q.device)
+    check_broadcasts("edit_bias", edits.bias, (batch, 1, edits.number, keys), logits.q.device)
+    _require(edits.bias.shape[2] == edits.number, "a map's edits do not each have a bias")
+    return edits
 
 
 class _Decoder:
@@ -171,8 +183,8 @@ class _Decoder:
     def node(self, encoded: dict[str, Any]) -> Node:
         fields = {name: self.value(field) for name, field in encoded.items()}
         kind = fields.pop("kind")
-        if kind == "factors":
-            return self._factors(fields)
+        if kind in ("factors", "edited_factors"):
+            return self._factors(fields, kind == "edited_factors")
         if kind in ("dense", "constant"):
             check_broadcasts("values", fields["values"], fields["shape"], fields["values"].device)
             return (nodes.Dense if kind == "dense" else nodes.Constant)(fields["values"], fields["shape"])
@@ -185,16 +197,18 @@ class _Decoder:
                 _require(len(index) == 0 or 0 <= ends[0] <= ends[1] < size, "a view reaches outside its map")
         return node
 
-    def _factors(self, fields: dict[str, Any]) -> Factors:
+    def _factors(self, fields: dict[str, Any], is_edited: bool) -> Factors:
         q, buffer = fields["q"], fields["k"]
         _require(0 <= fields["key_count"] <= buffer.shape[2], "a map has fewer keys than it states")
         k = buffer[:, :, : fields["key_count"]]
         check_factors(q, k, k)
-        mask = Mask(*(fields[name] for name in Mask._fields[:4]))
+        mask = Mask(**{name: fields[name] for name in Mask().tensors()})
         logits = Logits(q, k, fields["scale"], fields["softcap"], mask, fields["bias"])
-        for name in (*Mask._fields[:4], "bias", *Normalizer._fields):
+        for name in (*mask.tensors(), "bias", *Normalizer._fields):
             if fields[name] is not None:
                 check_broadcasts(name, fields[name], (*q.shape[:3], max(k.shape[2], 1)), q.device)
+        if is_edited:
+            logits = logits._replace(edits=_checked_edits(Edits(fields["edit_rows"], fields["edit_bias"]), logits))
         normalizer = Normalizer(fields["lse"], fields["residual"])
         factors = Factors(logits, normalizer, fields["dtype"], fields["backend"], keys=KeyBuffer(buffer))
         factors.reader = None

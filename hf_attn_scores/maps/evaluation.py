@@ -33,6 +33,8 @@ class Plan(NamedTuple):
 
 
 class _Task:
+    """A block that one node has to make, which may serve several requests."""
+
     __slots__ = ("block", "cells", "depth", "make", "requests")
     make: Callable[..., Tensor]
 
@@ -43,6 +45,8 @@ class _Task:
 
 
 class _Request:
+    """The cells that a parent wants of a child, and the task whose block will hold them."""
+
     __slots__ = ("cells", "task")
     task: _Task
 
@@ -59,7 +63,7 @@ class _Request:
 
 
 def evaluate(root: Node, cells: Cells) -> Tensor:
-    """The values of `cells`, in the node's compute dtype. The result may be a view of what a node holds."""
+    """Computes the values of `cells`, in the node's compute dtype. The result may be a view of what a node holds."""
     request = _requested(root, cells)
     stack = [request.task]
     while stack:
@@ -73,6 +77,7 @@ def evaluate(root: Node, cells: Cells) -> Tensor:
 
 
 def _requested(root: Node, cells: Cells) -> _Request:
+    """Passes a request down from the root, and returns it linked to every task that it needs."""
     first, turns = _Request(cells), itertools.count(1)
     waiting, deepest_first = {root: [first]}, [(0, 0, root)]
     while deepest_first:
@@ -92,7 +97,10 @@ def _unfilled(node: Node, cells: Cells) -> Plan:
 
 
 def _tasks(node: Node, requests: list[_Request]) -> list[_Task]:
-    """Each cell is made once and in order, however often a broadcast, an index or another parent repeats it."""
+    """Groups a node's requests into tasks.
+
+    Each cell is made once and in order, however often a broadcast, an index or another parent repeats it.
+    """
     tasks: list[_Task] = []
     for request in requests:
         cells = Cells._make(distinct(index)[0] for index in request.cells)
@@ -108,7 +116,7 @@ def _tasks(node: Node, requests: list[_Request]) -> list[_Task]:
 
 
 def apart(function: Callable[..., Tensor], node: Node, *arguments: object) -> Tensor:
-    """``function(*arguments)``, of whose working memory autograd keeps nothing."""
+    """Calls ``function(*arguments)`` so that autograd keeps none of its working memory."""
     if node.requires_grad and torch.is_grad_enabled():
         return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
     return function(*arguments)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,10 +16,13 @@ from .. import backends
 from ..backends.interface import Backend
 from ..spec import ALL, Logits, Normalizer
 from ..transforms import is_transforming
-from .cells import COLUMNS, Cells, Index, selector, take
+from .cells import COLUMNS, Cells, Index, as_array, is_sorted, selector, take
 from .evaluation import Plan
+from .kernel_gradients import differentiable_block
 from .nodes import Node
 from .operators import with_values_of
+
+FEW_ROWS = 12  # with so few, a block is small and the kernels' lanes would be mostly empty
 
 
 @dataclass(eq=False)
@@ -38,6 +42,10 @@ class Piece(NamedTuple):
 
 
 class Factors(Node):
+    """A layer's probabilities, as the logits and the normalizer from which a backend rebuilds any block of them."""
+
+    is_whole_softmax = False  # known to have no sink that learns, so its logsumexp depends on its logits alone
+
     def __init__(
         self,
         logits: Logits,
@@ -62,9 +70,12 @@ class Factors(Node):
         self._state = logits._replace(k=logits.q), keys or KeyBuffer(logits.k)
         self._borrowed: list[tuple[Tensor, int]] = []
 
-    def borrow(self) -> Factors:
-        """Note that the tensors are someone else's, so that a later change to them is caught."""
-        self._borrowed = [(tensor, tensor._version) for tensor in self.tensors() if not tensor.is_inference()]
+    def borrow(self, versions: Iterable[tuple[Tensor, int]] | None = None) -> Factors:
+        """Note that the tensors are someone else's, so that a later change to them is caught.
+
+        `versions` are those that they had in the forward pass, if that was a while ago.
+        """
+        self._borrowed = list(versions or ((t, t._version) for t in self.tensors() if not t.is_inference()))
         return self
 
     @property
@@ -87,15 +98,14 @@ class Factors(Node):
 
     def tensors(self) -> Sequence[Tensor]:
         logits, keys = self._state
-        held = (logits.q, keys.tensor, logits.bias, *logits.mask[:4], *self.normalizer)
-        return [tensor for tensor in held if tensor is not None]
+        held = logits.tensors() | {"k": keys.tensor}
+        return [tensor for tensor in (*held.values(), *self.normalizer) if tensor is not None]
 
     def rebuilt(self, children: Sequence[Node], convert: Callable[[Tensor], Tensor]) -> Node:
-        (q, k, scale, softcap, mask, bias), buffer = self.held()
+        logits, buffer = self.held()
         keys = buffer.tensor
         buffer = buffer if (converted := convert(keys)) is keys else KeyBuffer(converted)
-        bias = None if bias is None else convert(bias)
-        logits = Logits(convert(q), converted[:, :, : k.shape[2]], scale, softcap, mask.map_tensors(convert), bias)
+        logits = logits.form.map_tensors(convert).of(convert(logits.q), converted[:, :, : logits.k.shape[2]])
         normalizer = Normalizer(*map(convert, self.normalizer))
         moments = None if self.moments is None else self.moments.to(logits.q.device)
         factors = Factors(logits, normalizer, self.dtype, self.backend, moments, buffer, self.gives_logits)
@@ -107,10 +117,9 @@ class Factors(Node):
         return Factors(logits, self.normalizer, dtype, self.backend, self.moments, keys, gives_logits=True)
 
     def pieces(self, cells: Cells) -> Iterator[Piece]:
-        """In the order of `cells.planes`. The columns are sorted."""
+        """Cuts `cells`, whose columns are sorted, into pieces for a backend, in the order of their planes."""
         logits = self.logits
-        differentiating = (self.requires_grad and torch.is_grad_enabled()) or is_transforming()
-        backend = backends.REFERENCE if differentiating else backends.choose_after(logits, 0, self.reader)
+        backend = backends.REFERENCE if is_transforming() else backends.choose_after(logits, 0, self.reader)
         rows, columns = (
             ALL if isinstance(index, range) and len(index) == size else selector(index)
             for index, size in zip(cells[1:], self.shape[1:])
@@ -118,29 +127,62 @@ class Factors(Node):
         heads = logits.q.shape[1]
         for batches, some_heads in _head_runs(cells.planes, heads, heads // logits.k.shape[1]):
             place = batches, some_heads, rows
-            yield Piece(backend, logits.select(*place, columns), self.normalizer.select(*place), place)
+            if batches == slice(0, len(logits.q)) and some_heads is rows is columns is ALL:
+                yield Piece(backend, logits, self.normalizer, place)
+            else:
+                yield Piece(backend, logits.select(*place, columns), self.normalizer.select(*place), place)
+
+    @property
+    def has_rule(self) -> bool:
+        return self._state[0].mask.rule is not None
+
+    @property
+    def is_differentiated(self) -> bool:
+        return self.requires_grad and torch.is_grad_enabled()
 
     def plan(self, cells: Cells) -> Plan:
-        def block_of(piece: Piece) -> Tensor:
-            return piece.backend.block(piece.logits.without_rule(), None if self.gives_logits else piece.normalizer)
+        return Plan((), lambda: join_planes([self._block(piece) for piece in self.pieces(cells)]))
 
-        def values() -> Tensor:
-            return join_planes([block_of(piece) for piece in self.pieces(cells)])
+    def _block(self, piece: Piece) -> Tensor:
+        backend, logits = piece.backend, piece.logits.without_rule()
+        normalizer = None if self.gives_logits else piece.normalizer
+        if backend is backends.REFERENCE or not self.is_differentiated:
+            return backend.block(logits, normalizer)
+        if normalizer is not None and (block := differentiable_block(backend, logits, normalizer)) is not None:
+            return block
+        # A threshold or a maximum must pick the cells that it picked in the forward pass, to the last bit.
+        with torch.no_grad():
+            as_read = backend.block(logits, normalizer)
+        return with_values_of(backends.REFERENCE.block(logits, normalizer), as_read)
 
-        def make() -> Tensor:
-            block = values()
-            if (
-                not block.requires_grad
-                or is_transforming()
-                or backends.choose_after(self.logits, 0, self.reader) is backends.REFERENCE
-            ):
-                return block
-            # A threshold or a maximum must pick the cells that it picked in the forward pass, to the last bit.
-            with torch.no_grad():
-                as_read = values()
-            return with_values_of(block, as_read)
+    @functools.cached_property
+    def _intervals(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """For each row, the keys that it may see in any batch item."""
+        mask, rows = self._state[0].mask, self.shape[1]
+        if mask.start is None or mask.end is None or mask.start.is_meta:
+            return None
+        start, end = mask.start.amin(0).flatten().numpy(force=True), mask.end.amax(0).flatten().numpy(force=True)
+        return np.broadcast_to(start, rows), np.broadcast_to(end, rows)
 
-        return Plan((), make)
+    def varying(self, cells: Cells, axis: int) -> range:
+        if self._intervals is None:
+            return super().varying(cells, axis)
+        start, end = self._intervals
+        if axis == COLUMNS:
+            rows = as_array(cells.rows)
+            return range(max(0, int(start[rows].min())), min(self.shape[COLUMNS], int(end[rows].max())))
+        columns = as_array(cells.columns)
+        seeing = np.flatnonzero((start <= columns.max()) & (end > columns.min()))
+        return range(seeing[0], seeing[-1] + 1) if len(seeing) else range(0)
+
+    def over_planes(self, cells: Cells, group: int, take_max: bool) -> Plan | None:
+        if self.gives_logits or len(cells.rows) <= FEW_ROWS or not is_sorted(cells.columns):
+            return None
+        pieces = list(self.pieces(cells))
+        kernel = getattr(pieces[0].backend, "over_heads", None)
+        if kernel is None or self.has_rule or any(each.logits.shape[1] != group for each in pieces):
+            return None
+        return Plan((), lambda: join_planes([kernel(each.logits, each.normalizer, take_max) for each in pieces]))
 
     def block_in_one_call(self, cells: Cells) -> Tensor | None:
         """The final values, if a kernel can write them with no working memory and no copy."""
@@ -157,7 +199,7 @@ class Factors(Node):
         return piece.backend.block(piece.logits, None if self.gives_logits else piece.normalizer).flatten(0, 1)
 
     def row_moments(self, cells: Cells) -> list[tuple[Tensor, Normalizer]]:
-        """For each piece. Those of the whole map are kept, so that a second statistic costs nothing."""
+        """Each piece's moments and normalizer. The whole map's are kept, so that a second statistic costs nothing."""
         whole = [isinstance(index, range) and len(index) == size for index, size in zip(cells, self.shape)]
         results = []
         for piece in self.pieces(cells):

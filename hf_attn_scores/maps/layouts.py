@@ -23,7 +23,7 @@ def new_layout(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def place_of(layout: Tensor) -> tuple[object, ...]:
-    """Equal for two views of the same cells, in the same order."""
+    """A key that is equal for two views of the same cells, in the same order."""
     return layout.shape, layout.stride(), layout.storage_offset(), layout.dtype
 
 
@@ -36,13 +36,16 @@ def offsets_of(layout: Tensor, without: Sequence[int] = ()) -> np.ndarray:
 
 
 def extent(layout: Tensor) -> range:
-    """The memory from its first cell to its last."""
+    """The range of memory from a layout's first cell to its last."""
     reach = sum((size - 1) * stride for size, stride in zip(layout.shape, layout.stride()))
     return range(int(layout.storage_offset()), int(layout.storage_offset()) + reach + 1)
 
 
 def compact_strides(layout: Tensor) -> list[int]:
-    """Strides in the same order, with gaps of one cell. `contiguous` and `reshape` then copy just where eager's do."""
+    """Strides for a small copy of a view: in the same order, with gaps of one cell.
+
+    `contiguous` and `reshape` then copy just where eager's do.
+    """
     shape, strides, compact = layout.shape, layout.stride(), [1] * layout.dim()
     expected = reached = 1
     for dim in sorted(range(len(shape)), key=lambda dim: (strides[dim] == 0, strides[dim], -dim)):
@@ -53,7 +56,7 @@ def compact_strides(layout: Tensor) -> list[int]:
 
 
 class Frame:
-    """A map that fills its memory with no gaps. It turns places in that memory into cells of a node."""
+    """Turns places in the memory of eager's tensor into cells of a node. The map must fill that memory with no gaps."""
 
     def __init__(self, lazy: Lazy, layout: Tensor) -> None:
         self._shape, self._axes, self._layout = lazy.shape, lazy.axes, layout
@@ -62,7 +65,7 @@ class Frame:
         return self._layout.view(self._shape).stride()
 
     def cells_at(self, offsets: np.ndarray) -> list[np.ndarray]:
-        """Planes, rows and columns."""
+        """The plane, row and column that lie at each of `offsets`."""
         cells = [np.zeros_like(offsets)] * 3
         for dim, (size, stride) in enumerate(zip(self._shape, self._strides())):
             axis = 1 + self._axes.index(dim) if dim in self._axes else 0

@@ -44,13 +44,16 @@ def handles(*functions: str | Callable[..., Any]) -> Callable[[Handler], Handler
 
 
 def composes(*functions: str | Callable[..., Any]) -> Callable[[Handler], Handler]:
-    """Like `handles`, for one that is written in torch calls on the maps themselves. A small result is made plain."""
+    """Registers a handler that is written in torch calls on the maps themselves. A small result is made plain."""
     return _registering(COMPOSITES, functions)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Lazy:
-    """The node's rows and columns lie along `axes`. Its planes run through the other dimensions in order."""
+    """A node seen as a tensor of any number of dimensions.
+
+    The node's rows and columns lie along `axes`. Its planes run through the other dimensions in order.
+    """
 
     node: Node
     shape: tuple[int, ...]
@@ -92,11 +95,11 @@ class Lazy:
         return int(dim) % self.ndim
 
     def twin(self) -> Tensor:
-        """A tensor of this shape and dtype that takes no memory. torch works out shapes and errors on it."""
+        """A stand-in of this shape and dtype that takes no memory, on which torch works out shapes and errors."""
         return torch.zeros((), dtype=self.node.dtype, device="cpu").expand(self.shape)
 
     def sample(self) -> Tensor:
-        """One cell with as many dimensions. torch works out dtypes on it."""
+        """A stand-in of one cell with as many dimensions, on which torch works out dtypes."""
         return torch.ones((1,) * self.ndim, dtype=self.node.dtype, device=self.node.device)
 
     def plane_ids(self) -> np.ndarray:
@@ -106,6 +109,7 @@ class Lazy:
     def rearranged(
         self, ids: np.ndarray, axes: tuple[int, int], rows: Index | None = None, columns: Index | None = None
     ) -> Lazy:
+        """A view with the planes that `ids` numbers (see `plane_ids`), and with these rows and columns."""
         _, all_rows, all_columns = Cells.all(self.node.shape)
         rows, columns = all_rows if rows is None else rows, all_columns if columns is None else columns
         shape = list(ids.shape)
@@ -148,7 +152,7 @@ class Lazy:
         return self.with_columns_along(axes[1])
 
     def read(self, dim: int, readout: streaming.Readout, operand: Tensor | None = None) -> tuple[Tensor, ...]:
-        """Plain tensors in this shape, apart from the size of `dim`."""
+        """Runs a readout along `dim`. The results are plain, and have this shape apart from the size of `dim`."""
         lazy = self.with_columns_along(dim)
         return tuple(map(lazy._shaped, streaming.read(lazy.node, readout, operand)))
 
@@ -158,6 +162,7 @@ class Lazy:
         return (shaped if is_in_order else shaped.movedim((-2, -1), self.axes)).contiguous()
 
     def dense(self, cause: str | None = None) -> Tensor:
+        """Computes every value, within the dense limit. `cause` names the operation that asked, if the user did not."""
         dtype = self.node.dtype
         check_fits(self.outer_shape, dtype, self.node.device, cause)
         if self.merged is not None:

@@ -49,7 +49,7 @@ def _free_memory(device: torch.device) -> float:
 
 
 def is_small(shape: Sequence[int]) -> bool:
-    """Whether a dense tensor is too small to be worth avoiding."""
+    """Whether a result of this shape is so small that it may as well be a plain tensor."""
     return math.prod(shape) <= _LARGEST_PLAIN_RESULT
 
 

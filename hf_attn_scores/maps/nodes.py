@@ -5,6 +5,7 @@ A node's `dtype` is what its values are rounded to when they leave. Blocks of ha
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..spec import block_cells, compute_dtype
-from .cells import COLUMNS, PLANES, ROWS, Cells, Index, as_array, even_parts, simplify, take
+from .cells import COLUMNS, PLANES, ROWS, Cells, Index, as_array, even_parts, hull, simplify, take
 from .evaluation import Plan, apart, evaluate, in_parts
 from .operators import COMPARISONS, ELEMENTWISE, PLANE_REDUCTIONS
 
@@ -24,8 +25,11 @@ _HALF = (torch.float16, torch.bfloat16)
 
 
 class Node:
+    """A stack of matrices [planes, rows, columns] that knows how to compute any block of itself."""
+
     children: tuple[Node, ...] = ()
     depth = 0
+    paths = 1  # from here down to the leaves, up to a limit
     reductions = 0  # the most `Reduced` nodes on one path down from here
     has_product = False
     whole_axes: frozenset[int] = frozenset()  # a cell needs all the others along these
@@ -35,8 +39,22 @@ class Node:
         self.narrowest = dtype  # under eager, its values would fit this
 
     def plan(self, cells: Cells) -> Plan:
-        """`cells` is not empty, and each of its indices is sorted and distinct."""
+        """Says how to make `cells` from blocks of the children.
+
+        `cells` is not empty, and each of its indices is sorted and distinct.
+        """
         raise NotImplementedError
+
+    def varying(self, cells: Cells, axis: int) -> range:
+        """A stretch of the node's rows or columns outside which `cells` do not change along that axis.
+
+        A mask makes such stretches: whatever is computed from hidden cells need be computed for only one of them.
+        """
+        return range(self.shape[axis])
+
+    def over_planes(self, cells: Cells, group: int, take_max: bool) -> Plan | None:
+        """A quick way to the sum or maximum of each `group` planes of `cells`, if there is one."""
+        return None
 
     def viewed(self, cells: Cells) -> Node:
         return View([self], cells)
@@ -53,21 +71,23 @@ class Node:
         return next(tensor for tensor in self.tensors() if tensor.requires_grad)
 
     def tensors(self) -> Sequence[Tensor]:
-        """Those that this node holds itself."""
+        """The tensors that this node holds itself, without its children's."""
         return ()
 
     def rebuilt(self, children: Sequence[Node], convert: Callable[[Tensor], Tensor]) -> Node:
+        """A node like this one over other children, with `convert` applied to its own tensors."""
         raise NotImplementedError
 
 
 class Branch(Node):
-    """A node that is built as ``Kind(children, **options)``."""
+    """A node that is computed from other nodes. ``Kind(children, **options)`` builds it again, as loading does."""
 
     def __init__(self, children: Sequence[Node], shape: Shape, dtype: torch.dtype, options: dict[str, Any]) -> None:
         needs_grad = dtype.is_floating_point and any(child.requires_grad for child in children)
         super().__init__(shape, dtype, children[0].device, needs_grad)
         self.children, self.options = tuple(children), options
         self.depth = 1 + max(child.depth for child in children)
+        self.paths = min(sum(child.paths for child in children), 1 << 30)
         self.reductions = max(child.reductions for child in children)
         self.has_product = any(child.has_product for child in children)
         self.whole_axes = frozenset().union(*(child.whole_axes for child in children))
@@ -82,7 +102,7 @@ class Branch(Node):
 
 
 class Dense(Node):
-    """Plain values. An axis of size 1 stands for the whole of that axis."""
+    """A plain tensor as a node. An axis of size 1 stands for the whole of that axis."""
 
     def __init__(self, values: Tensor, shape: Shape) -> None:
         super().__init__(shape, values.dtype, values.device, values.requires_grad)
@@ -90,6 +110,9 @@ class Dense(Node):
 
     def plan(self, cells: Cells) -> Plan:
         return Plan((), lambda: self._block(cells))
+
+    def varying(self, cells: Cells, axis: int) -> range:
+        return range(0 if self.values.shape[axis] == 1 else self.shape[axis])
 
     def _block(self, cells: Cells) -> Tensor:
         values = self.values
@@ -106,16 +129,22 @@ class Dense(Node):
 
 
 class Constant(Dense):
-    """One value everywhere. As 0, it is the cells of a stitched map that no step covered."""
+    """A node with one value everywhere, such as the zeros of a stitched map that no step covered."""
 
     def __init__(self, value: Tensor, shape: Shape) -> None:
         super().__init__(value.reshape(1, 1, 1), shape)
+
+    @functools.cached_property
+    def is_zero(self) -> bool:
+        return self.dtype.is_floating_point and not (self.values.is_meta or self.requires_grad or self.values.item())
 
     def rebuilt(self, children: Sequence[Node], convert: Callable[[Tensor], Tensor]) -> Node:
         return Constant(convert(self.values), self.shape)
 
 
 class View(Branch):
+    """Some of its child's planes, rows and columns, in any order and with any repeats."""
+
     def __init__(self, children: Sequence[Node], cells: Cells) -> None:
         super().__init__(children, cells.shape, children[0].dtype, {"cells": cells})
         self.cells, self.narrowest = cells, children[0].narrowest
@@ -123,8 +152,22 @@ class View(Branch):
     def plan(self, cells: Cells) -> Plan:
         return Plan([(self.children[0], cells.within(self.cells))], lambda block: block)
 
+    def varying(self, cells: Cells, axis: int) -> range:
+        own, inner = self.cells[axis], self.children[0].varying(cells.within(self.cells), axis)
+        if isinstance(own, range):
+            return range(max(inner.start - own.start, 0), max(min(inner.stop, own.stop) - own.start, 0))
+        if own[0] == own[-1] and (own == own[0]).all():
+            return range(0)
+        inside = np.flatnonzero((own >= inner.start) & (own < inner.stop))
+        return range(inside[0], inside[-1] + 1) if len(inside) else range(0)
+
+    def over_planes(self, cells: Cells, group: int, take_max: bool) -> Plan | None:
+        return self.children[0].over_planes(cells.within(self.cells), group, take_max)
+
 
 class Transposed(Branch):
+    """Its child with rows and columns swapped."""
+
     def __init__(self, children: Sequence[Node]) -> None:
         planes, rows, columns = children[0].shape
         super().__init__(children, (planes, columns, rows), children[0].dtype, {})
@@ -134,11 +177,16 @@ class Transposed(Branch):
     def plan(self, cells: Cells) -> Plan:
         return Plan([(self.children[0], cells.transposed())], lambda block: block.mT)
 
+    def varying(self, cells: Cells, axis: int) -> range:
+        return self.children[0].varying(cells.transposed(), ROWS + COLUMNS - axis)
+
     def transposed(self) -> Node:
         return self.children[0]
 
 
 class Cast(Branch):
+    """Its child in another dtype."""
+
     def __init__(self, children: Sequence[Node], dtype: torch.dtype) -> None:
         super().__init__(children, children[0].shape, dtype, {"dtype": dtype})
         if children[0].narrowest in _HALF and dtype in (torch.float32, torch.float64):
@@ -147,20 +195,35 @@ class Cast(Branch):
     def plan(self, cells: Cells) -> Plan:
         return Plan([(self.children[0], cells)], lambda block: block.to(compute_dtype(self.dtype)))
 
+    def varying(self, cells: Cells, axis: int) -> range:
+        return self.children[0].varying(cells, axis)
+
+    def over_planes(self, cells: Cells, group: int, take_max: bool) -> Plan | None:
+        is_same = compute_dtype(self.dtype) == compute_dtype(self.children[0].dtype)
+        return self.children[0].over_planes(cells, group, take_max) if is_same else None
+
 
 class Concat(Branch):
+    """Its children joined end to end along one axis."""
+
     def __init__(self, children: Sequence[Node], axis: int) -> None:
         self.axis = axis
-        self.offsets = np.array([0, *itertools.accumulate(child.shape[axis] for child in children)])
+        self.offsets = [0, *itertools.accumulate(child.shape[axis] for child in children)]
         shape = Cells.all(children[0].shape).along(axis, range(self.offsets[-1])).shape
-        dtype = functools.reduce(torch.promote_types, {child.dtype for child in children})
+        dtypes = {child.dtype for child in children}
+        dtype, self.is_of_one_dtype = functools.reduce(torch.promote_types, dtypes), len(dtypes) == 1
         super().__init__(children, shape, dtype, {"axis": axis})
         self.narrowest = functools.reduce(torch.promote_types, {child.narrowest for child in children})
 
     def split(self, cells: Cells) -> tuple[list[tuple[Node, Cells, Index]], Index]:
-        """For each child that `cells` touches, its cells and their places in the result. Then the order that puts
-        the children's results, joined end to end, in those places."""
-        index = as_array(cells[self.axis])
+        """Shares `cells` out among the children.
+
+        Returns, for each child that is touched, its cells and their places in the result. Then the order that puts the
+        children's results, joined end to end, in those places.
+        """
+        if isinstance(wanted := cells[self.axis], range):
+            return list(self._stretches(cells, wanted)), range(len(wanted))
+        index = as_array(wanted)
         owners = np.searchsorted(self.offsets, index, side="right") - 1
         order = np.argsort(owners, kind="stable")
         parts = []
@@ -169,6 +232,21 @@ class Concat(Branch):
             own = cells.along(self.axis, simplify(index[places] - self.offsets[owner]))
             parts.append((self.children[owner], own, simplify(places)))
         return parts, simplify(np.argsort(order))
+
+    def _stretches(self, cells: Cells, wanted: range) -> Iterator[tuple[Node, Cells, Index]]:
+        for owner in range(bisect.bisect_right(self.offsets, wanted.start) - 1, len(self.children)):
+            offset = self.offsets[owner]
+            first, last = max(wanted.start, offset), min(wanted.stop, self.offsets[owner + 1])
+            if offset >= wanted.stop:
+                return
+            if first < last:
+                own = cells.along(self.axis, range(first - offset, last - offset))
+                yield self.children[owner], own, range(first - wanted.start, last - wanted.start)
+
+    def varying(self, cells: Cells, axis: int) -> range:
+        if axis == self.axis:
+            return super().varying(cells, axis)
+        return hull(child.varying(own, axis) for child, own, _ in self.split(cells)[0])
 
     def plan(self, cells: Cells) -> Plan:
         def make(*blocks: Tensor) -> Tensor:
@@ -182,6 +260,8 @@ class Child(int):
 
 
 class Elementwise(Branch):
+    """A torch function applied cell by cell to children of one shape."""
+
     def __init__(
         self, children: Sequence[Node], operator: str, args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.dtype
     ) -> None:
@@ -191,6 +271,9 @@ class Elementwise(Branch):
 
     def plan(self, cells: Cells) -> Plan:
         return Plan([(child, cells) for child in self.children], self._apply)
+
+    def varying(self, cells: Cells, axis: int) -> range:
+        return hull(child.varying(cells, axis) for child in self.children)
 
     def _apply(self, *given: Tensor) -> Tensor:
         blocks = self._comparable(given) if self.function in COMPARISONS else given
@@ -202,7 +285,7 @@ class Elementwise(Branch):
         return result.to(compute_dtype(self.dtype))
 
     def _comparable(self, given: Sequence[Tensor]) -> list[Tensor]:
-        """A threshold may have been read from the map, as in ``a == a.max()``, so both sides must round alike.
+        """Rounds both sides of a comparison alike, since a threshold may have been read from the map: ``a == a.max()``.
 
         `a.float()` keeps its precision, so it is rounded only against values that could have come from `a` itself.
         """
@@ -216,7 +299,7 @@ class Elementwise(Branch):
 
 
 class Reduced(Branch):
-    """Each run of `group` planes reduced to one."""
+    """A reduction over heads, batch items or layers: each run of `group` planes becomes one."""
 
     def __init__(
         self, children: Sequence[Node], operator: str, group: int, kwargs: dict[str, Any], dtype: torch.dtype
@@ -232,8 +315,21 @@ class Reduced(Branch):
         planes = as_array(cells.planes)[:, None] * self.group + as_array(some)
         return cells.along(PLANES, simplify(planes.ravel()))
 
+    def varying(self, cells: Cells, axis: int) -> range:
+        return self.children[0].varying(self.members(cells, range(self.group)), axis)
+
+    def _fused(self, cells: Cells) -> Plan | None:
+        if self.operator not in ("sum", "mean", "amax") or compute_dtype(self.dtype) != torch.float32:
+            return None
+        members = self.members(cells, range(self.group))
+        plan = self.children[0].over_planes(members, self.group, self.operator == "amax")
+        return Plan((), lambda: plan.make().div_(self.group)) if plan and self.operator == "mean" else plan
+
     def plan(self, cells: Cells) -> Plan:
         child, needed = self.children[0], cells.size * self.group
+        # With a gradient, the backward pass would make the block in another way, and round it differently.
+        if needed > block_cells(self.device) and not self.requires_grad and (fused := self._fused(cells)):
+            return fused
 
         def reduce(block: Tensor) -> Tensor:
             result = self.reduce(block.unflatten(0, (len(cells.planes), -1)), 1, **self.kwargs)
@@ -269,11 +365,13 @@ def concat(nodes: Sequence[Node], axis: int) -> Node:
 
 
 def zeros(shape: Shape, like: Node) -> Node:
-    return Constant(torch.zeros((), dtype=like.dtype, device=like.device), shape)
+    node = Constant(torch.zeros((), dtype=like.dtype, device=like.device), shape)
+    node.is_zero = like.dtype.is_floating_point  # which spares a wait for the device
+    return node
 
 
 def walk(root: Node) -> Iterator[Node]:
-    """Every node once, children before their parents."""
+    """Yields every node of an expression once, children before their parents."""
     seen: set[int] = set()
     pending = [(root, False)]
     while pending:
@@ -291,7 +389,10 @@ def tensors_of(root: Node) -> list[Tensor]:
 
 
 def map_tensors(root: Node, function: Callable[[Tensor], Tensor]) -> Node:
-    """What is shared stays shared, and a node whose tensors come back as they were is kept."""
+    """Rebuilds an expression with `function` applied to each tensor, as to move or detach it.
+
+    What is shared stays shared, and a node whose tensors come back as they were is kept.
+    """
     converted = {id(tensor): (tensor, function(tensor)) for tensor in tensors_of(root)}
 
     def convert(tensor: Tensor) -> Tensor:

@@ -48,6 +48,8 @@ def _part_of(function: Function, part: str, values: Tensor, **options: Any) -> T
 
 
 class _WithValuesOf(torch.autograd.Function):
+    """Takes its values from one tensor, and passes its gradient to another."""
+
     @staticmethod
     def forward(ctx: Any, history: Tensor, values: Tensor) -> Tensor:
         return values.detach()
@@ -58,7 +60,7 @@ class _WithValuesOf(torch.autograd.Function):
 
 
 def with_values_of(history: Tensor, values: Tensor) -> Tensor:
-    """`values`, whose gradient goes to `history`."""
+    """Returns `values`, with their gradient sent to `history`."""
     return _WithValuesOf.apply(history, values)
 
 

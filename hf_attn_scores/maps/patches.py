@@ -16,7 +16,7 @@ from .nodes import Branch, Child, Node
 
 
 def _last_of_each(index: Index) -> tuple[Index, Index]:
-    """Sorted distinct positions, and where each is given last."""
+    """Drops repeats so that the last write wins: the sorted distinct positions, and where each is given last."""
     if isinstance(index, range):
         return index, range(len(index))
     positions, from_the_end = np.unique(index[::-1], return_index=True)
@@ -32,7 +32,7 @@ def _found_in(index: Index, positions: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 class Patched(Branch):
-    """The first child, with the second in place of `cells`, which are sorted."""
+    """The result of writing to a block: the first child, with the second in place of `cells`, which are sorted."""
 
     def __init__(self, children: Sequence[Node], cells: Cells) -> None:
         super().__init__(children, children[0].shape, children[0].dtype, {"cells": cells})
@@ -57,7 +57,10 @@ class Patched(Branch):
 
 
 class Scattered(Branch):
-    """The first child, with the second's one row in place of the cells at `positions`, which are flat and sorted."""
+    """The result of writing to single cells.
+
+    It is the first child, with the second's one row in place of the cells at `positions`, which are flat and sorted.
+    """
 
     def __init__(self, children: Sequence[Node], positions: Index) -> None:
         super().__init__(children, children[0].shape, children[0].dtype, {"positions": positions})
@@ -81,7 +84,7 @@ class Scattered(Branch):
 
 
 class Positions(Node):
-    """Each cell's flat position. Indexing it tells which cells an index means."""
+    """A node whose values are its cells' flat positions. Indexing it tells which cells an index means."""
 
     def __init__(self, like: Node) -> None:
         super().__init__(like.shape, torch.int64, like.device, False)
@@ -100,7 +103,7 @@ def patched(base: Node, cells: Cells, patch: Node) -> Node:
 
 
 def scattered(base: Node, positions: np.ndarray, values: Tensor) -> Node:
-    """`values` is a vector."""
+    """Writes the vector `values` to the flat `positions` of `base`, and returns the new node."""
     if not len(positions):
         return base
     # Joining only what is about as large keeps a loop of n writes to log n nodes, and to n log n work.
@@ -115,7 +118,7 @@ def scattered(base: Node, positions: np.ndarray, values: Tensor) -> Node:
 
 
 def with_values_of(history: Node, values: Node) -> Node:
-    """What a write that autograd does not see leaves: new values, whose gradient goes where the old ones' went."""
+    """The node for a write that autograd does not see: new values, whose gradient goes where the old ones' went."""
     values = nodes.detached(values) if values.requires_grad else values
     if not history.requires_grad:
         return values

@@ -19,11 +19,11 @@ from .factors import Factors
 from .lazy import Lazy
 from .limits import check_fits
 from .ops.products import multiply, swap_last_two
-from .tensor import AttentionMap, unwrap
+from .tensor import AttentionMap, unwrap, wrap
 
 
 def as_lazy(attention: Any, name: str = "attention") -> Lazy:
-    """With rows and columns on the last two axes. A plain tensor is borrowed."""
+    """Checks a user's map or tensor, and holds it with rows and columns last. A plain tensor is borrowed."""
     if not isinstance(attention, Tensor):
         advice = (
             "Call the model with output_attentions=True." if attention is None else "Pass one layer: attentions[i]."
@@ -54,23 +54,79 @@ def _of_each_row(attention: Tensor, readout: streaming.Readout) -> Tensor:
 
 @torch.compiler.disable
 def entropy(attention: Tensor) -> Tensor:
-    """``-sum(p ln p)`` over the keys, in nats. [B, H, Q, K] -> [B, H, Q]."""
+    """Measures how widely each query spreads its attention: ``-sum(p ln p)`` over the keys, in nats.
+
+    It is 0 for a row that looks at one key, and ``ln n`` for one that looks evenly at n. A sink's share is left out.
+
+    Args:
+        attention: A map or a plain tensor of weights, [B, H, Q, K]. Any axes may come before the keys.
+
+    Returns:
+        A plain tensor [B, H, Q], in fp32 (fp64 for fp64).
+
+    Raises:
+        TypeError: `attention` is not a tensor, such as a whole tuple of layers.
+        ValueError: It is not floating point, or has no axes.
+
+    Example:
+        >>> q = torch.zeros(1, 1, 4, 8)  # equal logits, so each row is spread evenly
+        >>> _, a = hfa.attention(q, q, q, causal=True)
+        >>> hfa.entropy(a)  # ln 1, ln 2, ln 3, ln 4
+        tensor([[[0.0000, 0.6931, 1.0986, 1.3863]]])
+    """
     return _of_each_row(attention, formulas.ENTROPY).squeeze(-1)
 
 
 @torch.compiler.disable
 def varentropy(attention: Tensor) -> Tensor:
-    """``sum(p (ln p + entropy)^2)`` over the keys. [B, H, Q, K] -> [B, H, Q]."""
+    """Measures how uneven each query's weights are: ``sum(p (ln p + entropy)^2)`` over the keys.
+
+    This is the variance of ``-ln p``. It is 0 for a row that looks evenly at some keys, however many.
+
+    Args:
+        attention: A map or a plain tensor of weights, [B, H, Q, K]. Any axes may come before the keys.
+
+    Returns:
+        A plain tensor [B, H, Q], in fp32 (fp64 for fp64).
+
+    Raises:
+        TypeError: `attention` is not a tensor, such as a whole tuple of layers.
+        ValueError: It is not floating point, or has no axes.
+
+    Example:
+        >>> hfa.varentropy(torch.tensor([[0.5, 0.5], [0.9, 0.1]]))
+        tensor([0.0000, 0.4345])
+    """
     return _of_each_row(attention, formulas.VARENTROPY).squeeze(-1)
 
 
 @torch.compiler.disable
 def sink_mass(attention: Tensor) -> Tensor:
-    """Share of each row that went to the sink: ``1 - sum(p)``. [B, H, Q, K] -> [B, H, Q]."""
+    """Gives the share of each row that went to the sink, and so to no key: ``1 - sum(p)``.
+
+    Without sinks it is 0, up to rounding. A fully masked row gives 1.
+
+    Args:
+        attention: A map or a plain tensor of weights, [B, H, Q, K]. Any axes may come before the keys.
+
+    Returns:
+        A plain tensor [B, H, Q], in fp32 (fp64 for fp64).
+
+    Raises:
+        TypeError: `attention` is not a tensor, such as a whole tuple of layers.
+        ValueError: It is not floating point, or has no axes.
+
+    Example:
+        >>> q = torch.zeros(1, 1, 4, 8)  # the sink and every key have the logit 0
+        >>> _, a = hfa.attention(q, q, q, causal=True, sinks=torch.zeros(1))
+        >>> hfa.sink_mass(a)
+        tensor([[[0.5000, 0.3333, 0.2500, 0.2000]]])
+    """
     return 1 - _of_each_row(attention, formulas.SUM).squeeze(-1)
 
 
 def _as_logits(node: nodes.Node) -> nodes.Node:
+    """The same expression, giving logits where it gave weights."""
     if isinstance(node, Factors):
         return node.as_logits()
     if isinstance(node, nodes.Constant):
@@ -82,11 +138,35 @@ def _as_logits(node: nodes.Node) -> nodes.Node:
     raise TypeError("max_logit needs a model's own map, sliced or stacked at most: maths on a map loses its logits.")
 
 
+def logits_of(attention: Tensor) -> Tensor | None:
+    """The map of logits behind a model's own map, or None for a plain tensor and for maths on a map."""
+    try:
+        lazy = as_lazy(attention) if isinstance(attention, AttentionMap) else None
+        return None if lazy is None else wrap(lazy.with_node(_as_logits(lazy.node)))
+    except TypeError:
+        return None
+
+
 @torch.compiler.disable
 def max_logit(attention: AttentionMap) -> Tensor:
-    """Each row's largest logit, after scale, softcap and bias, and without the sink. [B, H, Q, K] -> [B, H, Q].
+    """Gives each row's largest logit, whose growth is an early sign of unstable training.
 
-    A row that sees no key gives -inf.
+    Logits are taken after scale, softcap and bias, and without the sink.
+
+    Args:
+        attention: A map [B, H, Q, K] from a model or from `attention`. It may be sliced, stacked or cast.
+
+    Returns:
+        A plain tensor [B, H, Q], in fp32 (fp64 for fp64). A row that sees no key gives -inf.
+
+    Raises:
+        TypeError: `attention` is a plain tensor, or the result of maths on a map. Neither has logits.
+
+    Example:
+        >>> q = torch.tensor([1.0, 2.0, 3.0]).view(1, 1, 3, 1)
+        >>> _, a = hfa.attention(q, q, q, causal=True)
+        >>> hfa.max_logit(a)
+        tensor([[[1., 4., 9.]]])
     """
     if not isinstance(attention, AttentionMap):
         raise TypeError(
@@ -101,9 +181,25 @@ def max_logit(attention: AttentionMap) -> Tensor:
 
 @torch.compiler.disable
 def span_mass(attention: Tensor, spans: Iterable[Sequence[int]]) -> Tensor:
-    """Each row's sum over each span of keys ``(start, end)``, end excluded. [B, H, Q, K] -> [B, H, Q, S].
+    """Sums each row over spans of keys, to show how much a query looked at each sentence, document or image.
 
-    Spans may overlap, and come in any order.
+    Args:
+        attention: A map or a plain tensor of weights, [B, H, Q, K]. Any axes may come before the keys.
+        spans: S pairs ``(start, end)`` of key positions, end excluded. They may overlap, and come in any order.
+
+    Returns:
+        A plain tensor [B, H, Q, S], in fp32 (fp64 for fp64).
+
+    Raises:
+        TypeError: `attention` is not a tensor, or `spans` is not pairs of integers.
+        ValueError: `attention` is not floating point, or a span is reversed or reaches outside the keys.
+        MemoryError: The result is over the dense limit.
+
+    Example:
+        >>> q = torch.zeros(1, 1, 4, 8)  # equal logits, so each row is spread evenly
+        >>> _, a = hfa.attention(q, q, q, causal=True)
+        >>> hfa.span_mass(a, [(0, 1), (1, 4)])[0, 0, -1]
+        tensor([0.2500, 0.7500])
     """
     try:
         bounds = [(operator.index(start), operator.index(end)) for start, end in spans]
@@ -123,7 +219,31 @@ def _bins(length: int, count: int) -> list[tuple[int, int]]:
 
 @torch.compiler.disable
 def pool(attention: Tensor, size: int | tuple[int, int], reduce: Literal["mean", "max"] = "mean") -> Tensor:
-    """Shrink to ``(rows, columns)`` with the bins of `adaptive_avg_pool2d`. [B, H, Q, K] -> [B, H, rows, columns]."""
+    """Shrinks a map of any length to a size that can be plotted.
+
+    The bins are those of `torch.nn.functional.adaptive_avg_pool2d`.
+
+    Args:
+        attention: A map or a plain tensor of weights, [B, H, Q, K]. Any axes may come before the queries.
+        size: ``(rows, columns)``, or one number for both.
+        reduce: Whether a bin gives its mean or its largest weight. "max" keeps thin lines visible.
+
+    Returns:
+        A plain tensor [B, H, rows, columns], in fp32 (fp64 for fp64).
+
+    Raises:
+        TypeError: `attention` is not a tensor, or `size` is not one or two integers.
+        ValueError: `attention` is empty or not [..., Q, K] in floating point, `size` is below 1, or `reduce` is
+            unknown.
+        MemoryError: The result is over the dense limit.
+
+    Example:
+        >>> q = torch.zeros(1, 1, 4, 8)  # equal logits, so each row is spread evenly
+        >>> _, a = hfa.attention(q, q, q, causal=True)
+        >>> hfa.pool(a, (2, 2), reduce="max")[0, 0]
+        tensor([[1.0000, 0.0000],
+                [0.3333, 0.3333]])
+    """
     lazy = as_lazy(attention)
     try:
         rows, columns = map(operator.index, size if isinstance(size, Iterable) else (size, size))
@@ -155,10 +275,27 @@ def pool(attention: Tensor, size: int | tuple[int, int], reduce: Literal["mean",
 
 @torch.compiler.disable
 def rollout(attentions: Sequence[Tensor], query: int = -1) -> Tensor:
-    """How much of position `query` in the last layer comes from each input token. Layers of [B, H, T, T] -> [B, T].
+    """Estimates how much of one position in the last layer comes from each input token.
 
-    Attention rollout (Abnar and Zuidema, 2020): one row of the product of ``(mean over heads + I) / 2`` over the
-    layers. The row is carried down through them, so no matrix is formed. What goes to sinks is not given back.
+    This is attention rollout (Abnar and Zuidema, 2020): one row of the product of ``(mean over heads + I) / 2`` over
+    the layers. The row is carried down through them, so no matrix is formed. What goes to sinks is not given back.
+
+    Args:
+        attentions: Each layer's self-attention [B, H, T, T], first layer first, as maps or plain tensors.
+        query: The position to explain. A negative one counts from the end.
+
+    Returns:
+        A plain tensor [B, T], in fp32 (fp64 for fp64). Without sinks, each row sums to 1.
+
+    Raises:
+        TypeError: A layer is not a tensor. The steps of `generate` need `stitch` first.
+        ValueError: There are no layers, or they are not all square and of one length.
+        IndexError: `query` is out of range.
+
+    Example:
+        >>> inputs = tokenizer("The capital of France is", return_tensors="pt")
+        >>> hfa.rollout(model(**inputs, output_attentions=True).attentions).shape
+        torch.Size([1, 5])
     """
     if attentions is None or len(attentions) == 0:
         raise ValueError("`attentions` is empty. Call the model with output_attentions=True.")

@@ -39,7 +39,10 @@ class Rowwise(Branch):
 
 
 class Tiles(Branch):
-    """Each plane is a grid of cells in one of the child's, with a corner of its own and the same `steps`."""
+    """Its child's matrices cut into smaller ones, as by a reshape.
+
+    Each plane is a grid of cells in one of the child's, with a corner of its own and the same `steps`.
+    """
 
     def __init__(self, children: Sequence[Node], corners: Cells, steps: Sequence[int], size: Sequence[int]) -> None:
         options = {"corners": corners, "steps": tuple(steps), "size": tuple(size)}
@@ -86,7 +89,9 @@ class Product(Branch):
         return self.children
 
     def plan(self, cells: Cells) -> Plan:
-        is_wide = len(cells.rows) <= len(cells.columns)
+        # What is carried through is a block's shorter side, unless the product is thinner still.
+        inner = max(child.shape[ROWS] for child in self.children[1:])
+        is_wide = len(cells.rows) <= min(len(cells.columns), inner)
         product = self.viewed(cells)
         *others, last = (product.transposed() if is_wide else product).children
 

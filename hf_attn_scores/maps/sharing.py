@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..transforms import is_transforming
+from ..transforms import is_transforming, outside_inference_mode
 from . import patches
 from .layouts import Frame, compact_strides, extent, offsets_of, place_of
 from .lazy import Lazy
@@ -27,28 +27,29 @@ from .nodes import Node
 from .ops.indexing import pick_cells
 
 # Writes through `.data` or NumPy leave no trace but the values. While copies are few and small, those are compared.
-_FEW_COPIES, _SMALL_COPY_BYTES = 8, 1 << 18
+_FEW_COPIES, SMALL_COPY_BYTES = 8, 1 << 18
 _BYTES_BETWEEN_SWEEPS, _BYTES_OF_BOOKKEEPING = 8 << 20, 2 << 10
 
 
 @contextlib.contextmanager
 def keeping_history() -> Iterator[None]:
-    """For catching up with a write, which may happen under any mode."""
+    """Turns autograd on, so that catching up with a write keeps its history under any mode."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
 
 
 class Memory:
-    """Stands for the storage of eager's tensor."""
+    """What a map and its views share in place of eager's storage: the latest node, and the plain copies to watch."""
 
     def __init__(self, lazy: Lazy, layout: Tensor) -> None:
         self.frame, self.latest, self.writes = Frame(lazy, layout), lazy.node, 0
         self.copies: dict[int, _Copy] = {}
+        self.at_hand: tuple[Any, Tensor] | None = None  # a copy that is kept for the next row, and what it is of
         self._counter: Tensor | None = None  # the copies share its version, so one look tells if any was written to
         self._version = 0
 
     def new_copy(self, values: Tensor, layout: Tensor) -> Tensor:
-        with torch.inference_mode(False):  # an inference tensor has no version
+        with outside_inference_mode():
             if self._counter is None:
                 self._counter = values.new_empty(0)
             copy = self._counter.detach()
@@ -56,7 +57,7 @@ class Memory:
         return copy
 
     def catch_up(self) -> None:
-        """Takes in what was written to copies."""
+        """Brings into the map whatever has been written to its plain copies."""
         if not self.copies or self._counter is None:
             return
         was_written = self._counter._version != self._version
@@ -65,7 +66,7 @@ class Memory:
         changes = []
         for key, copy in list(self.copies.items()):
             is_in_use = copy.is_in_use()
-            is_quick = copy.values.is_cpu and (not is_in_use or copy.values.nbytes <= _SMALL_COPY_BYTES)
+            is_quick = copy.values.is_cpu and (not is_in_use or copy.values.nbytes <= SMALL_COPY_BYTES)
             if (was_written or is_quick) and copy.has_changed():
                 changes.append((copy, *copy.changes()))
             elif not is_in_use:
@@ -75,6 +76,7 @@ class Memory:
         self._version = self._counter._version
 
     def _take_in(self, changes: list[tuple[_Copy, np.ndarray, Tensor]]) -> None:
+        """Writes the copies' changed cells to the map, and updates the other copies that hold those cells."""
         every = np.sort(np.concatenate([np.unique(offsets) for _, offsets, _ in changes]))
         if (every[1:] == every[:-1]).any():
             raise RuntimeError(
@@ -99,6 +101,7 @@ class Memory:
         self._refresh(lambda copy: copy.extent.start < written.stop and written.start < copy.extent.stop)
 
     def _refresh(self, is_stale: Callable[[_Copy], bool]) -> None:
+        self.at_hand = None  # or each write would have to refresh it
         with keeping_history():
             for key, copy in list(self.copies.items()):
                 if not copy.is_in_use():
@@ -117,6 +120,8 @@ class Memory:
 
 @dataclasses.dataclass(eq=False)
 class _Track:
+    """The node that one autograd history has reached."""
+
     node: Node
     writes: int  # those of the memory that `node` has seen
 
@@ -144,7 +149,7 @@ class History(NamedTuple):
         track.writes = memory.writes = memory.writes + 1
 
     def read(self, layout: Tensor) -> Tensor:
-        """Plain values, at any layout."""
+        """Computes the plain values that a view at `layout` would have."""
         check_fits(layout.shape, torch.int64, torch.device("cpu"))
         node, cells = self.node, self.memory.frame.cells_at(offsets_of(layout).ravel())
         return pick_cells(Lazy(node, node.shape, (1, 2)), dict(enumerate(cells)), (layout.numel(),), 0).view(
@@ -152,13 +157,13 @@ class History(NamedTuple):
         )
 
     def layout_of(self, plain: Tensor) -> Tensor | None:
-        """Where a tensor lies, if it is the latest that `watch` gave."""
+        """Where a plain tensor lies in the map, if it is the latest that `watch` gave."""
         copy = next(reversed(self.memory.copies.values()), None)
         is_latest = copy is not None and copy.track is self.track and plain._base is copy.values
         return copy.layout if copy is not None and is_latest and place_of(plain) == place_of(copy.values) else None
 
     def watch(self, values: Tensor, layout: Tensor) -> Tensor:
-        """What the user gets in place of `values`, which were read at `layout`."""
+        """Makes a copy of `values`, which were read at `layout`, whose changes will reach the map."""
         if values.numel() == 0:
             return values
         check_fits(values.shape, values.dtype, values.device)
@@ -174,6 +179,8 @@ class History(NamedTuple):
 
 
 class _Copied(torch.autograd.Function):
+    """Makes a watched copy that passes its gradient on to the original."""
+
     @staticmethod
     def forward(ctx: Any, values: Tensor, memory: Memory, layout: Tensor) -> Tensor:
         return memory.new_copy(values, layout)
@@ -184,7 +191,10 @@ class _Copied(torch.autograd.Function):
 
 
 class _Copy:
-    """It must not refer to its memory: a cycle would keep queries and keys until the next garbage collection."""
+    """A plain tensor that stands for a view of a map, with its values as last seen, so that writes can be found.
+
+    It must not refer to its memory: a cycle would keep queries and keys until the next garbage collection.
+    """
 
     def __init__(self, track: _Track, values: Tensor, as_read: Tensor, layout: Tensor) -> None:
         self.track, self.values, self.layout, self.extent = track, values, layout, extent(layout)

@@ -11,6 +11,7 @@ from typing import Any
 import safetensors
 import safetensors.torch
 import torch
+from torch.utils._pytree import tree_map_only
 
 from . import encoding
 from .lazy import Lazy
@@ -20,18 +21,22 @@ from .whole_files import replacing
 _METADATA_KEY = "hf_attn_scores"
 
 
-def _convert(value: Any, kind: type, convert: Any) -> Any:
-    if isinstance(value, kind):
-        return convert(value)
-    if isinstance(value, Mapping):
-        return {key: _convert(item, kind, convert) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(_convert(item, kind, convert) for item in value)
-    return value
+def _unwrapped(value: Any) -> Any:
+    """`value` as the encoder takes it: in plain lists, tuples and dicts, with a `Lazy` for each map."""
+
+    def opened(leaf: Any) -> Any:
+        if isinstance(leaf, AttentionMap):
+            return unwrap(leaf)
+        plain = dict if isinstance(leaf, Mapping) else list if isinstance(leaf, list) else tuple
+        return _unwrapped(plain(leaf))
+
+    # torch would not look inside a BatchEncoding, and would hand a ModelOutput's constructor what is no tensor.
+    kinds = (AttentionMap, Mapping, list, tuple)
+    return tree_map_only(kinds, opened, value, is_leaf=lambda each: type(each) not in (dict, list, tuple))
 
 
 def _separate(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """safetensors takes only contiguous tensors that share no memory."""
+    """Makes the tensors contiguous and unshared, on the CPU, since safetensors takes no others."""
     storages, separate = set(), {}
     for name, tensor in tensors.items():
         tensor = tensor.cpu().contiguous()
@@ -47,11 +52,25 @@ def _is_special(path: str | os.PathLike[str]) -> bool:
 
 
 def save(attentions: Any, path: str | os.PathLike[str]) -> None:
-    """Write a map, or any lists, tuples and dicts of maps and plain tensors, to one file.
+    """Writes maps to one safetensors file, which `load` opens without the model.
 
     The file holds queries and keys rather than probabilities, so its size is linear in length. It appears whole or
     not at all: a failed save leaves an earlier file as it was, and the next save in that folder clears up after a
     process that was killed.
+
+    Args:
+        attentions: A map, or any lists, tuples and dicts of maps, plain tensors, numbers, strings and None.
+        path: The file to write or replace, in a folder that exists.
+
+    Raises:
+        TypeError: `attentions` holds something else, such as a cache.
+        ValueError: `attentions` is None, or `path` is a pipe, socket or device.
+        OSError: `path` is a folder, its folder is missing, or it cannot be written.
+
+    Example:
+        >>> inputs = tokenizer("The capital of France is", return_tensors="pt")
+        >>> attentions = model(**inputs, output_attentions=True).attentions
+        >>> hfa.save({"layers": attentions, "ids": inputs.input_ids}, "attentions.safetensors")
     """
     if attentions is None:
         raise ValueError("`attentions` is None. Call the model with output_attentions=True.")
@@ -62,13 +81,32 @@ def save(attentions: Any, path: str | os.PathLike[str]) -> None:
         raise ValueError(f"Cannot save to {path}: it is a pipe, socket or device. Save to a file, and copy that.")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save to {path}: there is no folder {target.parent}.")
-    description, tensors = encoding.encode(_convert(attentions, AttentionMap, unwrap))
+    description, tensors = encoding.encode(_unwrapped(attentions))
     with replacing(target) as draft:
         safetensors.torch.save_file(_separate(tensors), draft, metadata={_METADATA_KEY: description})
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Read what `save` wrote, in the same structure, on the CPU. Nothing in the file is executed."""
+    """Opens a file that `save` wrote. It needs no model, and nothing in the file is executed.
+
+    Args:
+        path: The file, from this release or an earlier one.
+
+    Returns:
+        What was saved, on the CPU, with its maps still lazy. Containers come back as plain lists, tuples and dicts, so
+        a named tuple is a tuple and a model's output is a dict.
+
+    Raises:
+        ValueError: The file is truncated, damaged, from a newer release or not from `save`, or is a pipe, socket or
+            device.
+        OSError: It is missing or cannot be read.
+
+    Example:
+        >>> q = torch.randn(1, 2, 100, 8)
+        >>> hfa.save({"layer": hfa.attention(q, q, q)[1]}, "attentions.safetensors")
+        >>> hfa.load("attentions.safetensors")
+        {'layer': AttentionMap(shape=[1, 2, 100, 100], dtype=torch.float32, device='cpu')}
+    """
     source = Path(path).expanduser()
     if _is_special(path):  # opening a pipe would wait for a writer
         raise ValueError(f"Cannot load {path}: it is a pipe, socket or device. Copy it to a file, and load that.")
@@ -86,7 +124,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     if description is None:
         raise ValueError(f"Cannot load {path}: it is a safetensors file, but hf_attn_scores.save did not write it.")
     try:
-        return _convert(encoding.decode(description, tensors), Lazy, wrap)
+        return tree_map_only(Lazy, wrap, encoding.decode(description, tensors))
     except encoding.NewerFormatError as error:
         raise ValueError(f"Cannot load {path}: {error}. Upgrade hf_attn_scores.") from None
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
@@ -94,12 +132,13 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 
 def to_bytes(attentions: Any) -> bytes:
-    """What `save` would write."""
-    description, tensors = encoding.encode(_convert(attentions, AttentionMap, unwrap))
+    """The content of the file that `save` would write, for sending to another process."""
+    description, tensors = encoding.encode(_unwrapped(attentions))
     return safetensors.torch.save(_separate(tensors), metadata={_METADATA_KEY: description})
 
 
 def from_bytes(content: bytes) -> Any:
+    """Opens what `to_bytes` made."""
     tensors = safetensors.torch.load(content)
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-    return _convert(encoding.decode(header["__metadata__"][_METADATA_KEY], tensors), Lazy, wrap)
+    return tree_map_only(Lazy, wrap, encoding.decode(header["__metadata__"][_METADATA_KEY], tensors))

@@ -13,23 +13,25 @@ from torch import Tensor
 from ..backends.reference import without_autocast
 from ..errors import warn_once
 from ..spec import block_cells, compute_dtype
-from ..transforms import is_transforming
+from ..transforms import is_transforming, refuse_second_derivatives
 from .cells import COLUMNS, PLANES, ROWS, Cells, as_array, even_parts, is_sorted, simplify, take
 from .evaluation import evaluate
 from .factors import Factors
 from .limits import check_fits
-from .nodes import Cast, Concat, Node, Reduced, Transposed, View, map_tensors, tensors_of, view
+from .nodes import Cast, Concat, Constant, Node, Reduced, Transposed, View, map_tensors, tensors_of, view
 
 Results = tuple[Tensor, ...]
 Kernel = Callable[[Factors, Cells, Tensor | None], Results | None]
 
+_IDEMPOTENT = (torch.maximum, torch.minimum, torch.logical_or, torch.logical_and)
 _QUIET_BLOCKS = 8
+_MOST_PATHS = 256  # looking for what the masks hide follows each path
 _DEEPEST = 24  # looking for kernels recurses, and shares no work between branches
 
 
 @dataclasses.dataclass(frozen=True)
 class Readout:
-    """A function of each row. What is read from columns is a readout of the transposed node.
+    """A function that reduces each row of a map. What is read from columns is a readout of the transposed node.
 
     `formula` is its definition: from a block [planes, rows, columns], and the operand's matching planes, to results
     [planes, rows, n]. A kernel gives the same from the factors, or None.
@@ -40,6 +42,9 @@ class Readout:
     column_kernel: Kernel | None = None
     linear: bool = False  # in the block, so it can be taken before a sum over heads
     merge: Callable[[Tensor, Tensor], Tensor] | None = None  # joins the results of two sets of columns
+    fewest_columns: int | None = None  # if zeros after that many weights change nothing in its kernel's result
+    differentiable_row_kernel: Kernel | None = None
+    differentiable_column_kernel: Kernel | None = None
 
 
 def multiplied(block: Tensor, operand: Tensor) -> Results:
@@ -47,7 +52,7 @@ def multiplied(block: Tensor, operand: Tensor) -> Results:
 
 
 def read(node: Node, readout: Readout, operand: Tensor | None = None) -> Results:
-    """`operand` has one entry for each plane."""
+    """Runs a readout over every row of a node, in a kernel where there is one. `operand` has an entry a plane."""
     if readout.linear and node.has_product and len(factors := node.as_product()) > 1:
         (result,) = read(factors[-1], readout, operand)
         for factor in reversed(factors[:-1]):
@@ -63,10 +68,16 @@ def read(node: Node, readout: Readout, operand: Tensor | None = None) -> Results
             )
     if is_transforming():  # it sees into neither a kernel nor `_Recomputed`
         return _stream(node, Cells.all(node.shape), readout, operand)
-    if torch.is_grad_enabled() and (node.requires_grad or (operand is not None and operand.requires_grad)):
-        tensors = [tensor for tensor in tensors_of(node) if tensor.requires_grad]
-        return _Recomputed.apply(node, readout, operand, *tensors)
-    return _evaluate(node, readout, operand)
+    if not (torch.is_grad_enabled() and (node.requires_grad or (operand is not None and operand.requires_grad))):
+        return _evaluate(node, readout, operand)
+    if readout.differentiable_row_kernel is None or 0 in node.shape or node.depth > _DEEPEST:
+        return _recomputed(node, readout, operand)
+    with without_autocast(node.device):
+        return _fuse(node, Cells.all(node.shape), False, readout, operand)
+
+
+def _recomputed(node: Node, readout: Readout, operand: Tensor | None) -> Results:
+    return _Recomputed.apply(node, readout, operand, *(tensor for tensor in tensors_of(node) if tensor.requires_grad))
 
 
 def _by_stripes(node: Node, readout: Readout, operand: Tensor | None) -> Iterator[Tensor]:
@@ -84,9 +95,15 @@ def _evaluate(node: Node, readout: Readout, operand: Tensor | None) -> Results:
 
 
 def _fuse(node: Node, cells: Cells, flipped: bool, readout: Readout, operand: Tensor | None) -> Results:
-    """The one place where readouts find their kernels: it looks through what only rearranges values, and streams
-    whatever is left. `cells` are the node's own; `flipped` says that the readout runs down its columns."""
+    """Finds a readout's kernel, by looking through the nodes that only rearrange values, and streams what is left.
+
+    `cells` are the node's own, and `flipped` says that the readout runs down its columns.
+    """
     child = node.children[0] if node.children else node
+    if readout.linear and readout.merge is not None and _is_zero(node):
+        width = 1 if operand is None else operand.shape[2]
+        shape = len(cells.planes), len(cells.columns if flipped else cells.rows), width
+        return (torch.zeros(shape, dtype=compute_dtype(node.dtype), device=node.device),)
     if isinstance(node, View):
         return _fuse(child, cells.within(node.cells), flipped, readout, operand)
     if isinstance(node, Transposed):
@@ -94,19 +111,56 @@ def _fuse(node: Node, cells: Cells, flipped: bool, readout: Readout, operand: Te
     if isinstance(node, Cast):
         if compute_dtype(node.dtype) == compute_dtype(child.dtype):
             return _fuse(child, cells, flipped, readout, operand)
-    elif isinstance(node, Concat) and node.axis != (ROWS if flipped else COLUMNS):
-        if all(part.dtype == node.dtype for part in node.children):
-            return _fuse_parts(node, cells, flipped, readout, operand)
+    elif isinstance(node, Concat):
+        join = _merge_parts if node.axis == (ROWS if flipped else COLUMNS) else _fuse_parts
+        if node.is_of_one_dtype and (results := join(node, cells, flipped, readout, operand)):
+            return results
     elif isinstance(node, Reduced) and readout.linear and node.operator in ("sum", "mean"):
         if child.dtype == node.dtype:
             return _fuse_sum(node, cells, flipped, readout, operand)
-    elif isinstance(node, Factors) and is_sorted(cells.columns):
-        kernel = readout.column_kernel if flipped else readout.row_kernel
-        if kernel and node.logits.mask.rule is None and (results := kernel(node, cells, operand)):
-            return results
+    elif isinstance(node, Factors) and (results := _in_a_kernel(node, cells, flipped, readout, operand)):
+        return results
     if flipped:
         node, cells = Transposed([node]), cells.transposed()
+    if node.requires_grad and torch.is_grad_enabled():
+        return _recomputed(view(node, cells), readout, operand)
     return _stream(node, cells, readout, operand)
+
+
+def _in_a_kernel(
+    node: Factors, cells: Cells, flipped: bool, readout: Readout, operand: Tensor | None
+) -> Results | None:
+    if node.is_differentiated:
+        kernel = readout.differentiable_column_kernel if flipped else readout.differentiable_row_kernel
+    else:
+        kernel = readout.column_kernel if flipped else readout.row_kernel
+    is_served = kernel is not None and is_sorted(cells.columns) and not node.has_rule
+    return kernel(node, cells, operand) if kernel and is_served else None
+
+
+def _is_zero(node: Node) -> bool:
+    return isinstance(node, Constant) and node.is_zero
+
+
+def _merge_parts(node: Concat, cells: Cells, flipped: bool, readout: Readout, operand: Tensor | None) -> Results | None:
+    """Reads a node that is joined along the axis being reduced, as a stitched map is, a part at a time."""
+    parts, order = node.split(cells)
+    if readout.merge is None and not flipped and isinstance(order, range):
+        (first, own, _), *others = parts
+        is_enough = readout.fewest_columns is not None and len(own.columns) >= readout.fewest_columns
+        if is_enough and all(_is_zero(part) for part, _, _ in others):
+            while isinstance(first, View):
+                own = own.within(first.cells)
+                first = first.children[0]
+            return _in_a_kernel(first, own, False, readout, operand) if isinstance(first, Factors) else None
+    if readout.merge is None or (readout.merge is not torch.add and torch.is_grad_enabled()):
+        return None
+    kept = [part for part in parts if not (readout.linear and _is_zero(part[0]))] or parts[:1]
+    results = (
+        _fuse(part, own, flipped, readout, None if operand is None else take(operand, 1, places))[0]
+        for part, own, places in kept
+    )
+    return (functools.reduce(readout.merge, results),)
 
 
 def _fuse_parts(node: Concat, cells: Cells, flipped: bool, readout: Readout, operand: Tensor | None) -> Results:
@@ -128,9 +182,10 @@ def _fuse_sum(node: Reduced, cells: Cells, flipped: bool, readout: Readout, oper
 
 
 def _stream(node: Node, cells: Cells, readout: Readout, operand: Tensor | None) -> Results:
+    """Applies a readout's formula to one block of rows at a time."""
     results: list[Tensor] = []
     for place, block in cells.row_blocks(node.device):
-        parts = readout.formula(evaluate(node, block), None if operand is None else operand[place[0]])
+        parts = _of_block(node, block, readout, None if operand is None else operand[place[0]])
         if block.shape == cells.shape:
             return parts
         if not results:
@@ -143,8 +198,33 @@ def _stream(node: Node, cells: Cells, readout: Readout, operand: Tensor | None) 
     return tuple(results)
 
 
+def _of_block(node: Node, block: Cells, readout: Readout, operand: Tensor | None) -> Results:
+    """Applies a formula to whole rows. Of the columns that the masks hide from all of them, it computes only one."""
+    columns = block.columns
+    is_large = block.size > block_cells(node.device) // 16 and not is_transforming()
+    if not (is_large and isinstance(columns, range) and node.paths <= _MOST_PATHS and node.depth <= _DEEPEST):
+        return readout.formula(evaluate(node, block), operand)
+    varying = node.varying(block, COLUMNS)
+    start = min(max(varying.start, columns.start), columns.stop) if varying else columns.start
+    stop = max(min(varying.stop, columns.stop), start)
+    before, after = start - columns.start, columns.stop - stop
+    if before + after < max(2, len(columns) // 8):
+        return readout.formula(evaluate(node, block), operand)
+    values = evaluate(node, block.along(COLUMNS, range(start - 1, stop) if before else range(start, stop + 1)))
+    hidden, seen = (values[..., :1], values[..., 1:]) if before else (values[..., -1:], values[..., :-1])
+    # A maximum shares its gradient among equal cells, so only a sum can be differentiated in parts.
+    if operand is None and readout.merge is torch.add:
+        return (readout.formula(values, None)[0] + readout.formula(hidden, None)[0] * (before + after - 1),)
+    if operand is None and readout.merge in _IDEMPOTENT and not values.requires_grad:
+        return readout.formula(values, None)
+    return readout.formula(torch.cat([hidden.expand(-1, -1, before), seen, hidden.expand(-1, -1, after)], -1), operand)
+
+
 class _Recomputed(torch.autograd.Function):
-    """Saves no block. Backward makes each one again, this time with its history, and differentiates the formula."""
+    """Differentiates a readout in bounded memory.
+
+    It saves no block: backward makes each one again, this time with its history, and differentiates the formula.
+    """
 
     @staticmethod
     def forward(ctx: Any, node: Node, readout: Readout, operand: Tensor | None, *tensors: Tensor) -> Results:
@@ -156,10 +236,7 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise NotImplementedError(
-                'Attention maps have no second derivative (create_graph=True). Use attn_implementation="eager".'
-            )
+        refuse_second_derivatives()
         # The logsumexp descends from q and k. Cutting each loose keeps that path from being counted twice.
         leaves = {id(tensor): tensor.detach().requires_grad_() for tensor in ctx.tensors}
         node = map_tensors(ctx.node, lambda tensor: leaves.get(id(tensor), tensor))
@@ -168,7 +245,7 @@ class _Recomputed(torch.autograd.Function):
             operand = operand.detach().requires_grad_(ctx.needs_input_grad[2])
         with without_autocast(node.device), torch.enable_grad():
             for place, block in Cells.all(node.shape).row_blocks(node.device):
-                parts = ctx.readout.formula(evaluate(node, block), None if operand is None else operand[place[0]])
+                parts = _of_block(node, block, ctx.readout, None if operand is None else operand[place[0]])
                 _backpropagate(parts, [None if grad is None else grad[place] for grad in grads])
         return None, None, None if operand is None else operand.grad, *(leaf.grad for leaf in leaves.values())
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import dispatch, encoding, nodes
+from . import dispatch, elements, encoding, nodes
 from .factors import Factors
 from .layouts import new_layout
 from .lazy import HANDLERS, Lazy
@@ -23,28 +23,47 @@ _METADATA_METHODS = frozenset(
         size dim ndimension numel nelement element_size stride storage_offset is_contiguous is_floating_point
         is_complex is_signed is_conj is_neg is_inference get_device dim_order _is_view __len__ __dir__
     """.split()  # noqa: SIM905
-) | {torch.numel, torch.is_floating_point, torch.is_complex}
+) | {torch.numel, torch.is_floating_point, torch.is_complex, Tensor.grad.__set__, Tensor.grad.__delete__}  # type: ignore[union-attr]
+_GETITEM = Tensor.__getitem__
 _CHANGED_BY_WRITES = {getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf")}
-_CPU = torch.device("cpu")
+LOST_GRADIENT = (
+    "A gradient reached an attention map through a call that cannot pass it on, such as torch.as_tensor or a custom "
+    "autograd.Function. Give that call a.dense(), or use the map's own methods (a.to(...))."
+)
 
 
 class AttentionMap(Tensor):
     """Attention probabilities [batch, heads, queries, keys] that are rebuilt, a block at a time, when they are read.
 
     Indexing, elementwise maths and operations on the leading axes give another map. Once the query axis or the key
-    axis is gone, the result is a plain tensor. Writes are seen by its views, as a plain tensor's are.
+    axis is gone, the result is a plain tensor. Writes are seen by its views, as a plain tensor's are. A layer's map
+    has a gradient, which is a map too: ask for it with `retain_grad`, `register_hook` or `torch.autograd.grad`.
+
+    A map comes from a model, from `attention` or from `load`, and cannot be built directly.
+
+    Raises:
+        MemoryError: An operation needs the whole map as a plain tensor, and it would not fit.
+
+    Example:
+        >>> inputs = tokenizer("The cat sat on the mat", return_tensors="pt")
+        >>> a = model(**inputs, output_attentions=True).attentions[0]
+        >>> type(a.mean(1)).__name__, type(a[0, 0, -1]).__name__
+        ('AttentionMap', 'Tensor')
     """
 
     _make: Callable[[], Lazy]
+    _picked: tuple[Any, tuple[int, ...], int] | None = None  # where it lies in the map that integers took it from
     _history: History | None = None  # once it has a view, or has been written to
     _writes = 0  # those that `_held` has seen
 
     @functools.cached_property
     def _held(self) -> Lazy:
-        return self._make()
+        return self._make() if self._picked is None else self._picked[0].lazy_at(self._picked[1])
 
     @functools.cached_property
     def _layout(self) -> Tensor:
+        if self._picked is not None:
+            return self._picked[0].layout[self._picked[1]]
         return new_layout(self._held.outer_shape, self._held.node.dtype)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> AttentionMap:
@@ -52,11 +71,31 @@ class AttentionMap(Tensor):
 
     @property
     def backend(self) -> str | None:
-        """The backend that ran the forward pass."""
+        """The backend that ran the forward pass.
+
+        Returns:
+            A name such as "cpu" or "triton", or None if the map no longer depends on any forward pass.
+
+        Example:
+            >>> hfa.attention(*torch.randn(3, 1, 2, 16, 8))[1].backend
+            'cpu'
+        """
         return next((node.backend for node in nodes.walk(self._held.node) if isinstance(node, Factors)), None)
 
     def dense(self) -> Tensor:
-        """A copy of the values as a plain tensor. Raises MemoryError if they would not fit."""
+        """Build every value at once, in N x N memory.
+
+        Returns:
+            A plain tensor that is a copy: writing to it leaves the map as it was.
+
+        Raises:
+            MemoryError: The values would not fit. Slice or pool the map first.
+
+        Example:
+            >>> a = hfa.attention(*torch.randn(3, 1, 2, 1000, 8))[1]
+            >>> a[0, 0, -64:].dense().shape
+            torch.Size([64, 1000])
+        """
         return unwrap(self).dense()
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -65,6 +104,11 @@ class AttentionMap(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         summary = f"AttentionMap(shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
         return summary if self.numel() > 1000 else f"{summary}\n{self.detach().dense()}"  # type: ignore[attr-defined]
+
+    def _repr_html_(self) -> str | None:
+        from .picture import picture_of
+
+        return picture_of(self) if self.numel() else None
 
     def __format__(self, spec: str) -> str:
         return format(self.dense(), spec) if spec else repr(self)
@@ -81,6 +125,10 @@ class AttentionMap(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is _GETITEM and type(args[0]) is cls and not torch.compiler.is_dynamo_compiling():
+            picked = elements.pick(*args)
+            if picked is not None:
+                return picked
         kwargs = kwargs or {}
         name = getattr(function, "__name__", "")
         if function in _METADATA_METHODS or (name == "__get__" and function not in HANDLERS):
@@ -96,16 +144,18 @@ class AttentionMap(Tensor):
         return dispatch.call_below_autograd(function, args, kwargs or {})
 
 
-def _empty_shell(shape: Any, dtype: torch.dtype, device: torch.device, **placing: Any) -> AttentionMap:
-    shell = Tensor._make_wrapper_subclass(AttentionMap, shape, dtype=dtype, device=device, **placing)
+def empty_shell(
+    shape: Any, dtype: torch.dtype, device: torch.device, strides: Any = None, offset: Any = None
+) -> AttentionMap:
+    shell = Tensor._make_wrapper_subclass(AttentionMap, shape, strides, offset, None, dtype, torch.strided, device)
     torch._C._set_throw_on_mutable_data_ptr(shell)  # or `to_dlpack` would hand out a null pointer
     return shell
 
 
 def shell_of(lazy: Lazy, layout: Tensor | None = None) -> AttentionMap:
     """A map that autograd knows nothing of. By default it is laid out contiguously."""
-    placing = {} if layout is None else {"strides": layout.stride(), "storage_offset": layout.storage_offset()}
-    shell = _empty_shell(lazy.outer_shape, lazy.node.dtype, lazy.node.device, **placing)
+    placing = () if layout is None else (layout.stride(), layout.storage_offset())
+    shell = empty_shell(lazy.outer_shape, lazy.node.dtype, lazy.node.device, *placing)
     shell._held = lazy
     if layout is not None:
         shell._layout = layout
@@ -113,10 +163,10 @@ def shell_of(lazy: Lazy, layout: Tensor | None = None) -> AttentionMap:
 
 
 def deferred(
-    make: Callable[[], Lazy], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = _CPU
+    make: Callable[[], Lazy], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> AttentionMap:
     """A map, with no gradient, that calls `make` when it is first read."""
-    shell = _empty_shell(shape, dtype, device)
+    shell = empty_shell(shape, dtype, device)
     shell._make = make
     return shell
 
@@ -133,10 +183,7 @@ class _Anchor(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, None]:
         if grad is not None:
-            raise RuntimeError(
-                "A gradient reached an attention map through a call that cannot pass it on, such as torch.as_tensor "
-                "or a custom autograd.Function. Give that call a.dense(), or use the map's own methods (a.to(...))."
-            )
+            raise RuntimeError(LOST_GRADIENT)
         return None, None
 
 
@@ -146,15 +193,20 @@ def wrap(lazy: Lazy, layout: Tensor | None = None) -> AttentionMap:
         return shell_of(lazy, layout)
     if not torch.is_grad_enabled():
         return shell_of(lazy.with_node(nodes.detached(node)), layout)
-    return _anchored(shell_of(lazy, layout))
+    return anchored(shell_of(lazy, layout), node)
 
 
-def _anchored(shell: AttentionMap) -> AttentionMap:
+def map_of(factors: Factors) -> AttentionMap:
+    """The map [B,H,Q,K] of a forward pass."""
+    return wrap(Lazy.of_planes(factors, factors.normalizer.lse.shape[:2]))
+
+
+def anchored(shell: AttentionMap, node: nodes.Node) -> AttentionMap:
     with torch._C.DisableTorchFunctionSubclass():
-        return _Anchor.apply(shell, shell._held.node.gradient_source())
+        return _Anchor.apply(shell, node.gradient_source())
 
 
-def _is_anchored(attention: AttentionMap) -> bool:
+def is_anchored(attention: AttentionMap) -> bool:
     with torch._C.DisableTorchFunctionSubclass():
         return attention.requires_grad
 
@@ -169,14 +221,14 @@ def up_to_date(attention: AttentionMap) -> Lazy:
                 node = history.node
                 attention._held = history.memory.frame.view(node, attention._layout, attention._held)
                 attention._writes = history.memory.writes
-                if attention._held.node.requires_grad and not _is_anchored(attention):
-                    _anchored(attention)
+                if attention._held.node.requires_grad and not is_anchored(attention):
+                    anchored(attention, attention._held.node)
     return attention._held
 
 
 def unwrap(attention: AttentionMap) -> Lazy:
     lazy = attention._held if attention._history is None else up_to_date(attention)
-    if lazy.node.requires_grad and not _is_anchored(attention):
+    if lazy.node.requires_grad and not is_anchored(attention):
         return lazy.with_node(nodes.detached(lazy.node))
     return lazy
 

@@ -64,7 +64,7 @@ def _as_layout(tensor: Tensor) -> Tensor:
 
 
 def finished(results: Any, function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The tensors for a handler's results."""
+    """Turns a handler's results into the tensors that the user gets, laid out as eager's would be."""
     if name in NAMES and not (name == "__getitem__" and has_arrays(args[1])):
         return shared(results, function, name, args, kwargs)
     first = results[0] if isinstance(results, tuple) and results else results
@@ -85,7 +85,7 @@ def _unshared(result: Any, layout: Tensor | None = None) -> Any:
 
 
 def shared(results: Any, function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """For a call whose results may be views."""
+    """Ties each result that would be a view under eager to the map that it came from, so that they share writes."""
     if name == "__getitem__" and isinstance(args[0], AttentionMap):
         sources, meta_args, meta_kwargs = [args[0]], (args[0]._layout, args[1]), kwargs
     else:

@@ -39,7 +39,10 @@ def replacing(target: Path) -> Iterator[Path]:
 
 
 def _remove_if_abandoned(folder: Path) -> None:
-    """The system releases the lock of a process that dies. A folder with no draft yet may be about to get its lock."""
+    """Removes the draft of a writer that died, whose lock the system has released.
+
+    A folder with no draft yet may be about to get its lock.
+    """
     is_new = not (folder / _DRAFT).exists() and time.time() - folder.stat().st_mtime < _SECONDS_TO_LOCK
     if not (is_new or folder.is_symlink()):
         with filelock.FileLock(folder / _LOCK, timeout=0):

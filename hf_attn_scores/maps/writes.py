@@ -44,7 +44,7 @@ def changes_a_map(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _split(args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
-    """The target, and the other arguments. `torch.nn.init` passes even the target by name."""
+    """Separates a call's target from its other arguments. `torch.nn.init` passes even the target by name."""
     if args:
         return args[0], args[1:], kwargs
     first, *others = kwargs.items()
@@ -52,6 +52,7 @@ def _split(args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]
 
 
 def perform(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Carries out a call that writes to a map, in place or through ``out=``."""
     if (out := kwargs.get("out")) is not None:
         results = function(*args, **{key: value for key, value in kwargs.items() if key != "out"})
         for target, result in zip(tree_leaves(out), tree_leaves(results), strict=True):
@@ -115,7 +116,7 @@ _AS_ASSIGNMENTS: dict[str, Callable[..., tuple[Any, Any]]] = {
 
 
 def assign(target: AttentionMap, index: Any, value: Any) -> None:
-    """``target[index] = value``"""
+    """Does ``target[index] = value``, the write to which all others come down."""
     lazy, history = unwrap(target), history_of(target)
     if _is_already_there(target, index, value):
         return
@@ -140,7 +141,7 @@ def assign(target: AttentionMap, index: Any, value: Any) -> None:
 
 
 def _is_already_there(target: AttentionMap, index: Any, value: Any) -> bool:
-    """Python ends ``a[i] *= 2`` by assigning the view that it has just changed."""
+    """Whether `value` is the very view being assigned to, as when Python ends ``a[i] *= 2``."""
     if not isinstance(value, Tensor) or has_arrays(index):
         return False
     if isinstance(value, AttentionMap):
@@ -190,7 +191,7 @@ def _reshape(target: AttentionMap, name: str, args: Any, kwargs: dict[str, Any])
 
 
 def _take_data(target: AttentionMap, source: Tensor) -> None:
-    """``target.data = source``. It leaves its views behind."""
+    """Does ``target.data = source``, after which the target's earlier views no longer follow it."""
     lazy = up_to_date(target)
     if (source.shape, source.dtype, source.device) != (target.shape, target.dtype, target.device):
         raise RuntimeError("An attention map's `data` keeps its shape, dtype and device. Write `a = ...` instead.")

@@ -1,1 +1,1 @@
-"""The interactive page: one HTML file that needs no network."""
+"""Makes the interactive page, which is one HTML file that needs no network."""

@@ -1,102 +1,96 @@
-"""Packs what the page shows into its template."""
+"""Holds what a trace keeps for its page, and renders it. It is pickled with the trace, so fields are only added."""
 
 from __future__ import annotations
 
-import base64
 import bisect
 import dataclasses
-import html
 import itertools
-import json
-import math
-import re
 from collections.abc import Mapping, Sequence
-from importlib.resources import files
 from typing import Any
 
-import torch
 from torch import Tensor
 
-FAINTEST = 1e-4  # where the logarithmic colour scale of the heat maps begins
-_MOST_WEIGHTS, _MOST_FOR_ONE_TOKEN = 100_000, 512
+from ..maps.pooling import pooled, step_for
+from . import packing
+from .details import Sheet, add_details
 
+_ROOM, _MEAN_BINS = 2_800_000, 128
 
-def text_pieces(text: str, offsets: Sequence[tuple[int, int]]) -> tuple[list[str], Tensor]:
-    """Cuts `text` where tokens begin, and gives each token's piece. That is one past the last for those outside it."""
-    inside = [start < end and end > 0 and start < len(text) for start, end in offsets]
-    starts = sorted({0, *(max(start, 0) for (start, _), is_inside in zip(offsets, inside) if is_inside)})
-    owners = [
-        bisect.bisect_right(starts, max(start, 0)) - 1 if ok else len(starts) for (start, _), ok in zip(offsets, inside)
-    ]
-    return [text[start:end] for start, end in itertools.pairwise([*starts, len(text)])], torch.tensor(owners)
+Weights = Tensor | tuple[Tensor, Tensor]  # [answer, context], or each row's largest and their places
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Page:
     title: str
     subtitle: str
-    context: list[str]
-    answer: list[str] | None  # without one, the context's own tokens are the ones to select
-    weights: (
-        Tensor | tuple[Tensor, Tensor] | None
-    )  # [selectable tokens, context], or each one's largest and their places
+    context: list[str]  # cut into tokens
+    answer: list[str]
+    weights: Weights  # the mean of `heads`
     heads: Sequence[tuple[int, int]]
-    sources: Sequence[Any]
-    summaries: Mapping[int, Any]
+    sources: Sequence[Any]  # only version 0.1.0 has these, in place of `statements`
+    summaries: Mapping[int, Any]  # and these, of each layer's whole square, in place of `sheets`
+    statements: Sequence[dict[str, Any]] = ()  # as the page takes them, like the next two
+    passages: Sequence[Sequence[Any]] = ()
+    documents: Sequence[Sequence[Any]] = ()
+    sheets: Sequence[tuple[dict[str, Any], Weights]] = ()  # each head, with a tensor for its pooled values
+    leading: int = 0  # the statement to show first
 
     def html(self) -> str:
-        folder = files(__package__)
-        parts = {name: (folder / f"page.{name}").read_text("utf-8") for name in ("css", "js")}
-        # With no "<" in it, nothing in the data can end its element.
-        parts["data"] = json.dumps(self._data(), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
-        return re.sub(r"\{\{(\w+)\}\}", lambda match: parts[match[1]], (folder / "page.html").read_text("utf-8"))
+        axes = [{"length": len(each), "positions": 0, "tokens": each} for each in (self.context, self.answer)]
+        axes[0]["documents"] = self.documents
+        sheets = [self._sheet(*each) for each in [self._mean(), *self.sheets] if self.answer]
+        ranks = {head: rank for rank, head in enumerate([(None, None), *self.heads])}
+        add_details(sorted(sheets, key=lambda each: ranks.get(_head_of(each), len(ranks))), room=_ROOM)
+        told = [sheet.told for sheet in sheets] + self._released_summaries(axes)
+        statements, passages = (self.statements, self.passages) if self.passages else self._released_sources()
+        trace = {"statements": statements, "passages": passages, "heads": self.heads, "leading": self.leading}
+        item = {"axes": axes, "sheets": told, "padding": 0, "picture": None, "measured": len(self.answer)}
+        data = {"title": self.title, "subtitle": self.subtitle, "items": [item], "first": 0, "trace": trace}
+        return packing.document(data)
 
     def in_a_frame(self) -> str:
-        """For a notebook, whose own styles and scripts must not mix with the page's."""
-        attributes = 'title="Attention" sandbox="allow-scripts" style="width:100%;height:720px;border:0"'
-        return f'<iframe {attributes} srcdoc="{html.escape(self.html())}"></iframe>'
+        return packing.in_a_frame(self.html())
 
-    def _data(self) -> dict[str, Any]:
+    def _mean(self) -> tuple[dict[str, Any], Weights]:
+        told: dict[str, Any] = {"layer": None, "head": None, "figures": {}}
+        if isinstance(self.weights, Tensor) and self.answer:
+            steps = step_for(len(self.answer), _MEAN_BINS), step_for(len(self.context), _MEAN_BINS)
+            told["pooled"] = {"steps": steps, "values": pooled(self.weights, *steps)}
+        return told, self.weights
+
+    def _sheet(self, kept: dict[str, Any], weights: Weights) -> Sheet:
+        told = {**kept, "axes": [1, 0], "shares": True}
+        if "pooled" in told:
+            told["pooled"] = {**told["pooled"], "values": packing.halves(told["pooled"]["values"])}
+        values, places = (weights, None) if isinstance(weights, Tensor) else weights
+        return Sheet(told, values, len(self.context), places)
+
+    def _released_sources(self) -> tuple[list[dict[str, Any]], list[list[Any]]]:
         starts = [0, *itertools.accumulate(map(len, self.context))]
-        sources = [
-            {
-                "first": bisect.bisect_right(starts, start) - 1,
-                "last": bisect.bisect_left(starts, end),
-                "text": text,
-                "score": score,
-            }
-            for text, start, end, score in self.sources
+        passages = [
+            [bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, end), ""]
+            for _, start, end, _ in self.sources
         ]
-        return {
-            **{name: getattr(self, name) for name in ("title", "subtitle", "context", "answer", "heads")},
-            **self._largest_weights(),
-            "sources": sources,
-            "faintest": FAINTEST,
-            "layers": [_layer(number, summary) for number, summary in self.summaries.items()],
-        }
+        sources = [{"passage": number, "score": source[3]} for number, source in enumerate(self.sources)]
+        return [{"first": 0, "last": len(self.answer), "label": "", "remark": "", "sources": sources}], passages
 
-    def _largest_weights(self) -> dict[str, Any]:
-        if self.weights is None:
-            return {"weights": [], "kept": 0}
-        if isinstance(self.weights, Tensor):
-            count = min(len(self.context), _MOST_FOR_ONE_TOKEN, max(8, _MOST_WEIGHTS // max(1, len(self.weights))))
-            values, places = self.weights.topk(count)
-        else:
-            values, places = self.weights
-        rows = [
-            [[place, round(value, 5)] for value, place in zip(*row) if value >= 1e-5 and place < len(self.context)]
-            for row in zip(values.tolist(), places.tolist())
-        ]
-        return {"weights": rows, "kept": values.shape[1]}
+    def _released_summaries(self, axes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Their bins overlapped, so the page calls them approximate. Each layer adds its axes to `axes`."""
+        told = []
+        for layer, summary in self.summaries.items():
+            axes += [{"length": size, "positions": 0, "tokens": None} for size in (summary.queries, summary.keys)]
+            for head, shares in enumerate(summary.shares):
+                steps = summary.queries / shares.shape[0], summary.keys / shares.shape[1]
+                figures = {"entropy": summary.entropy[head], "sink": summary.sink_mass[head]}
+                told.append(
+                    {
+                        **{"layer": layer, "head": head, "axes": [len(axes) - 2, len(axes) - 1], "shares": True},
+                        "figures": {name: packing.figure(float(value)) for name, value in figures.items()},
+                        "pooled": {"steps": steps, "values": packing.halves(shares), "sampled": True},
+                    }
+                )
+        return told
 
 
-def _layer(number: int, summary: Any) -> dict[str, Any]:
-    levels = (summary.shares.nan_to_num().clamp(FAINTEST, 1).log() / -math.log(FAINTEST) + 1).mul(255).round().byte()
-    return {
-        "number": number,
-        "entropy": [round(value, 3) for value in summary.entropy.nan_to_num().tolist()],
-        "sink": [round(value, 3) for value in summary.sink_mass.nan_to_num().tolist()],
-        "tokens": [summary.queries, summary.keys],
-        "bins": list(levels.shape[1:]),
-        "levels": base64.b64encode(levels.numpy().tobytes()).decode(),
-    }
+def _head_of(sheet: Sheet) -> Any:
+    return sheet.told["layer"], sheet.told["head"]

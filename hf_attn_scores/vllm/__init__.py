@@ -1,4 +1,4 @@
-"""Attention from vLLM, offline and served. Importing this does not import vLLM, so a client needs none."""
+"""Captures attention from vLLM, offline and served. Importing this does not import vLLM, so a client needs none."""
 
 from .client import fetch
 from .offline import generate

@@ -1,4 +1,4 @@
-"""hf_attn_scores.vllm.fetch: a served request's attention, through the openai client."""
+"""Implements `fetch`, which gets a served request's attention through the openai client."""
 
 from __future__ import annotations
 
@@ -8,12 +8,32 @@ from ..maps import storage
 
 
 def fetch(client: Any, response: Any, *, choice: int = 0) -> dict[int, Any]:
-    """The attention of a request that set ``output_attentions`` in ``vllm_xargs``: a map or a readout for each layer.
+    """Download the attention of a served request that set ``output_attentions`` in ``vllm_xargs``.
 
     Args:
         client: The ``openai.OpenAI`` that made the request.
         response: What ``with_raw_response.create`` returned, a stream that has ended, or the handle itself.
         choice: The `index` of one of the response's choices.
+
+    Returns:
+        For each captured layer's number, an AttentionMap [1, heads, rows, tokens], or the readout that was asked for.
+
+    Raises:
+        TypeError: `response` has no headers, as a parsed completion has not.
+        ValueError: The response has no handle: the request did not ask for attention, or the server lacks the plugin.
+        openai.APIStatusError: The request's options were wrong, or it is still running, or its result failed, was too
+            large or has expired. The message says which.
+
+    Example:
+        >>> # Given `hfa`, and an openai `client` of a server that runs SmolLM2-135M-Instruct with our plugin.
+        >>> response = client.completions.with_raw_response.create(
+        ...     model="HuggingFaceTB/SmolLM2-135M-Instruct",
+        ...     prompt="The capital of France is",
+        ...     max_tokens=1,
+        ...     extra_body={"vllm_xargs": {"output_attentions": True, "attention_layers": [18]}},
+        ... )
+        >>> hfa.vllm.fetch(client, response)[18].shape
+        torch.Size([1, 9, 5, 5])
     """
     headers = getattr(getattr(response, "response", response), "headers", None)
     if headers is None and not isinstance(response, str):

@@ -1,4 +1,4 @@
-"""hf_attn_scores.vllm.generate: LLM.generate, with attentions."""
+"""Implements `generate`, which is ``LLM.generate`` with attentions."""
 
 from __future__ import annotations
 
@@ -6,10 +6,8 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from ..engines.interface import is_instance
-from ..engines.patching import replaced
+from ..engines.overrides import replaced
 from ..engines.selection import Heads, Layers, Readout, Rows, Selection
 from ..errors import warn
 from . import protocol
@@ -26,10 +24,7 @@ def generate(
     readout: Readout = None,
     **options: Any,
 ) -> list[Any]:
-    """``llm.generate(prompts, sampling_params, **options)``, where each completion also has `attentions`.
-
-    ``outputs[i].outputs[j].attentions[layer]`` is an AttentionMap [1, heads, rows, tokens] over the prompt and the
-    reply, less its last token. If a request's capture fails, it keeps its text, and reading `attentions` raises.
+    """Run ``llm.generate(prompts, sampling_params, **options)``, and give each completion its `attentions`.
 
     Args:
         llm: A ``vllm.LLM`` that was made with ``worker_extension_cls="hf_attn_scores.vllm.Worker"``.
@@ -40,19 +35,39 @@ def generate(
         rows: A slice of positions, or "generated" for the rows that produced a token. By default all.
         readout: What the workers reduce each map to: "entropy", "varentropy", "sink_mass", "max_logit", "column_sum"
             or "column_max". With a list of these, each layer gives a dict.
+        **options: As for `LLM.generate`.
+
+    Returns:
+        vLLM's outputs, where ``outputs[i].outputs[j].attentions[layer]`` is an AttentionMap [1, heads, rows, tokens]
+        over the prompt and the reply, less its last token, or its readout. If a request's capture fails, it keeps its
+        text, there is a warning, and reading its `attentions` raises RuntimeError.
+
+    Raises:
+        TypeError: `llm` is not a ``vllm.LLM``, or an option has the wrong form.
+        ValueError: `llm` lacks our worker, an option names a layer, a head or a readout that is not there, or a chosen
+            layer cannot be captured.
+
+    Example:
+        >>> # Given `hfa`, and an `llm` that runs SmolLM2-135M-Instruct with our worker.
+        >>> from vllm import SamplingParams
+        >>> (output,) = hfa.vllm.generate(llm, "The capital of France is", SamplingParams(max_tokens=1), layers=[18])
+        >>> output.outputs[0].attentions[18].shape
+        torch.Size([1, 9, 5, 5])
     """
-    selection = _model_of(llm).select(layers=layers, heads=heads, rows=rows, readout=readout)
-    return _generate(llm, prompts, sampling_params, selection, options)
+    selection = model_of(llm).select(layers=layers, heads=heads, rows=rows, readout=readout)
+    return generate_selection(llm, prompts, sampling_params, selection, options)
 
 
-def _model_of(llm: Any) -> protocol.Model:
+def model_of(llm: Any) -> protocol.Model:
+    """Asks the workers which attention layers the model has."""
     if not is_instance(llm, "vllm", "LLM"):
         raise TypeError(f"`llm` must be a vllm.LLM, not {type(llm).__name__}. For a server, see vllm.fetch.")
     protocol.require_worker(llm.llm_engine.vllm_config)
     return protocol.Model(llm.collective_rpc("hfa_describe"))
 
 
-def _generate(llm: Any, prompts: Any, params: Any, selection: Selection, options: dict[str, Any]) -> list[Any]:
+def generate_selection(llm: Any, prompts: Any, params: Any, selection: Selection, options: dict[str, Any]) -> list[Any]:
+    """Does the work of `generate`, for a selection that has been checked."""
     order = protocol.Order(uuid.uuid4().hex, selection)
     params = llm.get_default_sampling_params() if params is None else params
     params = [order.attach_to(each) for each in params] if isinstance(params, Sequence) else order.attach_to(params)
@@ -89,6 +104,8 @@ def _generate(llm: Any, prompts: Any, params: Any, selection: Selection, options
 
 
 class _Failed(Mapping[int, Any]):
+    """Stands in for attentions that were not captured, and raises the reason when it is read."""
+
     def __init__(self, reason: str) -> None:
         self._reason = reason
 
@@ -103,21 +120,3 @@ class _Failed(Mapping[int, Any]):
 
     def __repr__(self) -> str:
         return f"<{self._reason}>"
-
-
-class VllmEngine:
-    def __init__(self, llm: Any) -> None:
-        self._llm, model = llm, _model_of(llm)
-        self.heads = {layer: count for layer, count in model.heads.items() if layer not in model.refusals}
-        self.mask_kinds = model.mask_kinds
-        self.name, self.context_length = llm.model_config.model, llm.model_config.max_model_len
-
-    def own_tokenizer(self) -> Any:
-        return self._llm.get_tokenizer()
-
-    def generate(self, ids: list[int], most: int, selection: Selection) -> tuple[list[int], Mapping[int, Tensor]]:
-        from vllm import SamplingParams
-
-        params = SamplingParams(temperature=0, max_tokens=most, detokenize=False)
-        (output,) = _generate(self._llm, {"prompt_token_ids": ids}, params, selection, {"use_tqdm": False})
-        return list(output.outputs[0].token_ids), output.outputs[0].attentions

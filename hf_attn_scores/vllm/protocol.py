@@ -1,21 +1,26 @@
-"""What passes between the caller and the workers. It is all lists, numbers and bytes, which vLLM can carry."""
+"""Defines what passes between the caller and the workers, as lists, numbers and bytes, which vLLM can carry."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from ..engines.selection import Selection
 from ..maps import storage
 
+if TYPE_CHECKING:
+    from .sequence import Layer
+
 KEY = "hf_attn_scores"  # in SamplingParams.extra_args
 WORKER = "hf_attn_scores.vllm.Worker"
 
 
 class Order(NamedTuple):
+    """Tells the workers what to capture of a request."""
+
     ticket: str  # shared by the requests of one call
     selection: Selection
 
@@ -35,7 +40,7 @@ class Order(NamedTuple):
 
 
 def sequence_pattern(request_id: str, choice: int, choices: int) -> str:
-    """vLLM adds a random suffix to a request's id, and with n > 1 puts the choice's number in front."""
+    """Matches a worker's name for a sequence: vLLM adds a random suffix, and with n > 1 the choice's number first."""
     return f"{f'{choice}_' * (choices > 1)}{re.escape(request_id)}(-[0-9a-f]{{8}})?"
 
 
@@ -50,8 +55,13 @@ def require_worker(config: Any) -> None:
         )
 
 
+def describe(layers: Mapping[int, Layer]) -> list[list[Any]]:
+    """Says what `Model` needs to know of one rank's layers."""
+    return [[number, each.all_heads, [each.window, each.chunk], each.refusal] for number, each in layers.items()]
+
+
 class Model:
-    """The attention layers of all ranks."""
+    """Describes the attention layers of all ranks."""
 
     def __init__(self, descriptions: list[list[Any]]) -> None:
         layers = sorted((layer for rank in descriptions for layer in rank), key=lambda layer: layer[0])
@@ -72,7 +82,7 @@ class Model:
 
 
 def merge(replies: list[bytes | str], selection: Selection) -> dict[int, Any]:
-    """Each rank replies with its own heads of its own layers, or with why it cannot."""
+    """Joins the ranks' replies. Each has its own heads of its own layers, or says why it has none."""
     for failure in (reply for reply in replies if isinstance(reply, str)):
         raise RuntimeError(failure)
     ranks = [storage.from_bytes(reply) for reply in replies if not isinstance(reply, str)]

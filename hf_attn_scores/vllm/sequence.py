@@ -1,27 +1,41 @@
-"""The queries and keys of one sequence, as they arrive in a worker."""
+"""Keeps the queries and keys of one sequence, as they arrive in a worker."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from ..engines.scoring import HeadChoice, score_on
+from ..engines.scoring import HeadChoice, Scoring, score_on
 from .protocol import Order
-from .startup import Layer
+
+
+class Layer(Protocol):
+    """Describes this rank's share of one attention layer."""
+
+    all_heads: int  # of every rank
+    refusal: str | None  # why it cannot be captured
+    own_heads: range
+    group: int  # query heads for each KV head
+    head_size: int
+    dtype: torch.dtype
+    window: int | None
+    chunk: int | None
+
+    def scoring(self) -> Scoring: ...
 
 
 class _Vectors:
-    """Some heads of a tensor [tokens, heads, size], from position `first` on, kept as bytes in pageable memory."""
+    """Keeps some heads of a tensor [tokens, heads, size], from position `first` on, as bytes in pageable memory."""
 
     def __init__(self, heads: list[int], size: int, dtype: torch.dtype, first: int) -> None:
         self.heads, self.token_bytes = tuple(heads), len(heads) * size * dtype.itemsize
         self._size, self._dtype, self._first, self._bytes = size, dtype, first, bytearray()
 
     def put(self, position: int, values: memoryview) -> None:
-        """Values that would leave a gap are dropped, and `read` names the gap."""
+        """Stores values from `position` on. Those that would leave a gap are dropped, and `read` names the gap."""
         start = (position - self._first) * self.token_bytes
         if start == len(self._bytes):
             self._bytes += values
@@ -35,25 +49,27 @@ class _Vectors:
         end = self._first + len(self._bytes) // self.token_bytes
         if end < positions.stop:
             raise RuntimeError(
-                f"token {end} never went through this worker's attention. A KV connector, which loads keys from "
-                "elsewhere, is the usual cause"
+                f"token {end} never went through this worker's attention. A KV connector or a cached prefix, which "
+                "brings keys from elsewhere, is the usual cause"
             )
         held = torch.frombuffer(self._bytes, dtype=self._dtype).view(-1, *shape[1:])
         return held[positions.start - self._first : positions.stop - self._first]
 
 
 class _Part(NamedTuple):
-    """What a sequence keeps of one layer."""
+    """Holds what a sequence keeps of one layer."""
 
     choice: HeadChoice
     queries: _Vectors
     keys: _Vectors
 
 
-class Sequence:
+class CapturedSequence:
+    """Keeps what an order wants of one sequence on this rank, and scores it once the sequence has ended."""
+
     def __init__(self, order: Order, prompt_length: int, layers: Mapping[int, Layer], device: torch.device) -> None:
         self.ticket, self._selection = order
-        self._prompt_length, self._layers, self._device = prompt_length, layers, device
+        self.prompt_length, self._layers, self._device = prompt_length, layers, device
         self.failure: str | None = None
         self.finished_at: float | None = None
         # However long the reply grows, the wanted rows lie between these.
@@ -63,7 +79,7 @@ class Sequence:
         for number, heads in self._selection.heads.items():
             layer = layers.get(number)  # another stage of a pipeline may have it
             if layer and (own := [layer.own_heads.index(head) for head in heads if head in layer.own_heads]):
-                choice, vector = HeadChoice.of(own, layer.group), (layer.module.head_size, layer.dtype)
+                choice, vector = HeadChoice.of(own, layer.group), (layer.head_size, layer.dtype)
                 queries, keys = _Vectors(choice.heads, *vector, self._first_row), _Vectors(choice.kv_heads, *vector, 0)
                 self.parts[number] = _Part(choice, queries, keys)
         self._row_bytes = sum(part.queries.token_bytes for part in self.parts.values())
@@ -74,7 +90,7 @@ class Sequence:
         self.failure, self.parts, self.nbytes = self.failure or reason, {}, 0
 
     def wanted_rows(self, position: int, tokens: range) -> range:
-        """Those of `tokens`, which begin at `position`, whose queries are kept."""
+        """Returns those of `tokens`, which begin at `position`, whose queries are kept."""
         return tokens[max(self._first_row - position, 0) : max(self._last_row - position, 0)]
 
     def expect(self, length: int) -> int:
@@ -89,10 +105,9 @@ class Sequence:
             part.keys.put(first, k)
             part.queries.put(max(first, self._first_row), q)
 
-    def result(self, generated: int) -> dict[int, tuple[list[int], Any]]:
-        """For each layer, this rank's heads and their map or readout. The reply's last token has no row."""
-        length = self._prompt_length + max(generated - 1, 0)
-        rows = self._selection.row_range(self._prompt_length, length)
+    def result(self, length: int) -> dict[int, tuple[list[int], Any]]:
+        """Gives this rank's heads of each layer, with their map or readout over the first `length` tokens."""
+        rows = self._selection.row_range(self.prompt_length, length)
         end = torch.arange(len(rows)) + rows.start + 1
         results = {}
         for number, (choice, queries, keys) in self.parts.items():

@@ -1,4 +1,4 @@
-"""The plugin for `vllm serve`: a response carries a handle, and a route under /v1 has its attention."""
+"""Plugs into `vllm serve`, so that a response carries a handle, and a route under /v1 has its attention."""
 
 import asyncio
 import contextlib
@@ -35,7 +35,7 @@ class _Result(NamedTuple):
 
 @dataclasses.dataclass
 class _Exchange:
-    """One HTTP request, which may hold several prompts."""
+    """Tracks one HTTP request, which may hold several prompts."""
 
     handle: str | None = None
     choices: int = 0
@@ -45,7 +45,7 @@ _exchange: contextvars.ContextVar[_Exchange] = contextvars.ContextVar("exchange"
 
 
 class _HandleHeader:
-    """A completion's own id will not do as the handle, because a client can choose that."""
+    """Adds the handle to a response's headers. A completion's id will not do, because a client can choose that."""
 
     def __init__(self, app: Any) -> None:
         self._app = app
@@ -66,6 +66,8 @@ class _HandleHeader:
 
 
 class Plugin:
+    """Passes requests' options on to the workers, and keeps their results for the route."""
+
     name = "hf_attn_scores"
     required_tasks = ("generate",)
 
@@ -96,7 +98,7 @@ class Plugin:
     def _generate(
         self, generate: Callable[..., Any], prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        """Not a generator itself, so that the handle exists before a streamed response begins."""
+        """Starts a request. It is no generator itself, so that the handle exists before a streamed response begins."""
         asked = getattr(sampling_params, "extra_args", None) or {}
         asked.pop(protocol.KEY, None)  # only this class writes orders for the workers
         if not xargs.is_opted_in(asked) or (exchange := _exchange.get(None)) is None:
@@ -167,7 +169,7 @@ class Plugin:
     async def attentions(
         self, handle: str, choice: int = 0, format: Literal["safetensors", "json"] = "safetensors"
     ) -> Response:
-        """The attention of a request that set `output_attentions` in `vllm_xargs`."""
+        """Returns the attention of a request that set `output_attentions` in `vllm_xargs`."""
         if (task := self._collecting.get((handle, choice))) is not None:
             await asyncio.wait([task])
         result = self._results.get((handle, choice))

@@ -1,4 +1,4 @@
-"""The modes of vLLM in which queries and keys would not reach us, or would not be the ones that it uses."""
+"""Checks at start-up for the modes of vLLM in which the queries and keys that it uses would not reach us."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..engines.patching import replaced
+from ..engines.overrides import replaced
 from ..engines.scoring import Scoring
 
 _PLAIN_CACHES = ("auto", "float32", "float16", "bfloat16")
@@ -26,25 +26,23 @@ NO_KEYS = f"the model calls it with no keys, so it reads them from the KV cache.
 logger = logging.getLogger("vllm.hf_attn_scores")
 
 
-def _refuse(mode: str, way_out: str) -> None:
+def refuse(mode: str, way_out: str) -> None:
     raise ValueError(f"hf_attn_scores cannot capture attention with {mode}. {way_out}")
 
 
 def _check_cache(dtype: str) -> None:
     if dtype not in _PLAIN_CACHES:
-        _refuse(f"a KV cache in {dtype}", 'Set kv_cache_dtype to "auto", or to "bfloat16" if the checkpoint picks it.')
+        refuse(f"a KV cache in {dtype}", 'Set kv_cache_dtype to "auto", or to "bfloat16" if the checkpoint picks it.')
 
 
-def adapt(config: Any) -> None:
-    """Changes what can be changed, and refuses the rest."""
-    from vllm.config import CUDAGraphMode
-
-    model, parallel, compilation = config.model_config, config.parallel_config, config.compilation_config
+def check_modes(config: Any) -> None:
+    """Refuses the modes that no worker can capture."""
+    model, parallel = config.model_config, config.parallel_config
     _check_cache(config.cache_config.cache_dtype)
     if model.use_mla:
-        _refuse("latent attention", "Set VLLM_MLA_DISABLE=1, which runs it as ordinary attention.")
+        refuse("latent attention", "Set VLLM_MLA_DISABLE=1, which runs it as ordinary attention.")
     if model.is_encoder_decoder or model.is_mm_prefix_lm or model.runner_type != "generate":
-        _refuse("a model whose attention is not causal throughout", 'Use Transformers, with "flash_scores".')
+        refuse("a model whose attention is not causal throughout", 'Use Transformers, with "flash_scores".')
     settings = {
         "speculative_config": config.speculative_config is not None,
         "kv_sharing_fast_prefill": config.cache_config.kv_sharing_fast_prefill,
@@ -54,7 +52,15 @@ def adapt(config: Any) -> None:
         "enable_dbo or ubatch_size": parallel.use_ubatching,
     }
     for setting in (name for name, is_set in settings.items() if is_set):
-        _refuse(f"`{setting}` set", "Leave it out. Tensor and pipeline parallelism do work.")
+        refuse(f"`{setting}` set", "Leave it out. Tensor parallelism does work.")
+
+
+def adapt(config: Any) -> None:
+    """Changes what can be changed, and refuses the rest."""
+    from vllm.config import CUDAGraphMode
+
+    check_modes(config)
+    compilation = config.compilation_config
     if (graphs := compilation.cudagraph_mode) is not None and graphs.has_full_cudagraphs():
         compilation.cudagraph_mode = (
             CUDAGraphMode.PIECEWISE if graphs.has_piecewise_cudagraphs() else CUDAGraphMode.NONE
@@ -66,12 +72,12 @@ def adapt(config: Any) -> None:
 
 
 class Layer:
-    """This rank's share of one attention layer."""
+    """Describes this rank's share of one attention layer."""
 
     def __init__(self, module: Any, dtype: torch.dtype, rank: int, ranks: int) -> None:
         _check_cache(module.kv_cache_dtype)
         self.module, self.group = module, module.num_heads // module.num_kv_heads
-        self.dtype, self.vector_bytes = dtype, module.head_size * dtype.itemsize
+        self.dtype, self.head_size, self.vector_bytes = dtype, module.head_size, module.head_size * dtype.itemsize
         self.own_heads = range(rank * module.num_heads, (rank + 1) * module.num_heads)
         self.all_heads = ranks * module.num_heads
         self.window: int | None = module.sliding_window if (module.sliding_window or 0) > 0 else None
@@ -116,9 +122,7 @@ def check_keys_during(layers: Mapping[int, Layer], warm_up: Callable[[], Any]) -
             hooks.enter_context(replaced(layer.module.impl, "forward", functools.partial(note, layer)))
         result = warm_up()
     if watched and all(layer.refusal for layer in watched):
-        _refuse(
-            "a model that writes its keys to the KV cache itself, and passes attention none", f"{_NO_KEYS_WAY_OUT}."
-        )
+        refuse("a model that writes its keys to the KV cache itself, and passes attention none", f"{_NO_KEYS_WAY_OUT}.")
     return result
 
 

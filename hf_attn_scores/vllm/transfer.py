@@ -1,4 +1,4 @@
-"""Moving a step's queries and keys to the host: one transfer a layer, whatever the batch, and no wait in a layer."""
+"""Moves a step's queries and keys to the host, in one transfer a layer, whatever the batch, and with no wait there."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from ..spec import describe
-from .sequence import Sequence
+from .sequence import CapturedSequence
 from .startup import Layer
 
 _SMALL_STEP_BYTES = 64 << 20
 
 
 class Place(NamedTuple):
-    """Where a sequence's tokens lie in the batch."""
+    """Says where a sequence's tokens lie in the batch."""
 
-    sequence: Sequence
+    sequence: CapturedSequence
     tokens: range
     position: int  # of the first, within the sequence
 
@@ -29,7 +29,7 @@ Run = tuple[range, tuple[int, ...]]  # tokens of the batch, and the heads wanted
 
 
 class _Layout(NamedTuple):
-    """The vectors that a layer gathers: each sequence's queries, then each sequence's keys."""
+    """Orders the vectors that a layer gathers: each sequence's queries, then each sequence's keys."""
 
     sharers: list[int]  # which of the step's places have a part in the layer
     edges: list[int]  # between the runs
@@ -37,7 +37,7 @@ class _Layout(NamedTuple):
 
 
 def _index(runs: list[Run]) -> np.ndarray:
-    """The token and the head of every vector in `runs`, token by token: [2, vectors]."""
+    """Lists the token and the head of every vector in `runs`, token by token, as [2, vectors]."""
     firsts, counts, widths = np.array([(tokens.start, len(tokens), len(heads)) for tokens, heads in runs]).T
     heads = np.fromiter(itertools.chain.from_iterable(heads for _, heads in runs), np.int64)
     sizes = counts * widths
@@ -122,7 +122,7 @@ class Step:
 
 
 class Staging:
-    """The pinned memory that steps pass through: two buffers that small steps take in turn, and one for large steps.
+    """Owns the pinned memory that steps pass through: two buffers for small steps in turn, and one for large steps.
 
     A small step is delivered once the next has been launched, so that the host can stay ahead of the device. A large
     one is delivered as it runs, since a second buffer of its size would cost more than the wait.

@@ -1,4 +1,4 @@
-"""A request's options, as the flat values that `vllm_xargs` can hold."""
+"""Reads a request's options from the flat values that `vllm_xargs` can hold."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _NAMES = {f"attention_{option}": option for option in ("layers", "heads", "rows"
 
 
 def is_opted_in(xargs: Mapping[str, Any]) -> bool:
-    """A value that is neither yes nor no counts, so that the client is told of it."""
+    """Says whether a request asks for attention. A value that is neither yes nor no counts, so that it is reported."""
     return xargs.get(OPT_IN, any(name in xargs for name in _NAMES)) not in (0, "false", None)
 
 

@@ -1,16 +1,22 @@
+import json
+import pickle
+import weakref
+
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import hf_attn_scores as hfa
-from hf_attn_scores.analysis import prompts, tracing
-from hf_attn_scores.analysis.sentences import sentence_spans
-from hf_attn_scores.viewer.page import text_pieces
+from hf_attn_scores.analysis.tracing import conversations, prompts, ranking, reader
+from hf_attn_scores.analysis.tracing.context import Context
+from hf_attn_scores.maps.tensor import unwrap
 
 from ..models import pair, small
 from ..texts import FACT, QUESTION, with_a_fact
+
+
+def prompt_for(tokenizer, context, question):
+    return prompts.build_prompt(tokenizer, *conversations.chats_about(context, question, None, None))
 
 
 def test_a_planted_fact_is_found_with_its_offsets(model, tokenizer):
@@ -31,16 +37,17 @@ def test_an_answer_that_is_not_in_the_text_has_no_clear_source(model, tokenizer)
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
 @pytest.mark.parametrize("supplied", [False, True])
 def test_scores_are_sums_of_eager_s_rows(tokenizer, monkeypatch, kind, supplied):
-    monkeypatch.setattr(tracing, "CLEAR_SHARE", 0)
+    monkeypatch.setattr(ranking, "CLEAR_SHARE", 0)
     model, eager = pair(kind, vocab_size=len(tokenizer), **({"sliding_window": 30} if kind == "gpt_oss" else {}))
     context, heads = "One fish. Two fish. Red fish.", [(0, 1), (1, 3), (1, 0)]
-    prompt = prompts.build_prompt(tokenizer, context, "Which?").ids
+    prompt = prompt_for(tokenizer, context, "Which?").ids
     ids = eager.generate(torch.tensor([prompt]), max_new_tokens=3)
     if supplied:
         ids = torch.tensor([prompt + tokenizer("a red one").input_ids])
     result = hfa.trace(
         model, tokenizer, context, "Which?", heads=heads, max_new_tokens=3, answer="a red one" if supplied else None
     )
+    assert len(result.statements) == 1
     attentions = eager(ids[:, :-1], output_attentions=True).attentions
     rows = torch.stack([attentions[layer][0, head, -3:] for layer, head in heads]).mean(0)
     first = prompt.index(tokenizer("One").input_ids[0])
@@ -53,6 +60,27 @@ def test_scores_are_sums_of_eager_s_rows(tokenizer, monkeypatch, kind, supplied)
         assert [source.score for source in sources] == pytest.approx(
             [expected[each.start] for each in sources], abs=1e-5
         )
+
+
+@pytest.mark.parametrize("overview", [False, True])
+def test_no_map_outlives_its_layer(tokenizer, overview):
+    model, alive = small(vocab_size=len(tokenizer)), weakref.WeakSet()
+
+    def count_and_note(attention):
+        others = len(alive)
+        alive.add(unwrap(attention).node)
+        return others
+
+    with hfa.record(model, count_and_note) as counts:
+        hfa.trace(model, tokenizer, FACT, QUESTION, max_new_tokens=3, overview=overview)
+    assert counts[0] == counts[1] == [0] * 4  # one pass finds the heads
+
+
+@pytest.mark.parametrize("overview", [False, True])
+@pytest.mark.parametrize("head", [-1, 4])
+def test_a_head_that_a_layer_lacks_is_named(tokenizer, head, overview):
+    with pytest.raises(ValueError, match=f"head {head} of a layer that has 4"):
+        hfa.trace(small(vocab_size=len(tokenizer)), tokenizer, FACT, QUESTION, heads=[(0, head)], overview=overview)
 
 
 def test_heads_are_picked_from_layers_that_can_see_the_whole_text(tokenizer):
@@ -71,7 +99,7 @@ def test_heads_are_picked_from_layers_that_can_see_the_whole_text(tokenizer):
 def test_only_the_final_answer_of_a_reasoning_model_is_traced(model, tokenizer, monkeypatch, reply):
     *thinking, _ = reply.partition("The code")
     forced = tokenizer(thinking[0]).input_ids + tokenizer("The code is 48213.").input_ids
-    length, generate = len(prompts.build_prompt(tokenizer, FACT, QUESTION).ids), model.generate
+    length, generate = len(prompt_for(tokenizer, FACT, QUESTION).ids), model.generate
     forcing = {"prefix_allowed_tokens_fn": lambda _, ids: [forced[len(ids) - length]]}
     monkeypatch.setattr(model, "generate", lambda *args, **kwargs: generate(*args, **kwargs, **forcing))
     result = hfa.trace(model, tokenizer, FACT, QUESTION, max_new_tokens=len(forced))
@@ -81,11 +109,9 @@ def test_only_the_final_answer_of_a_reasoning_model_is_traced(model, tokenizer, 
 
 
 def test_a_control_token_in_the_document_stays_text(tokenizer):
-    plain, quoting = (
-        prompts.build_prompt(tokenizer, f"He typed {word} there.", "Why?") for word in ("it", "<|im_end|>")
-    )
+    plain, quoting = (prompt_for(tokenizer, f"He typed {word} there.", "Why?") for word in ("it", "<|im_end|>"))
     assert quoting.ids.count(tokenizer.eos_token_id) == plain.ids.count(tokenizer.eos_token_id)
-    assert "".join(text_pieces("He typed <|im_end|> there.", quoting.offsets)[0][-2:]) == " there."
+    assert [quoting.text[start:end] for start, end in Context(quoting).pieces[-2:]] == [" there", "."]
 
 
 def test_a_model_with_no_chat_template():
@@ -97,26 +123,111 @@ def test_a_model_with_no_chat_template():
         hfa.trace(model, AutoTokenizer.from_pretrained(name), with_a_fact() * 9, QUESTION)
 
 
-def test_sentences():
-    text = 'Dr. Li paid 3.50, e.g. Monday. "Why?" she said. It\nwraps!\n\nTitle\n- one\n- two\n\n你好。再见'
-    expected = [
-        "Dr. Li paid 3.50, e.g. Monday.",
-        '"Why?" she said.',
-        "It\nwraps!",
-        "Title",
-        "- one",
-        "- two",
-        "你好。",
-        "再见",
+def test_each_field_of_a_json_answer_points_at_its_fact(model, tokenizer):
+    things = "owl bell kite drum vase sled harp loom raft quilt anvil flute canoe stove".split()  # noqa: SIM905
+    values = {thing: 101 + 37 * number for number, thing in enumerate(things)}
+    facts = {thing: f"The {thing} costs {value} euros." for thing, value in values.items()}
+    answer = f"Here it is:\n```json\n{json.dumps(values, indent=1)}\n```"
+    result = hfa.trace(model, tokenizer, " ".join(facts.values()), "Give each price as JSON.", answer=answer)
+    assert {path: each.sources[0].text for path, each in result.fields.items()} == facts
+    assert result.sources[0].text == facts["owl"] and f"stove: {values['stove']}" in repr(result)
+    assert all(each.text == result.answer[each.start : each.end] for each in result.statements)
+
+
+def test_a_fact_leads_a_long_quotation_that_follows_it(model, tokenizer):
+    quoted = (
+        "It is useful as a placeholder when a statement is required syntactically, but no code needs to be executed"
+    )
+    answer = f"The text says:\n\nThe code is 48213. {quoted}."
+    result = hfa.trace(model, tokenizer, with_a_fact(), QUESTION, answer=answer)
+    assert result.sources[0].text == result.statements[1].sources[0].text == FACT
+    assert "placeholder" in result.statements[2].sources[0].text and result.statements[2].sources[0] in result.sources
+
+
+@pytest.mark.parametrize("names", [(0, 1), ("menu.txt", "gates.pdf")])
+def test_a_source_names_its_document_and_its_page(model, tokenizer, names):
+    texts = ["Soup is served at noon.", f"\n Gates\n\fThey are green. {FACT}\n\f"]
+    context = texts if names[0] == 0 else dict(zip(names, texts))
+    result = hfa.trace(model, tokenizer, context, QUESTION, system="Be brief.", answer=FACT)
+    for source in (best := result.sources[0], pickle.loads(pickle.dumps(result)).sources[0], best._replace(score=1)):
+        text, start, end, _ = source
+        assert (source.document, source.page, text) == (names[1], 2, texts[1][start:end]) and text == FACT
+
+
+def test_a_chat_is_read_as_its_template_renders_it_and_any_message_can_be_a_source(model, tokenizer):
+    chat = [
+        {"role": "system", "content": "The cellar key is under the blue pot.\n"},
+        {"role": "user", "content": "user"},
+        {"role": "assistant", "content": f" {FACT}"},
+        {"role": "user", "content": "Tell me about the gate and the key."},
     ]
-    assert [text[start:end] for start, end in sentence_spans(text)] == expected
+    ids = prompts.build_prompt(tokenizer, conversations.chat_of(chat, None)).ids
+    assert ids == tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    answer = {
+        "role": "assistant",
+        "content": [{"type": "text", "text": "The code is 48213. It is under the blue pot."}],
+    }
+    result = hfa.trace(model, tokenizer, messages=[*chat, answer])
+    assert [(each.sources[0].document, each.sources[0].start) for each in result.statements] == [(2, 1), (0, 0)]
+    assert result.question == chat[-1]["content"]
 
 
-@given(st.lists(st.sampled_from(["a", "B", ". ", "\n", " ", "。", '"', "x" * 300, "🙂"]), max_size=40).map("".join))
-def test_sentences_are_short_and_lose_nothing(text):
-    sentences = [text[start:end] for start, end in sentence_spans(text)]
-    assert "".join("".join(sentences).split()) == "".join(text.split())
-    assert all(0 < len(each) <= 500 and each == each.strip() for each in sentences)
+def test_a_template_that_drops_a_message_is_refused(tokenizer, monkeypatch):
+    monkeypatch.setattr(tokenizer, "chat_template", "{{ messages[-1].content }}")
+    with pytest.raises(ValueError, match="rewrites or drops"):
+        prompts.build_prompt(tokenizer, conversations.chat_of([{"role": "user", "content": "Hi"}] * 2, None))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_several_questions_read_the_context_once_and_find_the_heads_once(tokenizer, kind):
+    model, read, questions = small(kind, vocab_size=len(tokenizer)), [], ["Why?", "Why not?", "Why?", "How so?"]
+    apart = [hfa.trace(model, tokenizer, with_a_fact(), each, max_new_tokens=4) for each in questions]
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: read.append(ids[0].numel())):
+        together = hfa.trace(model, tokenizer, with_a_fact(), questions, max_new_tokens=4)
+    assert sum(read) < len(prompt_for(tokenizer, with_a_fact(), "Why?").ids) + 50
+    for one, other in zip(apart, together, strict=True):
+        assert one.answer == other.answer and torch.allclose(one._page.weights, other._page.weights, atol=1e-5)
+
+
+def test_an_encoder_decoder_is_traced_through_its_cross_attention():
+    name = "google-t5/t5-small"
+    model, eager = (
+        AutoModelForSeq2SeqLM.from_pretrained(name, attn_implementation=x) for x in ("flash_scores", "eager")
+    )
+    tokenizer, context = AutoTokenizer.from_pretrained(name), f"The museum opens at nine. {FACT} Dogs are welcome."
+    result = hfa.trace(model, tokenizer, context, QUESTION, answer=FACT, verify=True, overview=True)
+    assert result.sources[0].text == FACT and "<html" in result.to_html()
+    (chat,) = conversations.chats_about(context, QUESTION, None, None)
+    prompt, (_, start, end, _) = prompts.build_prompt(tokenizer, chat, has_encoder=True), result.sources[0]
+    ids, labels = torch.tensor([prompt.ids]), torch.tensor([tokenizer(FACT).input_ids[:-1]])
+    mask = torch.tensor([[not start < last <= end for _, last in prompt.offsets]])
+    whole, hidden = (eager(ids, each, labels=labels, output_attentions=True) for each in (None, mask))
+    assert result.sources[0].effect == pytest.approx((hidden.loss - whole.loss).item() * labels.numel(), abs=1e-2)
+    maps = whole.cross_attentions
+    rows = torch.stack([maps[layer][0, head] for layer, head in result.heads]).mean(0)
+    assert torch.allclose(result._page.weights, rows[:, : len(result._page.context)], atol=1e-4)
+    assert hfa.trace(model, tokenizer, context, QUESTION, max_new_tokens=4).tokens
+
+
+def test_a_text_that_is_far_too_long_is_refused_before_it_is_tokenised_whole(model, tokenizer, monkeypatch):
+    lengths, encode = [], prompts.encode
+    monkeypatch.setattr(
+        prompts, "encode", lambda _, text, **o: lengths.append(len(text)) or encode(tokenizer, text, **o)
+    )
+    with pytest.raises(ValueError, match=r"over [\d,]+ tokens, and this model reads 8,192"):
+        hfa.trace(model, tokenizer, "Some words. " * 4_000_000, QUESTION)
+    assert sum(lengths) < 200_000
+
+
+def test_what_is_kept_of_a_long_answer_is_bounded_and_ranks_alike(tokenizer, monkeypatch):
+    model, answer = small(vocab_size=len(tokenizer)), with_a_fact()[:400]
+    monkeypatch.setattr(ranking, "CLEAR_SHARE", 0)
+    whole = hfa.trace(model, tokenizer, with_a_fact(), QUESTION, answer=answer, overview=True)
+    monkeypatch.setattr(reader, "_KEPT_CELLS", 1)
+    monkeypatch.setattr(reader, "BLOCK_CELLS", 20_000)
+    cut = hfa.trace(model, tokenizer, with_a_fact(), QUESTION, answer=answer, overview=True)
+    assert [each[:3] for each in cut.sources] == [each[:3] for each in whole.sources]
+    assert {values.shape[1] for _, (values, _) in cut._page.sheets} == {16} and '"largest"' in cut.to_html()
 
 
 @pytest.mark.parametrize(
@@ -124,6 +235,12 @@ def test_sentences_are_short_and_lose_nothing(text):
     [
         ({"context": " "}, "`context`"),
         ({"question": None}, "`question`"),
+        ({"context": ["Text.", 3]}, r"`context\[1\]`"),
+        ({"question": ["Why?", "How?"], "answer": "So"}, "2 questions and 1 answers"),
+        ({"messages": [{"role": "user", "content": "Why?"}]}, "Leave out `context`"),
+        ({"context": None, "question": None, "messages": ["Why?"]}, "`messages` must be"),
+        ({"context": None, "question": None, "messages": [{"role": "user", "content": [{"image": 0}]}]}, "than text"),
+        ({"max_new_tokens": 0}, "`max_new_tokens`"),
         ({"heads": [3]}, "`heads` must be pairs"),
         ({"heads": [(0, 9)]}, "a layer that has 9"),
         ({"heads": [(30, 0)]}, "layer 30"),

@@ -5,7 +5,8 @@ import torch
 from transformers import masking_utils
 
 import hf_attn_scores as hfa
-from hf_attn_scores.hf.mask import build_mask, unpack
+from hf_attn_scores.hf.masks.builder import build_mask
+from hf_attn_scores.hf.masks.compact import unpack
 from hf_attn_scores.spec import Mask
 
 from .. import oracle
@@ -16,8 +17,10 @@ from .test_properties import gradients
 @pytest.mark.parametrize("layout", ["contiguous", "tokens first", "strided"])
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("sinks", [False, True])
-def test_values_and_gradients(layout, causal, sinks):
-    inputs = Problem(queries=70, keys=70 if causal else 33, causal=causal, sinks=sinks, layout=layout).inputs()
+@pytest.mark.parametrize("mask", [None, "left padding", "holes"])
+def test_values_and_gradients(layout, causal, sinks, mask):
+    problem = Problem(queries=70, keys=70 if causal else 33, causal=causal, sinks=sinks, mask=mask, layout=layout)
+    inputs = problem.inputs()
     ours, exact = {**converted(inputs, requires_grad=True), "backend": "torch"}, converted(inputs, torch.float64, True)
     assert hfa.attention(**ours)[1].backend == "torch"
     for actual, expected in zip(hfa.attention(**ours), oracle.attention(**exact)):
@@ -26,6 +29,21 @@ def test_values_and_gradients(layout, causal, sinks):
         gradients(hfa.attention, ours, True), gradients(oracle.attention, exact, True), strict=True
     ):
         assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("sinks", [False, True])
+def test_padding_may_hold_nan_and_fill_a_block_or_a_sequence(dtype, causal, sinks):
+    inputs = Problem(batch=4, kv_heads=1, queries=700, keys=700, causal=causal, sinks=sinks).inputs(dtype)
+    key = torch.arange(700)
+    valid = inputs["mask"] = torch.stack([key >= 600, key < 90, key < 0, key >= 0])[:, None, None]
+    exact = oracle.attention(**converted(inputs, torch.float64))
+    poisoned = {name: inputs[name].masked_fill(~valid.mT, torch.nan) for name in "kv"}
+    out, a = hfa.attention(**{**inputs, **poisoned}, backend="torch")
+    assert a.backend == "torch"
+    assert_close(out, exact[0], 1e-5 if dtype == torch.float32 else 2e-2)
+    assert_close(a.float(), exact[1], 1e-5 if dtype == torch.float32 else 1e-4)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -37,7 +55,7 @@ def test_a_window_that_hides_nothing_is_taken(causal):
 @pytest.mark.parametrize(
     ("problem", "options", "reason"),
     [
-        (Problem(mask="holes"), {}, "no mask"),
+        (Problem(mask="dense"), {}, "no mask"),
         (Problem(window=36), {}, "no softcap or window"),
         (Problem(softcap=5.0), {}, "no softcap or window"),
         (Problem(queries=20), {}, "as many queries as keys"),

@@ -121,7 +121,8 @@ def test_no_pointer_crosses_unchecked(change):
 @pytest.mark.slow
 def test_the_property_suite_passes_under_address_sanitizer(tmp_path):
     build = runpy.run_path(str(ROOT / "setup.py"))
-    command = ["g++", *build["FLAGS"], "-fsanitize=address", "-fno-omit-frame-pointer", "-shared", "-fPIC"]
+    # At -O3 the instrumented kernels take five times as long to compile.
+    command = ["g++", *build["FLAGS"], "-O1", "-fsanitize=address", "-fno-omit-frame-pointer", "-shared", "-fPIC"]
     for name in INSTRUCTION_SETS:
         built = tmp_path / f"kernels_{name}.so"
         subprocess.run(

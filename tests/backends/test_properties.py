@@ -1,5 +1,9 @@
 """One suite against float64, for every build of the kernel and for the reference."""
 
+import functools
+import importlib
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hf_attn_scores as hfa
+from hf_attn_scores.spec import Edits, Logits
 
 from .. import oracle
 from ..conftest import examples
@@ -86,6 +91,74 @@ def test_gradients(backend, problem, with_map):
     scale = (problem.queries * problem.group * problem.value_size / 64) ** 0.5
     for actual, expected in zip(ours, exact, strict=True):
         assert_close(actual, expected, 1e-5 * max(1, scale))
+
+
+def random_edits(problem):
+    """One to three, which steer some keys and hide others. Any axis may broadcast."""
+    generator = torch.Generator().manual_seed(problem.seed)
+    count, *is_whole = (int(torch.randint(3, (), generator=generator)) for _ in range(5))
+    sizes = problem.batch, problem.kv_heads * problem.group, problem.queries, problem.batch
+    *rows, batch = (size if whole else 1 for size, whole in zip(sizes, is_whole))
+    bias = torch.randn(batch, 1, count + 1, problem.keys, generator=generator)
+    bias = bias.masked_fill(bias < -1, -torch.inf).masked_fill(bias.abs() < 0.3, 0)
+    return torch.rand(*rows, count + 1, generator=generator) < 0.6, bias
+
+
+def edited(rows, added, **inputs):
+    function = importlib.import_module("hf_attn_scores.attention.function")
+    with mock.patch.object(function, "Logits", functools.partial(Logits, edits=Edits(rows, added))):
+        return hfa.attention(**inputs)
+
+
+def with_edits_in_the_mask(rows, added, mask, **inputs):
+    dense = torch.where(rows[..., None], added[:, :, None], 0).sum(-2)
+    if mask is not None:
+        dense = dense.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else dense + mask
+    return oracle.attention(**inputs, mask=dense)
+
+
+@examples(60)
+@given(problem=problems)
+def test_edits_equal_the_same_bias_in_a_dense_mask(backend, problem):
+    rows, added = random_edits(problem)
+    inputs = {**problem.inputs(), "rows": rows, "added": added}
+    out, a = edited(**inputs, backend=backend)
+    expected_out, p = with_edits_in_the_mask(**converted(inputs, torch.float64))
+    assert_close(out, expected_out)
+    assert_close(a, p)
+    assert (a.dense()[p == 0] == 0).all()
+    assert_close(hfa.entropy(a), oracle.entropy(p))
+    assert_close(a.sum(-2), p.sum(-2))
+    assert_close(a.topk(1).values, p.topk(1).values)
+    assert_close(a[:, -1:, 1::2, ::3].amax(-1), p[:, -1:, 1::2, ::3].amax(-1))
+    ours = gradients(edited, {**converted(inputs, requires_grad=True), "backend": backend}, problem.seed % 2)
+    exact = gradients(with_edits_in_the_mask, converted(inputs, torch.float64, requires_grad=True), problem.seed % 2)
+    scale = (problem.queries * problem.group * problem.value_size / 64) ** 0.5
+    for actual, expected in zip(ours, exact, strict=True):
+        assert_close(actual, expected, 1e-5 * max(1, scale))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_edits_err_at_most_twice_as_much_as_torch(backend, dtype):
+    problem = Problem(queries=111, keys=111, size=64, seed=3)
+    inputs, (rows, added) = converted(problem.inputs(dtype), requires_grad=True), random_edits(problem)
+    inputs |= {"rows": rows, "added": added.requires_grad_()}
+    ours = gradients(edited, {**inputs, "backend": backend}, False)
+    plain = gradients(with_edits_in_the_mask, inputs, False)
+    exact = gradients(with_edits_in_the_mask, converted(inputs, torch.float64, requires_grad=True), False)
+    for actual, theirs, truth in zip(ours, plain, exact, strict=True):
+        assert (actual - truth).abs().max() <= 2 * (theirs - truth).abs().max()
+
+
+@examples(25)
+@given(problem=problems)
+def test_the_gradient_with_respect_to_the_map(backend, problem):
+    inputs = problem.inputs()
+    ours = hfa.attention(**converted(inputs, requires_grad=True), backend=backend)
+    exact = oracle.attention(**converted(inputs, torch.float64, requires_grad=True))
+    (lazy,), (dense,) = (torch.autograd.grad(out.sin().sum(), a) for out, a in (ours, exact))
+    assert isinstance(lazy, hfa.AttentionMap)
+    assert_close(lazy, dense, 1e-5 * max(1, problem.value_size**0.5))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 
 import hf_attn_scores as hfa
 from hf_attn_scores.engines.scoring import HeadChoice, Scoring, attention_map
-from hf_attn_scores.engines.selection import Selection
+from hf_attn_scores.engines.selection import LayerError, Selection
 from hf_attn_scores.maps import storage
 from hf_attn_scores.vllm import xargs
 
 from .. import oracle
+from ..models import small
 from ..oracle import Problem, assert_close, converted
 
 HYBRID = {1: 4, 3: 4, 7: 2}
@@ -44,6 +45,17 @@ def test_layers_and_heads():
 def test_mistakes_are_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Selection.of(HYBRID, **options)
+
+
+@pytest.mark.parametrize("caught", [KeyError, ValueError])
+def test_a_missing_layer_is_one_error_that_each_caller_can_catch(caught):
+    with pytest.raises(caught) as engine:
+        Selection.of({0: 4, 1: 4}, layers=2)
+    with pytest.raises(caught) as transformers, hfa.record(small(), hfa.entropy, layers=2):
+        pass
+    assert engine.type is transformers.type is LayerError
+    assert str(engine.value) == str(transformers.value)
+    assert str(engine.value) == "`layers`: this model has no attention in layer 2, only in [0, 1]."
 
 
 _scalars = st.one_of(

@@ -1,4 +1,5 @@
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -26,5 +27,19 @@ def assert_traces_as_transformers_does(engine, options):
     for a, b in zip(ours.sources, theirs.sources, strict=True):
         assert a[:3] == b[:3] and a.score == pytest.approx(b.score, abs=1e-3)
     assert ours._page.context == theirs._page.context and "<html" in ours.to_html()
-    for a, b in zip(ours._page.summaries.values(), theirs._page.summaries.values(), strict=True):
-        assert torch.allclose(a.shares, b.shares, atol=1e-3)
+    for (_, a), (_, b) in zip(ours._page.sheets, theirs._page.sheets, strict=True):
+        assert torch.allclose(a, b, atol=1e-3)
+
+
+def assert_verifies_by_deleting_and_takes_any_prompt(engine):
+    documents = {"menu": "Soup is served at noon. Tea is at five.", "gates": f"They are green. {FACT}"}
+    options = {"system": "Be brief.", "answer": ["It is 48213.", "At noon."], "verify": True}
+    with pytest.warns(hfa.PerformanceWarning, match="reads it again"):
+        ours = hfa.trace(engine, None, documents, [QUESTION, "When is soup?"], **options)
+    deleting = mock.patch.object(_model(), "_is_stateful", True, create=True)
+    with deleting, pytest.warns(hfa.PerformanceWarning):
+        theirs = hfa.trace(_model(), tokenizer(), documents, [QUESTION, "When is soup?"], **options)
+    for a, b, name in zip(ours, theirs, ("gates", "menu"), strict=True):
+        assert a.sources[0].document == name and a.sources[0].effect == pytest.approx(b.sources[0].effect, abs=0.02)
+    chat = [{"role": "system", "content": FACT}, {"role": "user", "content": QUESTION}]
+    assert hfa.trace(engine, None, messages=chat, answer="It is 48213.").sources[0].document == 0

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import os
 
@@ -18,18 +19,30 @@ def on_device(inputs):
 
 @functools.cache
 def _speed_up_the_interpreter():
-    """It patches triton.language again for every call of a helper, which takes over half of its time."""
+    """Spares it work that changes no result, which is most of its time."""
     from triton.runtime import interpreter
 
     patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
     def patch_once(function):
+        """It would patch triton.language again for every call of a helper."""
         if function.__module__ not in patched:
             patched.add(function.__module__)
             return patch(function)
 
     interpreter._patch_lang = patch_once
     interpreter.GridExecutor.__call__ = lambda *args, **kwargs: patched.clear() or launch(*args, **kwargs)
+    builder = interpreter.interpreter_builder
+    if not builder.options.debug:  # it tests each integer sum and product for overflow, and then drops the answer
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    look_up, dtypes = interpreter._get_np_dtype, {}
+
+    def look_up_once(dtype):
+        if (name := dtype.scalar.name) not in dtypes:
+            dtypes[name] = look_up(dtype)
+        return dtypes[name]
+
+    interpreter._get_np_dtype = look_up_once
 
 
 class TritonOnDevice:

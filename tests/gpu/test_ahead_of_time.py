@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hf_attn_scores.backends.interface import KeptKeys
-from hf_attn_scores.spec import Dropout, Logits, Mask, Normalizer
+from hf_attn_scores.spec import Dropout, Edits, Logits, Mask, Normalizer
 
 pytestmark = pytest.mark.gpu
 TARGETS = {
@@ -24,6 +24,7 @@ CASES = [
     (torch.float16, 64, "causal"),
     (torch.bfloat16, 128, "sinks, padding and moments"),
     (torch.float16, 64, "everything"),
+    (torch.bfloat16, 128, "edits"),
     (torch.bfloat16, 256, "causal"),
     (torch.float32, 64, "causal"),
     (torch.float32, 512, "causal"),
@@ -72,6 +73,8 @@ def launch_everything(dtype, size, features, queries, keys):
     if features != "causal":
         logits = logits._replace(mask=logits.mask._replace(key_valid=torch.ones(1, 1, 1, keys, dtype=torch.bool)))
         sinks = torch.empty(1, 32, 1, 1)
+    if features == "edits":
+        logits = logits._replace(edits=Edits(torch.empty(1, 32, queries, 2).bool(), torch.empty(1, 1, 2, keys)))
     if features == "everything":
         cells = torch.empty(1, 1, queries, keys, dtype=dtype)
         logits = logits._replace(softcap=30.0, bias=cells, mask=logits.mask._replace(allowed=cells.bool()))
@@ -83,7 +86,9 @@ def launch_everything(dtype, size, features, queries, keys):
         launch.keep(logits, kept, torch.empty(4, dtype=torch.bool), 0, with_logits=True)
     else:
         launch.forward(logits, None, None, None, with_moments=True)
-        launch.backward(logits, Normalizer(rows, rows), k, dropout, q, rows, with_logits=features == "everything")
+        launch.backward(
+            logits, Normalizer(rows, rows), k, dropout, q, rows, features == "everything", features == "edits"
+        )
         launch.top_k(logits, Normalizer(rows, rows), 8)
         launch.spans(
             logits, Normalizer(rows, rows), torch.zeros(3, 2, dtype=torch.int32), take_max=features != "causal"

@@ -41,8 +41,8 @@ def test_flash_attn_4_takes_our_call(causal, window, softcap, sink_shape, expect
     with FakeTensorMode():
         q, k = (torch.empty(2, 300, heads, 64, dtype=torch.bfloat16, device="cuda").transpose(1, 2) for heads in (8, 2))
         logits = Logits(q, k, 0.125, softcap, Mask.banded(300, 300, causal, window, q.device))
-        assert backends.choose_forward(logits, 64, None, is_plain=True).name == "flash_attn"
-        out, (lse, residual), _ = backend.forward(
+        assert backends.choose_forward(logits, 64).name == "flash_attn"
+        out, (lse, residual), *_ = backend.forward(
             logits, k, sink_shape and torch.empty(sink_shape, device="cuda"), None, False
         )
     assert generation == 4 and expected.items() <= calls[0].items()

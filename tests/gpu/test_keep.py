@@ -6,7 +6,7 @@ from hypothesis import given
 from torch.utils._pytree import tree_map_only
 
 from hf_attn_scores import backends
-from hf_attn_scores.attention import with_dense_mask
+from hf_attn_scores.attention.inputs import with_dense_mask
 from hf_attn_scores.backends.interface import KeptKeys
 from hf_attn_scores.backends.triton import TritonBackend
 from hf_attn_scores.spec import Logits, Mask

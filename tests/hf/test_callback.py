@@ -7,9 +7,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import DataCollatorWithFlattening, TrainerCallback
 
 import hf_attn_scores as hfa
-from hf_attn_scores.hf import recording
 
-from ..models import pair, small
+from ..models import is_listened_to, pair, small
 from .training import collate, logged, sequences, trainer_for
 
 EVERY_ROW_ONCE = {"max_steps": 1, "per_device_train_batch_size": 8, "gradient_accumulation_steps": 2}
@@ -96,14 +95,14 @@ def test_only_logged_steps_are_watched_and_training_is_unchanged(tmp_path, optio
 
     class Spy(TrainerCallback):
         def on_pre_optimizer_step(self, args, state, control, **kwargs):
-            watched.extend([state.global_step + 1] * bool(recording._listeners))
+            watched.extend([state.global_step + 1] * is_listened_to())
 
     trainers, losses = [], []
     for callbacks in ([hfa.AttentionStatsCallback(probe=collate(sequences(2))), Spy()], []):
         trainers.append(trainer_for(small(attention_dropout=0.1), tmp_path, callbacks, max_steps=6, **options))
         losses.append(trainers[-1].train().training_loss)
     assert list(logged(trainers[0])) == watched == steps
-    assert losses[0] == losses[1] and not recording._listeners
+    assert losses[0] == losses[1] and not is_listened_to()
     assert trainers[0].evaluate(sequences(4))["eval_loss"] == trainers[1].evaluate(sequences(4))["eval_loss"]
 
 

@@ -1,5 +1,6 @@
 """A canary for each private name of Transformers that we use, and proof that other implementations are untouched."""
 
+import inspect
 import subprocess
 import sys
 
@@ -11,7 +12,8 @@ from transformers.models.llama import modeling_llama
 from transformers.trainer_pt_utils import nested_concat
 from transformers.utils.generic import is_flash_attention_requested
 
-from hf_attn_scores.hf import compat, intervals, readers
+from hf_attn_scores.hf import compat, readers
+from hf_attn_scores.hf.masks import intervals
 
 from ..models import batch, config_of, small
 
@@ -62,6 +64,24 @@ def test_the_collector_and_its_hook_are_where_we_look():
     assert [*seen, compat.is_collecting_attentions()] == [True, False, None]
     assert attention._forward_hooks and not readers._has_hooks(attention)
     assert compat.implementation_of(attention) == "flash_scores"
+
+
+def test_the_prompt_of_a_running_generate_is_where_we_look():
+    model, seen = small(), []
+
+    def look(*_):
+        frame = next(each.frame for each in inspect.stack(0) if each.frame.f_code is compat.GENERATE)
+        seen.append(compat.prompt_of(frame))
+
+    model.register_forward_hook(look)
+    model.generate(torch.ones(2, 5, dtype=torch.long), max_new_tokens=2, min_new_tokens=2, num_beams=3)
+    assert seen == [(model, 2, 5)] * 2
+
+
+def test_checkpointed_layers_keep_their_function_where_we_look():
+    model = small()
+    model.gradient_checkpointing_enable()
+    assert callable(vars(model.model.layers[0])[compat.CHECKPOINT_FUNCTION])
 
 
 def test_routing_is_recognised():

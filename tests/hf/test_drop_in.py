@@ -2,12 +2,14 @@
 
 import concurrent.futures
 import copy
+import gc
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, StaticCache
 
 import hf_attn_scores as hfa
+from hf_attn_scores.hf import layer_state
 
 from ..models import assert_same_maps, batch, build, config_of, generate, pair, small
 from ..oracle import assert_close
@@ -170,6 +172,30 @@ def test_copies_in_pages_of_their_own_hold_the_same_values(monkeypatch, mode, dt
     model = small().to(dtype)
     with mode():
         usual = hfa.stitch(generate(model, batch()))
-        monkeypatch.setattr("hf_attn_scores.hf.pages._OWN_PAGES_BYTES", 1)
+        monkeypatch.setattr("hf_attn_scores.maps.keys.copies._OWN_PAGES_BYTES", 1)
         paged = hfa.stitch(generate(model, batch()))
     assert all(torch.equal(copy.deepcopy(a), b) for a, b in zip(paged, usual, strict=True))
+
+
+@pytest.mark.parametrize(("setting", "trims"), [("", True), ("1", True), ("0", False)])
+def test_trimming_the_heap_can_be_turned_off(monkeypatch, setting, trims):
+    calls = []
+    monkeypatch.setenv("HF_ATTN_SCORES_MALLOC_TRIM", setting)
+    for name, value in {"_OWN_PAGES_BYTES": 1, "_BYTES_BETWEEN_TRIMS": 1, "_malloc_trim": calls.append}.items():
+        monkeypatch.setattr(f"hf_attn_scores.maps.keys.copies.{name}", value)
+    with torch.no_grad():
+        small()(**batch(), output_attentions=True)
+        assert bool(calls) == trims
+        monkeypatch.setenv("HF_ATTN_SCORES_MALLOC_TRIM", "never")
+        with pytest.raises(ValueError, match="Write 0 to turn it off"):
+            small()(**batch(), output_attentions=True)
+
+
+def test_a_layer_s_state_goes_with_its_model():
+    model = small()
+    model(**batch(), output_attentions=True)
+    layer = id(model.model.layers[0].self_attn)
+    assert layer in layer_state._states
+    del model
+    gc.collect()
+    assert layer not in layer_state._states

@@ -1,5 +1,6 @@
 """generate's steps against eager's, and stitched maps against one pass over the whole sequence."""
 
+import copy
 import itertools
 
 import peft
@@ -206,6 +207,31 @@ def test_beams_keep_dense_rows_rather_than_a_copy_of_the_keys_each():
     later = [a for step in steps[3:] for a in step]
     shared = held_bytes(steps[0])
     assert held_bytes([*steps[0], *later]) - shared < 1.1 * sum(a.numel() * 4 for a in later)
+
+
+def samples_from_one_prefix(implementation):
+    model, prefix = small("llama", implementation, head_dim=64), batch(600, padding=0)["input_ids"][:1]
+    with torch.no_grad():
+        cache = model(prefix[:, :-1]).past_key_values
+    options = {"do_sample": True, "top_k": 0, "temperature": 50.0}
+    torch.manual_seed(0)
+    return [
+        generate(model, {"input_ids": prefix}, 40, past_key_values=copy.deepcopy(cache), **options) for _ in range(3)
+    ]
+
+
+def test_samples_from_copies_of_one_cache_share_its_keys(tmp_path):
+    ours, eager = (
+        [[a for step in each.attentions for a in step] for each in samples_from_one_prefix(name)]
+        for name in ("flash_scores", "eager")
+    )
+    added = held_bytes([*ours[0], *ours[1], *ours[2]]) - held_bytes(ours[0])
+    assert added < 2 * 0.5 * held_bytes(ours[0])  # the first holds the prefix's keys
+    hfa.save(ours, tmp_path / "samples.safetensors")
+    for maps in (ours, hfa.load(tmp_path / "samples.safetensors")):
+        for a, p in zip(maps[2][::7], eager[2][::7], strict=True):
+            torch.testing.assert_close(a.dense(), p)
+            torch.testing.assert_close(hfa.entropy(a), hfa.entropy(p))
 
 
 def test_steps_stay_right_when_the_cache_is_cropped_and_grows_again():

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from transformers import masking_utils as masks
 
 import hf_attn_scores as hfa
-from hf_attn_scores.hf import intervals
 from hf_attn_scores.hf.forward import flash_scores_attention
-from hf_attn_scores.hf.mask import build_mask, unpack
+from hf_attn_scores.hf.masks import intervals
+from hf_attn_scores.hf.masks.builder import build_mask
+from hf_attn_scores.hf.masks.compact import unpack
 
 from .. import oracle
 from ..models import assert_same_maps, pair

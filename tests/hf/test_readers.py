@@ -139,7 +139,6 @@ def test_no_map_is_made_unless_something_can_read_it(monkeypatch, kind, mode):
     model(**batch(), output_attentions=True)  # installs Transformers' own hooks
     accelerate.hooks.attach_align_device_hook(model, execution_device="cpu")
     model.register_forward_hook(lambda *_: None)
-    monkeypatch.delattr("hf_attn_scores.hf.forward.kept_factors")
-    monkeypatch.delattr("hf_attn_scores.hf.keeping.shared_keys")
+    monkeypatch.delattr("hf_attn_scores.maps.keys.holding.Holding.__init__")
     with mode():
         assert model(**batch(), output_hidden_states=True).attentions is None

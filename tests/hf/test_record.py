@@ -7,9 +7,9 @@ from transformers import StaticCache
 
 import hf_attn_scores as hfa
 from hf_attn_scores.backends.cpu import CpuBackend
-from hf_attn_scores.hf import recording
+from hf_attn_scores.hf import listeners
 
-from ..models import assert_same_maps, batch, generate, pair, small
+from ..models import assert_same_maps, batch, generate, is_listened_to, pair, small
 from ..oracle import assert_close
 
 
@@ -57,7 +57,7 @@ def test_in_an_encoder_decoder_a_number_means_the_decoder_s_self_attention():
 
 
 def test_the_map_is_freed_and_nothing_is_copied(monkeypatch):
-    monkeypatch.delattr(recording, "take_ownership")
+    monkeypatch.delattr(listeners, "keeper_for")
     model = small()
     gc.disable()
     try:
@@ -85,7 +85,7 @@ def test_an_exception_leaves_no_trace_and_blocks_nest():
         model(**batch())
         small()(**batch())
     model(**batch())
-    assert [len(results) for results in outer.values()] == [2, 2] and not recording._listeners
+    assert [len(results) for results in outer.values()] == [2, 2] and not is_listened_to()
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,9 @@ import pytest
 import torch
 
 import hf_attn_scores as hfa
-from hf_attn_scores.hf import recording
 
 from .. import oracle
-from ..models import batch, generate, pair, small
+from ..models import batch, generate, is_listened_to, pair, small
 from ..oracle import assert_close
 
 
@@ -46,9 +45,9 @@ def test_no_policy_talks_past_any_end_token(ends):
 
 def test_it_stops_watching_when_it_is_dropped():
     sampler = hfa.EntropySampler(small())
-    assert recording._listeners
+    assert is_listened_to()
     del sampler
-    assert not recording._listeners
+    assert not is_listened_to()
 
 
 def test_mistakes_are_named():

@@ -1,21 +1,22 @@
-"""Inference on the CPU takes a path of its own, which must not differ from the general one."""
+"""Inference on the CPU repeats a plan, which must not differ from an ordinary call."""
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hf_attn_scores.backends import plans as planner
 from hf_attn_scores.backends.cpu import CpuBackend
-from hf_attn_scores.hf import forward, short_calls
+from hf_attn_scores.hf import calls, forward
 
 from ..models import batch, generate, small
 
 
 @pytest.fixture
 def plans(monkeypatch):
-    made, new_plan = [], short_calls._new_plan
-    monkeypatch.setattr(short_calls, "_new_plan", lambda *args: made.append(new_plan(*args)) or made[-1])
-    monkeypatch.setattr(short_calls, "_plans_without_a_mask", {})
+    made, new_plan = [], planner.plan_for
+    monkeypatch.setattr(planner, "plan_for", lambda *args: made.append(new_plan(*args)) or made[-1])
+    monkeypatch.setattr(calls, "_remembered", {})
     return made
 
 
@@ -27,7 +28,7 @@ def test_generate_gives_the_same_bits_either_way(monkeypatch, plans, kind, optio
     model = small(kind).to(dtype)
     short = generate(model, batch(), steps=40, output_logits=True, **options)
     assert len(plans) >= 40 and all(plans)
-    monkeypatch.setattr(forward, "plan_for", lambda *_: None)
+    monkeypatch.setattr(planner, "layout_of", lambda *_: None)
     general = generate(model, batch(), steps=40, output_logits=True, **options)
     assert all(map(torch.equal, short.logits, general.logits))
     for ours, theirs in zip(short.attentions, general.attentions, strict=True):
@@ -75,10 +76,40 @@ def test_a_change_to_any_one_element_ends_the_sharing_of_keys(item, head, key, c
     kept = torch.zeros(2, 3, 720, 64)
     kept[:, :, :690] = k[:, :, :690]
     k[item, head, key, column] += 1
-    assert CpuBackend().extend(kept, k, 690, 700) == (key >= 690)
+    assert CpuBackend().extend(kept, k, 0, 0, 690, 700) == (700 if key >= 690 else key)
     assert torch.equal(kept[:, :, :700], k) if key >= 690 else not kept[:, :, 690:].any()
 
 
 def test_keys_that_do_not_fit_are_refused():
     with pytest.raises(ValueError, match="Cannot extend"):
-        CpuBackend().extend(torch.zeros(1, 1, 4, 8), torch.zeros(1, 1, 5, 8), 4, 5)
+        CpuBackend().extend(torch.zeros(1, 1, 4, 8), torch.zeros(1, 1, 5, 8), 0, 0, 4, 5)
+
+
+CHANGES = {
+    "none": lambda k: k,
+    "one bit": lambda k: k.view(torch.int16)[1, 1, 333, 5].bitwise_xor_(1),
+    "a sign in every key": lambda k: k[..., 1].neg_(),
+    "two keys swapped": lambda k: k.copy_(k[:, :, [1, 0, *range(2, k.shape[2])]]),
+    "heads swapped": lambda k: k.copy_(k.flip(1)),
+    "sequences swapped": lambda k: k.copy_(k.flip(0)),
+    "columns rolled": lambda k: k.copy_(k.roll(2, -1)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 64), (torch.bfloat16, 38)])
+def test_a_checksum_spares_the_comparison_only_of_unchanged_keys(backend, monkeypatch, dtype, size, change):
+    if backend != "cpu":
+        pytest.skip("only the CPU kernel takes checksums")
+    compared, extend = [], CpuBackend.extend
+    monkeypatch.setattr(CpuBackend, "extend", lambda *args: compared.append(args[5] - args[4]) or extend(*args))
+    layer, cache, maps = torch.nn.Identity(), torch.randn(2, 2, 700, size).to(dtype), []
+    for keys in (696, 697, 698):
+        if keys == 698:
+            CHANGES[change](cache), compared.clear()
+        q, k = torch.randn(2, 6, 1, size).to(dtype), cache[:, :, :keys]
+        weights = forward.flash_scores_attention(layer, q, k, k, scaling=0.2, output_attentions=True)[1]
+        maps.append((weights, (0.2 * q.float() @ k.float().repeat_interleave(3, 1).mT).softmax(-1)))
+    assert (sum(compared) == 0) == (change == "none")
+    for weights, expected in maps:
+        torch.testing.assert_close(weights.float().dense(), expected)

@@ -1,3 +1,4 @@
+import collections
 import concurrent.futures
 import json
 import multiprocessing
@@ -10,6 +11,8 @@ import pytest
 import safetensors
 import safetensors.torch
 import torch
+from transformers import BatchEncoding
+from transformers.modeling_outputs import BaseModelOutput
 
 import hf_attn_scores as hfa
 
@@ -48,6 +51,24 @@ def test_structure_and_dtype_come_back_and_shared_factors_are_stored_once(path):
     assert_same(loaded["layers"], (lazy.dense(), lazy.dense()[0, :, -9:]), 0)
     assert_same(loaded[7], [None, "naïve", dense[0, 0, 0]])
     assert path.stat().st_size < 1.3 * (inputs["q"].nbytes + inputs["k"].nbytes)
+
+
+@pytest.mark.parametrize(
+    ("contain", "kind", "key"),
+    [
+        (lambda item: BaseModelOutput(attentions=item), dict, "attentions"),
+        (lambda item: BatchEncoding({"maps": item}), dict, "maps"),
+        (lambda item: collections.OrderedDict(maps=item), dict, "maps"),
+        (collections.namedtuple("Named", "maps"), tuple, 0),
+        (lambda item: type("Layers", (list,), {})([item]), list, 0),
+    ],
+)
+def test_any_container_comes_back_plain_with_lazy_maps(contain, kind, key, path):
+    lazy, dense, _ = twins()
+    hfa.save([contain(contain(lazy))], path)
+    (loaded,) = hfa.load(path)
+    assert type(loaded) is kind and type(loaded[key]) is kind and isinstance(loaded[key][key], hfa.AttentionMap)
+    assert_same(loaded[key][key], dense)
 
 
 def test_a_loaded_map_survives_its_file(path):

@@ -52,23 +52,6 @@ def test_printing_reads_only_a_small_map():
     assert "tensor([[1., 0.]])" in f"{huge(5)[0, 0, :1, :2]}"
 
 
-@pytest.mark.parametrize(
-    "statement",
-    [
-        "a.retain_grad()",
-        "a.register_hook(print)",
-        "a.detach().requires_grad_()",
-        "torch.autograd.grad(out.sum(), a, allow_unused=True)",
-        "torch.autograd.grad(a.sum(), [a])",
-        "out.sum().backward(inputs=[a])",
-    ],
-)
-def test_a_gradient_with_respect_to_the_map_is_an_error_and_never_none(statement):
-    out, a = hfa.attention(**twins(requires_grad=True)[2])
-    with pytest.raises(RuntimeError, match="eager"):
-        exec(statement, {"a": a, "out": out, "torch": torch})
-
-
 def test_a_gradient_that_would_be_lost_raises():
     lazy, _, _ = twins(requires_grad=True)
     with pytest.raises(RuntimeError, match="cannot pass it on"):

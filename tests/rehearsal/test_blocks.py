@@ -8,7 +8,7 @@ import torch
 import hf_attn_scores as hfa
 from hf_attn_scores import backends, spec
 from hf_attn_scores.backends.reference import ReferenceBackend
-from hf_attn_scores.hf import intervals
+from hf_attn_scores.hf.masks import intervals
 from hf_attn_scores.maps import formulas, limits, nodes, streaming
 from hf_attn_scores.maps.evaluation import Plan
 

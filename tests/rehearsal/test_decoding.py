@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 import hf_attn_scores as hfa
 from hf_attn_scores import backends
-from hf_attn_scores.hf import device_keys
+from hf_attn_scores.maps.keys import device as device_keys
 
 from ..conftest import examples
 from ..hf.test_generate import held_bytes
@@ -45,7 +45,7 @@ def test_generate_matches_eager_and_none_of_our_code_waits_in_a_layer(kind, opti
     (model, eager), inputs = model_and_eager(kind), batch(20, padding=3)
     with watching() as seen:
         ours = generate(model, there(inputs), 8, **options)
-    assert [wait for wait in seen.waits if "hf_attn_scores/" in wait and "hf/mask.py" not in wait] == []
+    assert [wait for wait in seen.waits if "hf_attn_scores/" in wait and "hf/masks/builder.py" not in wait] == []
     expected = generate(eager, inputs, 8, **options)
     assert_same_maps(here(ours.attentions[1:]), here(expected.attentions[1:]))
 

@@ -11,7 +11,9 @@ from transformers import DynamicCache, StaticCache
 import hf_attn_scores as hfa
 from hf_attn_scores import backends
 from hf_attn_scores.backends.triton import arguments
-from hf_attn_scores.hf import short_calls
+from hf_attn_scores.backends.triton import plan as triton_plan
+from hf_attn_scores.hf import calls
+from hf_attn_scores.hf.forward import flash_scores_attention
 from hf_attn_scores.spec import Logits, Mask
 
 from ..models import small
@@ -122,8 +124,8 @@ def test_a_plan_made_from_the_last_step_s_launches_as_a_new_one_does(monkeypatch
             if len(kept) == 1:
                 seen.clear()  # the prompt's
             if is_afresh:
-                short_calls._latest_gpu_plans.clear()
-                short_calls._plans_without_a_mask.clear()
+                triton_plan._latest.clear()
+                calls._remembered.clear()
             mask = (torch.arange(cache.get_seq_length() + length) >= padding)[None].to(DEVICE)
             ids = on_device(torch.ones(1, length, dtype=torch.long))
             kept.append(model(ids, mask, past_key_values=cache, output_attentions=True))
@@ -136,9 +138,9 @@ def test_a_plan_made_from_the_last_step_s_launches_as_a_new_one_does(monkeypatch
 
 def test_a_plan_keeps_no_cache_alive():
     model, (q, k, v) = model_with(layers=1), factors(1, 50)
-    plan = short_calls.plan_for(model.model.layers[0].self_attn, q, k, v, None, None, {})
-    assert type(plan) is short_calls.GpuPlan
-    plan.attend(model, q, k, v, is_wanted=True)
+    layer = model.model.layers[0].self_attn
+    assert type(calls.read_call(layer, (q, k, v), None, None, {}, None, True, True).plan) is triton_plan.TritonPlan
+    flash_scores_attention(layer, q, k, v, output_attentions=True)
     inputs = [weakref.ref(tensor) for tensor in (q, k, v)]
     del q, k, v
     gc.collect()

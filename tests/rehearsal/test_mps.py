@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import hf_attn_scores as hfa
-from hf_attn_scores import cli
+from hf_attn_scores.cli import devices
 from hf_attn_scores_cli import main
 
 from ..models import batch, small
@@ -43,9 +43,9 @@ def test_the_command_prefers_cuda_then_mps_then_the_cpu(monkeypatch, cuda, mps, 
     for module, count in ((torch.cuda, cuda), (torch.mps, mps)):
         monkeypatch.setattr(module, "is_available", count.__bool__)
         monkeypatch.setattr(module, "device_count", count.__int__)
-    assert str(cli._device(None)) == expected and str(cli._device(expected)) == expected
+    assert str(devices.chosen_device(None)) == expected and str(devices.chosen_device(expected)) == expected
     with pytest.raises(ValueError, match=f"'cuda:2'.* It sees: .*{expected}"):
-        cli._device("cuda:2")
+        devices.chosen_device("cuda:2")
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def folder(tmp_path_factory, letters):
 def run(folder, monkeypatch, capsys):
     """Runs a command where `DEVICE` is the only accelerator. Gives what it printed, and whether it used that."""
     monkeypatch.chdir(folder)
-    monkeypatch.setattr(cli, "_ACCELERATORS", (DEVICE.type,))
+    monkeypatch.setattr(devices, "_ACCELERATORS", (DEVICE.type,))
 
     def run(command):
         with watching() as record:

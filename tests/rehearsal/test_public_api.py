@@ -14,9 +14,9 @@ from transformers import masking_utils as masks
 from transformers.trainer_callback import CallbackHandler, TrainerControl, TrainerState
 
 import hf_attn_scores as hfa
-from hf_attn_scores.analysis import views
+from hf_attn_scores.cli.view import explorer_of_text
 from hf_attn_scores.hf.forward import flash_scores_attention
-from hf_attn_scores.hf.mask import build_mask
+from hf_attn_scores.hf.masks.builder import build_mask
 
 from ..hf import test_masks
 from ..maps import expressions, test_operations
@@ -264,20 +264,26 @@ def test_gradients_come_back_from_a_map_on_the_host():
 TEXT = "The key is in the shed. The dog is in the van. The key is in the shed."
 
 
-@pytest.mark.parametrize("options", [{"max_new_tokens": 3, "overview": True}, {"answer": "The shed."}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"max_new_tokens": 3, "overview": True}, {"answer": "The shed.", "verify": True}], ids=str
+)
 def test_trace(letters, options):
     def case(device):
         result = hfa.trace(small(vocab_size=len(letters)).to(device), letters, TEXT, "Where is the key?", **options)
         assert result.sources and "The dog" in result.to_html().replace('","', "")
-        return result.answer, result.sources, result.tokens, result.heads, result._page.summaries
+        return result.answer, result.sources, result.tokens, result.heads, [each for _, each in result._page.sheets]
 
     assert_same_on_both(case, ends_on=HOST)
 
 
 def test_the_page_of_a_text(letters):
     def case(device):
-        page = views.page_of_text(small(vocab_size=len(letters)).to(device), letters, TEXT, "A text")
-        return page.weights[0], page.heads, page.summaries
+        explorer = explorer_of_text(small(vocab_size=len(letters)).to(device), letters, TEXT * 3, "A text")
+        bins = {"row": 3, "rows": 9, "row_step": 4, "first": 0, "last": 4, "key": 0, "keys": 9, "key_step": 2}
+        assert '"factors"' in explorer.to_html() and explorer._answer({"item": 0, "layer": 1})
+        return torch.frombuffer(
+            bytearray(explorer._answer({"item": 0, "layer": 1, "head": 2, **bins})), dtype=torch.float32
+        )
 
     assert_same_on_both(case, ends_on=HOST)
 

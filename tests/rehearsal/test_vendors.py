@@ -47,6 +47,9 @@ def efficient_kernel(q, k, v, bias, *rest, scale):
 
 
 class ReferenceAsTriton(TritonBackend):
+    def forward(self, *arguments):
+        return backends.REFERENCE.forward(*arguments)._replace(backend=self.name)
+
     def __getattr__(self, name):
         return getattr(backends.REFERENCE, name)
 

@@ -304,7 +304,7 @@ def test_scoring_holds_a_piece_of_one_layer(monkeypatch, readout, piece_bytes, s
     def row_pass(logits, *_):
         """Allocates what a fused kernel does: its results."""
         lse, residual, moments = (logits.q.new_zeros(*logits.shape[:3], width) for width in (1, 1, 4))
-        return None, spec.Normalizer(lse, residual), moments
+        return None, spec.Normalizer(lse, residual), moments, "reference"
 
     monkeypatch.setattr(backends.REFERENCE, "forward", row_pass)
     worker = engine(sizes=(128, 128, 128)).start()

@@ -14,6 +14,8 @@ from transformers.models.auto import modeling_auto
 
 import hf_attn_scores as hfa
 from hf_attn_scores import errors
+from hf_attn_scores.hf.edits.targets import head_count
+from hf_attn_scores.hf.layers import AttentionLayers
 
 from ..models import batch, build
 from ..oracle import assert_close
@@ -126,6 +128,48 @@ def _assert_same(ours, eager, trial):
         assert_close(values.transpose(1, 2)[rows], dense.transpose(1, 2)[rows], 1e-4)
 
 
+def _map_gradients(model, trial, without=()):
+    """As Transformers' own test_retain_grad_hidden_states_attentions asks, but of every map."""
+    with torch.enable_grad():
+        output = _run(model, trial)
+        maps = [a for a in _maps(output) if a.requires_grad]
+        for number, tensor in enumerate(maps):
+            if number not in without:
+                tensor.retain_grad()
+        states = [output[name][0] for name in output if name.endswith("hidden_states")]
+        for tensor in states:
+            tensor.retain_grad()
+        output.logits.sin().sum().backward()
+    return [each.grad for each in (*maps, *states)]
+
+
+def _compare_map_gradients(kind, model, eager):
+    trial = _trials(kind)[0]
+    try:
+        expected = _map_gradients(eager, trial)
+    except RuntimeError:  # it has no backward pass under eager
+        return
+    # T5Gemma 2 returns slices of its weights. Under eager they get no gradient, and to ask for ours raises.
+    without = [number for number, gradient in enumerate(expected) if gradient is None]
+    for ours, theirs in zip(_map_gradients(model, trial, without), expected, strict=True):
+        assert ours is not None or theirs is None
+        if theirs is not None:
+            assert_close(ours, theirs, 1e-4 * max(1, float(theirs.abs().max())))
+
+
+def _check_edits(kind, model, trial):
+    """A key is hidden at its own position, with a cache as without one, and no real head would be refused."""
+    layers = AttentionLayers(model)
+    with hfa.record(model, lambda a: a.shape[1]) as heads:
+        _run(model, trial)
+    assert all((head_count(layers.modules[path]) or count) >= count for path in heads for count in heads[path])
+    if kind == "causal":
+        with hfa.edit(model, keys=[-2], queries=slice(-1, None)), hfa.record(model, lambda a: a[1, :, -1]) as rows:
+            _generated_logits(model, trial.inputs)
+        steps = [row for path in layers.numbered.values() for row in rows[path] if row.shape[1] >= _TOKENS]
+        assert all(not row[:, _TOKENS - 2].any() for row in steps)
+
+
 def _compare(kind, model, eager, expected):
     """Returns whether each map is lazy."""
     # With gradients, attention takes the general path. Without them, a call this small takes the short one.
@@ -140,6 +184,10 @@ def _compare(kind, model, eager, expected):
         generated = _generated_logits(eager, trial.inputs)
     if generated is not None:
         assert_close(_generated_logits(model, trial.inputs), generated, 1e-4)
+    if lazy:
+        _compare_map_gradients(kind, model, eager)
+    if lazy and (generated is not None or kind != "causal"):
+        _check_edits(kind, model, trial)
     return [isinstance(each, hfa.AttentionMap) for each in _maps(ours)]
 
 

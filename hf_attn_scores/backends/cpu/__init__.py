@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from array import array
 
 import torch
 from torch import Tensor
@@ -12,18 +11,19 @@ from torch import Tensor
 from ...spec import Dropout, Logits, Normalizer
 from ..interface import Forward, Gradients, empty_output, kernel_declines
 from . import abi, library
-from .abi import FLOATS, INT32, INT64, Call, RepeatedCall
+from .abi import FLOATS, INT32, INT64, Call
 
 _MAX_GRADIENT_COPIES = 16
-_OUTPUT_DTYPES = (torch.float32, torch.bfloat16)
+_EACH_HEAD, _SUM_OF_HEADS, _MAX_OF_HEADS = range(3)
+OUTPUT_DTYPES = (torch.float32, torch.bfloat16)
 
 
-def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu")  # whatever torch's default device and dtype are
 
 
 def _adjacent_columns(tensor: Tensor) -> Tensor:
-    """The kernel reads any strides, but only adjacent columns with vector loads."""
+    """The tensor, or a copy if its columns are not adjacent, since only those are read with vector loads."""
     return tensor if tensor.stride(3) == 1 else tensor.contiguous()
 
 
@@ -31,15 +31,26 @@ def _call(logits: Logits) -> Call:
     return Call(logits if logits.k.stride(3) == 1 else logits._replace(k=logits.k.contiguous()))
 
 
-def _output_dtype(v: Tensor) -> torch.dtype:
-    return v.dtype if v.dtype in _OUTPUT_DTYPES else torch.float32
+def output_dtype(v: Tensor) -> torch.dtype:
+    return v.dtype if v.dtype in OUTPUT_DTYPES else torch.float32
 
 
-def _forward_call(logits: Logits, v: Tensor | None, sinks: Tensor | None, dropout: Dropout | None, to: Forward) -> Call:
-    value_size, (out, (lse, residual), moments) = 0 if v is None else v.shape[3], to
+def forward_call(
+    logits: Logits,
+    v: Tensor | None,
+    sinks: Tensor | None,
+    dropout: Dropout | None,
+    out: Tensor | None,
+    normalizer: Normalizer,
+    moments: Tensor | None,
+    checksums: Tensor | None = None,
+) -> Call:
+    """The checked arguments of `hfa_forward`, which writes to the last four."""
+    value_size, (lse, residual) = 0 if v is None else v.shape[3], normalizer
     call = _call(logits).per_key("v", None if v is None else _adjacent_columns(v), value_size).integer(value_size)
-    call.per_row("sinks", sinks, 1).dropout(dropout).row_output("out", out, value_size, _OUTPUT_DTYPES)
-    return call.row_output("lse", lse, 1).row_output("residual", residual, 1).row_output("moments", moments, 4)
+    call.per_row("sinks", sinks, 1).dropout(dropout).row_output("out", out, value_size, OUTPUT_DTYPES)
+    call.row_output("lse", lse, 1).row_output("residual", residual, 1).row_output("moments", moments, 4)
+    return call.integer(0).integer(0).output("checksums", checksums, (1, 1, 1, 2), INT64)
 
 
 def _backward_parts(groups: int) -> int:
@@ -77,15 +88,13 @@ class CpuBackend:
     ) -> Forward:
         rows = logits.q.shape[:3]
         value_size = 0 if v is None else v.shape[3]
-        out = None if v is None else empty_output(logits.q, value_size, _output_dtype(v))
-        result = Forward(
-            out, Normalizer(_empty(*rows, 1), _empty(*rows, 1)), _empty(*rows, 4) if with_moments else None
-        )
-        _forward_call(logits, v, sinks, dropout, result).run(self.library, "hfa_forward")
-        return result
+        out = None if v is None else empty_output(logits.q, value_size, output_dtype(v))
+        normalizer, moments = Normalizer(empty(*rows, 1), empty(*rows, 1)), empty(*rows, 4) if with_moments else None
+        forward_call(logits, v, sinks, dropout, out, normalizer, moments).run(self.library, "hfa_forward")
+        return Forward(out, normalizer, moments, self.name)
 
-    def extend(self, kept: Tensor, k: Tensor, same: int, count: int) -> bool:
-        return abi.extend(self.library, kept, k, same, count)
+    def extend(self, kept: Tensor, k: Tensor, first: int, known: int, held: int, count: int) -> int:
+        return abi.extend(self.library, kept, k, first, known, held, count)
 
     def backward(
         self,
@@ -96,71 +105,85 @@ class CpuBackend:
         grad_out: Tensor,
         delta: Tensor,
         with_logits: bool,
+        with_edits: bool,
+    ) -> Gradients:
+        values = _adjacent_columns(v), _adjacent_columns(grad_out)
+        return self._backward(logits, normalizer, *values, None, dropout, delta, with_logits, with_edits)
+
+    def statistic_gradients(self, logits: Logits, normalizer: Normalizer, terms: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of q and k, if that of each p is ``a + b t + c t^2``, where ``t = ln p + shift``.
+
+        `terms` [B,H,Q,4] holds each row's a, shift, b and c.
+        """
+        gradients = self._backward(logits, normalizer, None, None, terms[..., 1:], None, -terms[..., :1], False, False)
+        return gradients.q, gradients.k
+
+    def _backward(
+        self,
+        logits: Logits,
+        normalizer: Normalizer,
+        v: Tensor | None,
+        grad_out: Tensor | None,
+        statistic: Tensor | None,
+        dropout: Dropout | None,
+        delta: Tensor,
+        with_logits: bool,
+        with_edits: bool,
     ) -> Gradients:
         batch, kv_heads, keys, head_size = logits.k.shape
-        value_size, parts = v.shape[3], _backward_parts(batch * kv_heads)
-        progress = _empty(batch, kv_heads, parts, 1, dtype=torch.int64).zero_()
+        value_size, parts = 0 if v is None else v.shape[3], _backward_parts(batch * kv_heads)
+        progress = empty(batch, kv_heads, parts, 1, dtype=torch.int64).zero_()
         grad_q = empty_output(logits.q, head_size)
-        grad_logits = _empty(*logits.shape).zero_() if with_logits else None
-        call = _call(logits).normalizer(normalizer).per_key("v", _adjacent_columns(v), value_size).integer(value_size)
-        call.dropout(dropout).per_row("grad_out", _adjacent_columns(grad_out), value_size, FLOATS)
+        grad_logits = empty(*logits.shape).zero_() if with_logits else None
+        call = _call(logits).normalizer(normalizer).per_key("v", v, value_size).integer(value_size)
+        call.dropout(dropout).per_row("grad_out", grad_out, value_size, FLOATS).per_row("statistic", statistic, 3)
         call.per_row("delta", delta, 1).integer(parts).output("progress", progress, (batch, kv_heads, parts, 1), INT64)
         call.row_output("grad_q", grad_q, head_size)
         copies = []
         for name, size in (("grad_k", head_size), ("grad_v", value_size)):
             shape = (batch, kv_heads * parts, keys, -(-size // 16) * 16)
-            padded = _empty(*shape).zero_()
+            padded = empty(*shape).zero_()
             call.output(name, padded, shape)
             copies.append(padded.unflatten(1, (kv_heads, parts))[..., :size])
-        call.row_output("grad_logits", grad_logits, keys).run(self.library, "hfa_backward")
+        shape = (batch, kv_heads * parts, logits.edits.number if logits.edits else 0, keys)
+        grad_edits = empty(*shape).zero_() if with_edits else None
+        call.row_output("grad_logits", grad_logits, keys).output("grad_edits", grad_edits, shape)
+        call.run(self.library, "hfa_backward")
         grad_k, grad_v = (copy.sum(2) if parts > 1 else copy.squeeze(2) for copy in copies)
-        return Gradients(grad_q, grad_k, grad_v, grad_logits)
+        return Gradients(grad_q, grad_k, grad_v, grad_logits, None if grad_edits is None else grad_edits.sum(1, True))
 
     def block(self, logits: Logits, normalizer: Normalizer | None) -> Tensor:
-        out = _empty(*logits.shape)
-        _call(logits).normalizer(normalizer).row_output("out", out, out.shape[3]).run(self.library, "hfa_block")
+        return self._block(logits, normalizer, _EACH_HEAD, empty(*logits.shape))
+
+    def over_heads(self, logits: Logits, normalizer: Normalizer, take_max: bool) -> Tensor:
+        """The sum or the maximum of the probabilities over the heads: [B,1,Q,K]."""
+        out = empty(logits.shape[0], 1, *logits.shape[2:])
+        self._block(logits, normalizer, _MAX_OF_HEADS if take_max else _SUM_OF_HEADS, out.expand(logits.shape))
+        return out
+
+    def _block(self, logits: Logits, normalizer: Normalizer | None, over_heads: int, out: Tensor) -> Tensor:
+        call = _call(logits).normalizer(normalizer).integer(over_heads)
+        call.row_output("out", out, out.shape[3]).run(self.library, "hfa_block")
         return out
 
     def top_k(self, logits: Logits, normalizer: Normalizer, count: int) -> tuple[Tensor, Tensor]:
         if not 0 < count <= logits.shape[3]:
             raise ValueError(f"Cannot take the top {count} of {logits.shape[3]} keys.")
-        values, keys = (_empty(*logits.shape[:3], count, dtype=dtype) for dtype in (torch.float32, torch.int64))
+        values, keys = (empty(*logits.shape[:3], count, dtype=dtype) for dtype in (torch.float32, torch.int64))
         call = _call(logits).normalizer(normalizer).integer(count)
         call.row_output("values", values, count).row_output("keys", keys, count, INT64).run(self.library, "hfa_top_k")
         return values, keys
 
     def spans(self, logits: Logits, normalizer: Normalizer, spans: Tensor, take_max: bool) -> Tensor:
         count = len(spans)
-        out = _empty(*logits.shape[:3], count)
+        out = empty(*logits.shape[:3], count)
         call = _call(logits).normalizer(normalizer).input("spans", spans[None, None], (1, 1, count, 2), INT32)
         call.integer(count).integer(take_max).row_output("out", out, count).run(self.library, "hfa_spans")
         return out
 
     def columns(self, logits: Logits, normalizer: Normalizer, weights: Tensor | None, take_max: bool) -> Tensor:
         batch, heads, _, keys = logits.shape
-        out = _empty(batch, heads, 1, keys)
+        out = empty(batch, heads, 1, keys)
         call = _call(logits).normalizer(normalizer).per_row("weights", weights, 1).integer(take_max)
         call.output("out", out, (batch, heads, 1, keys)).run(self.library, "hfa_columns")
         return out
-
-
-class RepeatedForward:
-    """A forward pass under one mask, for any q, k and v that are laid out as the first, with adjacent columns."""
-
-    def __init__(self, backend: CpuBackend, logits: Logits, v: Tensor) -> None:
-        batch, heads, queries, _ = logits.shape
-        self._library, self._dtype, self._residual_offset = backend.library, v.dtype, 4 * batch * heads * queries
-        self._out = _empty(batch, queries, heads, v.shape[3], dtype=_output_dtype(v))
-        self._blank_normalizer = array("f", bytes(2 * self._residual_offset))
-        stand_in = _empty(batch, heads, queries, 1)
-        result = Forward(self._out.transpose(1, 2), Normalizer(stand_in, stand_in), None)
-        names = ("q", "k", "v", "out", "lse", "residual")
-        self._call = RepeatedCall(_forward_call(logits, v, None, None, result), names)
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, array[float]]:
-        """The output [B,Q,H,Dv], and the normalizer's two parts [2,B,H,Q]."""
-        out, normalizer = torch.empty_like(self._out), self._blank_normalizer[:]
-        lse = normalizer.buffer_info()[0]
-        addresses = q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), lse, lse + self._residual_offset
-        self._call.run(self._library, "hfa_forward", addresses)
-        return out if self._dtype in _OUTPUT_DTYPES else out.to(self._dtype), normalizer

@@ -34,16 +34,19 @@ class Call:
         _, kv_heads, keys, _ = logits.k.shape
         if min(batch, heads, kv_heads, queries, keys) < 1 or heads % kv_heads or queries + keys > MAX_LENGTH:
             raise ValueError(f"The CPU kernel cannot take q {describe(logits.q)} with k {describe(logits.k)}.")
-        start, end, key_valid, allowed, rule, _ = logits.mask
-        if rule is not None or (start is None) != (end is None):
+        mask = logits.mask
+        if mask.rule is not None or (mask.start is None) != (mask.end is None):
             raise ValueError("The CPU kernel needs a mask with no rule, and with both or neither of start and end.")
         self._rows, self._keys = (batch, heads, queries), (batch, kv_heads, keys)
         self._words.extend((batch, heads, kv_heads, queries, keys, size))
         self.real(logits.scale).real(logits.softcap or 0.0)
         self.per_row("q", logits.q, size, FLOATS).per_key("k", logits.k, size)
-        self.per_row("start", start, 1, INT32).per_row("end", end, 1, INT32)
-        self.input("key_valid", key_valid, (batch, 1, 1, keys), BOOL)
-        self.per_row("mask", allowed, keys, BOOL).per_row("bias", logits.bias, keys, FLOATS)
+        self.per_row("start", mask.start, 1, INT32).per_row("end", mask.end, 1, INT32)
+        self.input("key_valid", mask.key_valid, (batch, 1, 1, keys), BOOL)
+        self.per_row("mask", mask.allowed, keys, BOOL).per_row("bias", logits.bias, keys, FLOATS)
+        (edit_rows, edit_bias), edits = logits.edits or (None, None), logits.edits.number if logits.edits else 0
+        self.integer(edits).per_row("edit_rows", edit_rows, edits, BOOL)
+        self.input("edit_bias", edit_bias, (batch, 1, edits, keys), FLOAT32)
 
     def integer(self, value: int) -> Call:
         self._words.append(value)
@@ -110,6 +113,10 @@ class RepeatedCall:
         self._words, self._places = call._words, [call._operands[name][0] for name in names]
         self._alive = [tensor for name, (_, tensor) in call._operands.items() if name not in names]
 
+    def ask_for_checksums(self, earlier_keys: int, checked_keys: int) -> None:
+        """Fills in the two numbers before the last operand of `ForwardArgs`. The kernel keeps them within the keys."""
+        self._words[-8], self._words[-7] = earlier_keys, checked_keys
+
     def run(self, library: Library, entry_point: str, addresses: Sequence[int]) -> None:
         if not all(addresses):
             raise ValueError("A tensor has no memory behind it. Pass plain tensors.")
@@ -119,21 +126,26 @@ class RepeatedCall:
         _run(library, entry_point, words)
 
 
-def extend(library: Library, kept: Tensor, k: Tensor, same: int, count: int) -> bool:
-    """If the first `same` keys have the same bits in both, copies the rest of k's first `count` to `kept`."""
+def extend(library: Library, kept: Tensor, k: Tensor, first: int, known: int, held: int, count: int) -> int:
+    """Brings `kept`, which has keys `first` to `held`, up to `count` of k's, unless one from `known` on differs.
+
+    Returns the first key whose bits differ, or else `count`.
+    """
     (batch, heads, room, size), shape, item = kept.shape, k.shape, k.itemsize
-    (a, b, c, d), (e, f, g, h), addresses = kept.stride(), k.stride(), (kept.data_ptr(), k.data_ptr())
-    fits = shape == (batch, heads, shape[2], size) and 0 <= same <= count <= min(room, shape[2]) and size > 0
-    if not (fits and d == h == 1 and kept.dtype == k.dtype and kept.is_cpu and k.is_cpu and all(addresses)):
-        raise ValueError(f"Cannot extend keys {describe(kept)} to {count} of {describe(k)}.")
-    to, source = (
-        (addresses[0], 0, a * item, b * item, c * item, item),
-        (addresses[1], 0, e * item, f * item, g * item, item),
+    (a, b, c, d), (e, f, g, h), to, source = kept.stride(), k.stride(), kept.data_ptr(), k.data_ptr()
+    fits = shape == (batch, heads, shape[2], size) and 0 <= first <= known <= held <= count <= min(
+        first + room, shape[2]
     )
-    return _run(library, "hfa_extend", array("q", (batch, heads, size * item, same, count, *to, *source))) == _DONE
+    if not (fits and size and d == h == 1 and kept.dtype is k.dtype and kept.is_cpu and k.is_cpu and to and source):
+        raise ValueError(f"Cannot extend keys {describe(kept)} to {count} of {describe(k)}.")
+    ours = to, 0, a * item, b * item, c * item, item
+    theirs = source + first * g * item, 0, e * item, f * item, g * item, item
+    rows = known - first, held - first, count - first
+    _run(library, "hfa_extend", words := array("q", (batch, heads, size * item, *rows, *ours, *theirs, rows[2])))
+    return first + words[-1]
 
 
-def _run(library: Library, entry_point: str, words: array[int]) -> int:
+def _run(library: Library, entry_point: str, words: array[int]) -> None:
     job = array("q", (library.parallel_for, torch.get_num_threads(), PAUSE_AFTER_NS, 0))
     function = library.entry_points[entry_point]
     while (status := function(job.buffer_info()[0], words.buffer_info()[0])) == _PAUSED:
@@ -142,4 +154,3 @@ def _run(library: Library, entry_point: str, words: array[int]) -> int:
         raise MemoryError("The CPU attention kernel could not allocate its scratch memory (a few MiB a thread).")
     if status == _THREADS_FAILED:
         raise RuntimeError("torch could not start its threads. Try torch.set_num_threads(1).")
-    return status

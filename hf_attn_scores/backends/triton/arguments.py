@@ -48,6 +48,8 @@ class Problem(NamedTuple):
     key_valid: Tensor | None  # [B,K]
     allowed: Operand | None
     bias: Operand | None
+    edit_rows: Operand | None  # [B,H,Q,EDITS]
+    edit_bias: Operand | None  # [B,1,EDITS,K]
     scale: float
     softcap: float | None
     kv_heads: int
@@ -60,6 +62,8 @@ class Problem(NamedTuple):
     KEYS: Any
     PRECISION: Any
     FOLDS_SCALE: Any
+    EDITS: Any
+    PADDED_EDITS: Any
 
 
 def padded(size: int) -> int:
@@ -92,12 +96,12 @@ def layout_of(rows: Tensor) -> tuple[Any, ...]:
 
 
 def rows_operand(rows: Tensor | None) -> Any:
-    """For queries, keys, values and their like."""
+    """The `Operand` of queries, keys, values and their like."""
     return None if rows is None else Operand(rows := readable(rows), *layout_of(rows))
 
 
 def cells_operand(cells: Tensor | None) -> Any:
-    """For masks, biases and sinks, which may have any strides."""
+    """The `Operand` of a mask, a bias or sinks, which may have any strides."""
     if cells is None:
         return None
     cells = cells.resolve_neg()
@@ -105,8 +109,15 @@ def cells_operand(cells: Tensor | None) -> Any:
     return Operand(cells, batch, head, row, constant(1) if column == 1 else column, constant(1))
 
 
+def packed_operand(tensor: Tensor, width: int) -> Operand:
+    """The `Operand` of a small tensor, which is copied unless it has `width` adjacent columns."""
+    tensor = tensor.expand(-1, -1, -1, width).contiguous()
+    batch, head, row, _ = _strides(tensor)
+    return Operand(tensor, batch, head, row, constant(1), constant(1))
+
+
 def descriptor(operand: Operand | None, rows: int) -> TensorDescriptor | None:
-    """For the copy engine (TMA) to fetch `rows` rows of one head at a time, if they are aligned."""
+    """Lets the copy engine (TMA) fetch `rows` rows of one head at a time, if they are aligned."""
     if operand is None or operand.UNIT.value == 1:
         return None
     *sizes, width = operand.pointer.shape
@@ -140,7 +151,7 @@ def _stand_in(value: Any) -> Any:
 
 
 def _kinds(values: tuple[Any, ...]) -> Hashable:
-    """Equal for arguments whose stand-ins compile alike, and quicker to find than those.
+    """A key that is equal for arguments whose stand-ins compile alike, and quicker to find than those.
 
     A descriptor's dtype and tile follow from the other arguments.
     """

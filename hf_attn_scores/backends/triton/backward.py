@@ -2,6 +2,8 @@
 
     grad_v = p^T grad_out,   grad_k = scale ds^T q,   grad_q = scale ds k,   grad_bias = ds.
 
+An edit's bias gets the sum of ds over the rows that it marks.
+
 One kernel owns rows and the other owns keys. That makes each tile twice, but needs no atomics, so it is deterministic.
 """
 
@@ -64,7 +66,7 @@ def query_gradients(P, queries, keys, normalizer, v, dropout, grad_out, delta, g
 
 
 @triton.jit
-def key_gradients(P, queries, keys, normalizer, v, dropout, grad_out, delta, viewers, grad_k, grad_v):
+def key_gradients(P, queries, keys, normalizer, v, dropout, grad_out, delta, viewers, grad_k, grad_v, grad_edits):
     tiles = tl.cdiv(keys, P.KEYS)
     batch, kv_head, tile = own_tile(P, tiles)
     key, valid = keys_at(P, batch, tile * P.KEYS, keys)
@@ -72,6 +74,7 @@ def key_gradients(P, queries, keys, normalizer, v, dropout, grad_out, delta, vie
     values = load_rows(address(v, batch, kv_head, key), valid, P.VALUE_SIZE, P.PADDED_VALUE_SIZE)
     key_sums = tl.zeros([P.KEYS, P.PADDED_SIZE], tl.float32)
     value_sums = tl.zeros([P.KEYS, P.PADDED_VALUE_SIZE], tl.float32)
+    edit_sums = tl.zeros([P.KEYS, P.PADDED_EDITS], tl.float32)
     bounds = viewers_of(viewers, batch, tile, tiles)
     for row_tile in range(bounds[0] * P.GROUP // P.ROWS, tl.cdiv(bounds[1] * P.GROUP, P.ROWS)):
         head, query, place, exists, start, end = rows_at(P, batch, kv_head, row_tile * P.ROWS, queries, keys)
@@ -86,6 +89,11 @@ def key_gradients(P, queries, keys, normalizer, v, dropout, grad_out, delta, vie
             grad, weights = grad * kept, p * kept
         value_sums = dot(P, weights, grad_rows, value_sums)
         grad = p * (grad - tl.load(delta + place)[None, :])
+        if grad_edits is not None:
+            marks = load_rows(address(P.edit_rows, batch, head, query), None, P.EDITS, P.PADDED_EDITS)
+            edit_sums = dot(P, grad, (marks != 0).to(q.dtype), edit_sums)
         key_sums = dot(P, _through_softcap(P, grad, dots), q, key_sums)
     store_rows(address(grad_k, batch, kv_head, key), key_sums * P.scale, key < keys, P.SIZE)
     store_rows(address(grad_v, batch, kv_head, key), value_sums, key < keys, P.VALUE_SIZE)
+    if grad_edits is not None:
+        store_rows(address(grad_edits, batch, kv_head, key), edit_sums, key < keys, P.EDITS)

@@ -49,7 +49,7 @@ def _rescaled(shift, total, first, second):
 
 @triton.jit
 def _finish(results, sinks, batch, head, query, place, exists, state, sums, VALUE_SIZE: tl.constexpr):
-    """`results` is the output, the logsumexp, its residual and the moments."""
+    """Writes finished rows to `results`: the output, the logsumexp, its residual and the moments."""
     peak, total, first, second = state
     if results[3] is not None:
         inverse = tl.where(total == 0, 0.0, 1.0 / total)
@@ -74,7 +74,7 @@ def _finish(results, sinks, batch, head, query, place, exists, state, sums, VALU
 
 @triton.jit
 def forward(P, queries, keys, v, k_tiles, v_tiles, sinks, dropout, results, partials):
-    """Several programs along axis 1 share the keys, and leave their states in `partials` for `merge`."""
+    """Attends for a tile of rows. Programs along axis 1 share its keys, and leave `partials` for `merge`."""
     batch, kv_head, first_row = own_row_tile(P, queries)
     head, query, place, exists, start, end = rows_at(P, batch, kv_head, first_row, queries, keys)
     q = load_queries(P, batch, head, query)

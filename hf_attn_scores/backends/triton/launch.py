@@ -22,6 +22,7 @@ from .arguments import (
     constant,
     descriptor,
     layout_of,
+    packed_operand,
     padded,
     readable,
     rows_operand,
@@ -39,7 +40,8 @@ def _ceil_div(a: int, b: int) -> int:
 
 def _by_sequence(logits: Logits) -> tuple[Any, Any, Any]:
     """The mask's intervals and padding, as the kernels read them."""
-    (start, end, key_valid), (batch, _, queries, keys) = logits.mask[:3], logits.shape
+    start, end, key_valid = logits.mask.start, logits.mask.end, logits.mask.key_valid
+    batch, _, queries, keys = logits.shape
     if start is not None and end is not None:
         start, end = (bound.expand(batch, 1, queries, 1).contiguous() for bound in (start, end))
     return start, end, None if key_valid is None else key_valid.expand(batch, 1, 1, keys).contiguous().view(torch.uint8)
@@ -64,7 +66,12 @@ class Launcher:
             self.start, self.end = self._without_outer_padding(self.start, self.end, self.key_valid)
         key_valid, allowed = logits.mask.key_valid, logits.mask.allowed
         self._dense = cells_operand(None if allowed is None else allowed.view(torch.uint8)), cells_operand(logits.bias)
-        if any(self._dense):
+        self.edits = logits.edits.number if logits.edits else 0
+        self._edits: tuple[Any, Any] = None, None
+        if (edits := logits.edits) is not None:
+            rows = packed_operand(edits.rows.view(torch.uint8), edits.number)
+            self._edits = rows, packed_operand(edits.bias, self.keys)
+        if any(self._dense) or edits is not None:
             features = "dense"
         elif features == "plain" and (key_valid is not None or logits.softcap is not None):
             features = "extras"
@@ -111,15 +118,16 @@ class Launcher:
         return torch.empty(self.batch, self.heads, self.queries, width, dtype=dtype, device=self.device)
 
     def problem(self, kernel: Any, groups: int | None = None) -> Problem:
-        q, _, scale, softcap, _, bias = self.logits
+        q, _, scale, softcap, _, bias, edits = self.logits
         tiling, groups = self.tiling(kernel), groups or self.kv_heads
         # Triton's default for fp32 is TF32, which has the precision of fp16.
         precision = "tf32x3" if q.itemsize == 4 and not self.chip.is_amd else "ieee"
         sizes = q.shape[3], padded(q.shape[3]), self.value_size, padded(self.value_size)
         # Folding skips a rounding that readers make, which shows in fp32's row sums once logits pass 100.
-        folds_scale = q.itemsize == 2 and softcap is None and bias is None and scale > 1e-30
-        constants = map(constant, (self.heads // groups, *sizes, tiling.rows, tiling.keys, precision, folds_scale))
-        mask = self.start, self.end, self.key_valid, *self._dense
+        folds_scale = q.itemsize == 2 and softcap is None and bias is None and edits is None and scale > 1e-30
+        options = precision, folds_scale, self.edits, padded(self.edits)
+        constants = map(constant, (self.heads // groups, *sizes, tiling.rows, tiling.keys, *options))
+        mask = self.start, self.end, self.key_valid, *self._dense, *self._edits
         numbers = float(scale), None if softcap is None else float(softcap), groups
         return Problem._make((self.q, self.k, *mask, *numbers, *constants))
 
@@ -166,7 +174,7 @@ class _Repeated:
 
 
 class RepeatedForward(_Repeated):
-    """With `tokens_first` its output is [B,Q,H,Dv], as a model wants it."""
+    """The forward kernel's launch. With `tokens_first` its output is [B,Q,H,Dv], as a model wants it."""
 
     def __init__(
         self,
@@ -199,7 +207,7 @@ class RepeatedForward(_Repeated):
         self._merge = Launch(forward_kernels.merge, (math.prod(self._rows),), launcher.device, _MERGE)
 
     def for_other_keys(self, logits: Logits, v: Tensor) -> RepeatedForward:
-        """For few rows: the same call with any number of keys, under a mask that has the same parts."""
+        """Adapts a launch for few rows to any number of keys, under a mask that has the same parts."""
         other = self._with_keys(layout_of(logits.k), _by_sequence(logits), logits.k.shape[2])
         row_tiles, width = self._forward.grid[0], self._forward.tiling.keys
         other._v_layout, other._splits = layout_of(v), _splits(self._chip, row_tiles, _ceil_div(other._keys, width))
@@ -221,7 +229,7 @@ class RepeatedForward(_Repeated):
         if splits > 1:
             sizes = problem.VALUE_SIZE, problem.PADDED_VALUE_SIZE
             self._merge(heads, queries, splits, self._sinks, results, partials, *sizes)
-        return _new(Forward, (out, _new(Normalizer, (lse, residual)), moments))
+        return _new(Forward, (out, _new(Normalizer, (lse, residual)), moments, "triton"))
 
 
 def forward(
@@ -239,6 +247,7 @@ def backward(
     grad_out: Tensor,
     delta: Tensor,
     with_logits: bool,
+    with_edits: bool,
 ) -> Gradients:
     launcher = Launcher(logits, v.shape[3], "extras" if dropout else "plain")
     shared = (_per_row(normalizer), rows_operand(v), _dropout(dropout), rows_operand(grad_out), delta.contiguous())
@@ -249,8 +258,11 @@ def backward(
     launcher.run(kernel, (launcher.row_tiles(kernel),), *shared, rows_operand(grad_q), grad_logits)
     kernel = backward_kernels.key_gradients
     grid = (launcher.batch * launcher.kv_heads * launcher.key_tiles(kernel),)
-    launcher.run(kernel, grid, *shared, launcher.viewers(kernel), rows_operand(grad_k), rows_operand(grad_v))
-    return Gradients(grad_q, grad_k, grad_v, grad_logits)
+    grad_edits = delta.new_empty(*logits.k.shape[:3], padded(launcher.edits)) if with_edits else None
+    launcher.run(kernel, grid, *shared, launcher.viewers(kernel), *map(rows_operand, (grad_k, grad_v, grad_edits)))
+    if grad_edits is not None:
+        grad_edits = grad_edits[..., : launcher.edits].sum(1, keepdim=True).mT
+    return Gradients(grad_q, grad_k, grad_v, grad_logits, grad_edits)
 
 
 def block(logits: Logits, normalizer: Normalizer | None) -> Tensor:
@@ -291,7 +303,7 @@ def columns(logits: Logits, normalizer: Normalizer, weights: Tensor | None, take
 
 
 class RepeatedKeep(_Repeated):
-    """Every call must have the same `with_logits`."""
+    """The launch of the `keep` kernel. Every call must have the same `with_logits`."""
 
     def __init__(self, logits: Logits) -> None:
         launcher, kernel = Launcher(logits), readouts.keep
@@ -301,7 +313,7 @@ class RepeatedKeep(_Repeated):
         self._groups = launcher.batch * launcher.kv_heads
 
     def like(self, forward: RepeatedForward) -> RepeatedKeep:
-        """For the keys and the mask that `for_other_keys` gave to `forward`."""
+        """Adapts this launch to the keys and the mask that `for_other_keys` gave to `forward`."""
         other = self._with_keys(forward._k_layout, forward._rest[:3], forward._keys)
         other._keep = self._keep.on_grid(self._groups * _ceil_div(other._keys, self._keep.tiling.keys))
         other._layouts = {}

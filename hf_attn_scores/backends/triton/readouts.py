@@ -27,7 +27,7 @@ from .tiles import (
 
 @triton.jit
 def block(P, queries, keys, normalizer, out):
-    """The programs along axis 1 take turns at the tiles of keys. `out` comes filled with a hidden cell's value."""
+    """Writes the visible cells to `out`, which comes filled as hidden. Programs along axis 1 share the keys."""
     batch, kv_head, first_row = own_row_tile(P, queries)
     head, query, place, exists, start, end = rows_at(P, batch, kv_head, first_row, queries, keys)
     q = load_queries(P, batch, head, query)
@@ -44,7 +44,8 @@ def block(P, queries, keys, normalizer, out):
 
 @triton.jit
 def top_k(P, queries, keys, normalizer, count, values, indices):
-    """In no order. `count` is at most a tile of keys. The first keys start as the best, so that all stay distinct."""
+    """Finds each row's `count` largest weights, in no order. `count` is at most a tile of keys."""
+    # The first keys start as the best, so that all stay distinct.
     batch, kv_head, first_row = own_row_tile(P, queries)
     head, query, place, exists, start, end = rows_at(P, batch, kv_head, first_row, queries, keys)
     q = load_queries(P, batch, head, query)
@@ -76,7 +77,7 @@ def top_k(P, queries, keys, normalizer, count, values, indices):
 
 @triton.jit
 def spans(P, queries, keys, normalizer, bounds, out, TAKE_MAX: tl.constexpr):
-    """One span for each program along axis 1."""
+    """Sums each row, or takes its maximum, over one span for each program along axis 1."""
     batch, kv_head, first_row = own_row_tile(P, queries)
     head, query, place, exists, start, end = rows_at(P, batch, kv_head, first_row, queries, keys)
     start = tl.maximum(start, tl.load(bounds + 2 * tl.program_id(1)))
@@ -99,7 +100,7 @@ def spans(P, queries, keys, normalizer, bounds, out, TAKE_MAX: tl.constexpr):
 
 @triton.jit
 def columns(P, queries, keys, q_tiles, normalizer, weights, viewers, out, heads_per_kv_head, TAKE_MAX: tl.constexpr):
-    """A program owns a tile of one head's keys, so `P` counts each head as a group."""
+    """Reduces each column. A program owns a tile of one head's keys, so `P` counts each head as a group."""
     tiles = tl.cdiv(keys, P.KEYS)
     batch, own_head, tile = own_tile(P, tiles)
     key, valid = keys_at(P, batch, tile * P.KEYS, keys)
@@ -128,7 +129,7 @@ def columns(P, queries, keys, q_tiles, normalizer, weights, viewers, out, heads_
 
 @triton.jit
 def keep(P, queries, keys, kept, is_written, slots, verdicts, entry, out):
-    """A program owns a tile of one KV head's keys. It writes their logits to `out`, and adds them to `kept`."""
+    """Compares a tile of one KV head's keys with `kept`, adds the new ones, and writes their logits to `out`."""
     batch, kv_head, tile = own_tile(P, tl.cdiv(keys, P.KEYS))
     key, valid = keys_at(P, batch, tile * P.KEYS, keys)
     k = load_keys(P, batch, kv_head, key, valid)

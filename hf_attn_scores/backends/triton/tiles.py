@@ -29,7 +29,7 @@ def _multipliable(values):
 
 @triton.jit
 def load_rows(starts, wanted, WIDTH: tl.constexpr, PADDED: tl.constexpr):
-    """[rows, PADDED] from each row's address. `wanted` may be None."""
+    """Loads [rows, PADDED] from each row's address. `wanted` may be None."""
     columns = tl.arange(0, PADDED)[None, :]
     if wanted is None and WIDTH == PADDED:
         values = tl.load(starts[:, None] + columns)
@@ -162,12 +162,16 @@ def capped(P, dots):
 
 @triton.jit
 def _masked(P, logits, batch, head, query, start, end, key, valid, ON_EDGE: tl.constexpr):
-    """Rows and keys lie along different axes, either way round. Away from an edge, intervals hide nothing."""
+    """Applies biases, edits and masks to a tile, whose rows lie along either axis. Only an edge needs intervals."""
     if P.bias is not None:
         cells = address(P.bias, batch, head, query) + key.to(tl.int64) * P.bias.column_stride
         bias = tl.load(cells, mask=valid, other=0.0)
         lowest: tl.constexpr = -32752.0 if bias.dtype == tl.float16 else -1.6e38
         logits = tl.where(bias.to(tl.float32) <= lowest, HIDDEN, logits + bias.to(tl.float32))
+    for edit in tl.static_range(P.EDITS):
+        is_marked = tl.load(address(P.edit_rows, batch, head, query) + edit) != 0
+        added = P.edit_bias.pointer + batch.to(tl.int64) * P.edit_bias.batch_stride + edit * P.edit_bias.row_stride
+        logits = tl.where(is_marked, logits + tl.load(added + key, mask=valid, other=0.0), logits)
     if P.allowed is not None:
         flags = address(P.allowed, batch, head, query) + key.to(tl.int64) * P.allowed.column_stride
         logits = tl.where(tl.load(flags, mask=valid, other=0) != 0, logits, HIDDEN)
@@ -186,14 +190,14 @@ def masked_by_row(P, cells, batch, head, query, start, end, key, valid, ON_EDGE:
 
 @triton.jit
 def logits_by_row(P, q, k, batch, head, query, start, end, key, valid, ON_EDGE: tl.constexpr = True):
-    """[rows, keys], and the dot products that they came from."""
+    """The logits [rows, keys], and the dot products that they came from."""
     dots = dot(P, q, tl.trans(k))
     return masked_by_row(P, capped(P, dots), batch, head, query, start, end, key, valid, ON_EDGE), dots
 
 
 @triton.jit
 def logits_by_key(P, q, k, batch, head, query, start, end, key, valid):
-    """[keys, rows], for sums down the columns."""
+    """The logits [keys, rows], for sums down the columns."""
     dots = dot(P, k, tl.trans(q))
     rows = head[None, :], query[None, :], start[None, :], end[None, :]
     logits = _masked(P, capped(P, dots), batch, rows[0], rows[1], rows[2], rows[3], key[:, None], valid[:, None], True)
@@ -214,7 +218,7 @@ def probability(logits, lse, residual):
 
 @triton.jit
 def max_keeping_nan(values, axis: tl.constexpr):
-    """Of values that are not negative."""
+    """The maximum of values that are not negative, or NaN if one of them is."""
     total = tl.sum(values, axis)
     return tl.where(total != total, total, tl.max(values, axis))
 

@@ -76,7 +76,7 @@ class Tiling(NamedTuple):
 
 
 # By their need for registers. Extras: padding, a softcap, dropout, or moments alone. Moments: those and the output.
-# Dense: a mask or a bias is read for every cell.
+# Dense: a mask, a bias or an edit is applied to every cell.
 Features = Literal["plain", "extras", "moments", "dense"]
 
 
@@ -105,13 +105,14 @@ _TILINGS = {
     "keep": Tiling(16, 64, 8, 1),
 }
 _DENSE_TILES = {"key_gradients": (16, 64), "columns": (64, 64)}
+_CRAMPED_DENSE_TILES = {"key_gradients": (16, 32), "top_k": (32, 32)}
 _OWNS_KEYS = ("key_gradients", "columns")
 _FEWEST_KEYS = {"top_k": 32}  # it keeps its candidates in one tile
 
 
 @functools.cache
 def measured() -> dict[str, dict[str, list[int]]]:
-    """By architecture, then by `Work.name`."""
+    """The tilings that were measured, by architecture and then by `Work.name`."""
     return json.loads(TABLE.read_bytes())
 
 
@@ -135,6 +136,8 @@ def by_rule(kernel: str, chip: Chip, work: Work) -> Tiling:
         stages = min(stages, 2)
     if is_dense and chip is not _INTERPRETER:  # each cell then has an address of its own
         rows, keys = _DENSE_TILES.get(kernel, (min(rows, 64), 32))
+        if chip.is_cramped and not chip.is_amd and work.padded_size > 64:
+            rows, keys = _CRAMPED_DENSE_TILES.get(kernel, (rows, keys))
     # fp32 is multiplied as three products of split operands, which take twice the room again.
     row_bytes = work.padded_size * (2 if work.itemsize == 2 else 8)
     shrink = max(1, row_bytes // 256)

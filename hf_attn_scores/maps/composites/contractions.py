@@ -38,7 +38,7 @@ def _product(function: Function, left: Tensor, right: Tensor) -> Tensor:
 
 
 class _Labelled(NamedTuple):
-    """A tensor with a letter for each dimension."""
+    """An operand of einsum: a tensor with a letter for each dimension."""
 
     tensor: Tensor
     letters: str
@@ -57,7 +57,7 @@ class _Labelled(NamedTuple):
         return _Labelled(self.tensor.sum(dims), _among(self.letters, wanted)) if dims else self
 
     def arranged(self, letters: str) -> Tensor:
-        """In that order, with size 1 for those that it lacks."""
+        """The tensor with its dimensions in the order of `letters`, and size 1 for those that it lacks."""
         order = [self.letters.index(letter) for letter in letters if letter in self.letters]
         return self.tensor.permute(order)[tuple(slice(None) if each in self.letters else None for each in letters)]
 
@@ -78,6 +78,7 @@ def _apart_from(letters: str, unwanted: str) -> str:
 
 
 def _contract(x: _Labelled, y: _Labelled, wanted: str) -> _Labelled:
+    """Multiplies two operands and sums over the letters not `wanted`, as a matrix product where it can."""
     x, y = x.only(wanted + y.letters), y.only(wanted + x.letters)
     x, y = (x, y) if x.axes else (y, x)
     every = _apart_from(x.letters + y.letters, "")

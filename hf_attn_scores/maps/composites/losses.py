@@ -24,7 +24,7 @@ _signature = functools.cache(inspect.signature)
 
 
 def _options(function: Function, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Every argument by name, without the deprecated ones."""
+    """Names every argument of a loss, and leaves out the deprecated ones."""
     bound = _signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     options = dict(bound.arguments)

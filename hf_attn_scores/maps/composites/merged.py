@@ -29,6 +29,7 @@ _NORMS = ("norm", "linalg_norm", "linalg_vector_norm")
 
 
 def call(function: Function, *args: Any, **kwargs: Any) -> Any:
+    """Runs a torch function on a merged map, by translating it to the shape that the map is held in."""
     name, handler = function.__name__, HANDLERS.get(function)
     if any(is_merged(each) and is_small(each.shape) for each in (*args, *kwargs.values())):
         raise NeedsDenseError
@@ -52,6 +53,7 @@ def call(function: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _index(a: AttentionMap, index: Any) -> Tensor:
+    """Indexes a merged map, by unravelling each position into the dimensions that were merged."""
     if isinstance(index, AttentionMap) and index.shape == a.shape:
         values, mask = alike([a, index])[0]
         return values[mask]
@@ -94,7 +96,7 @@ def _along_dims(function: Function, a: AttentionMap, args: list[Any], kwargs: di
 
 
 def _extremes(name: str, inner: AttentionMap, dims: list[int], *args: Any, **kwargs: Any) -> Any:
-    """The best of each row, and then the best of those."""
+    """Finds the largest or smallest cells over merged dimensions: the best of each row, then the best of those."""
     first, last = dims[0], dims[-1]
     if name not in ("topk", "max", "min", "argmax", "argmin") or last not in unwrap(inner).axes:
         raise NeedsDenseError

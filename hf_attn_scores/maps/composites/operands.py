@@ -1,4 +1,4 @@
-"""What composites ask of their arguments."""
+"""Helpers with which composites inspect their arguments and bring them to one form."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..tensor import AttentionMap, unwrap, wrap
 
 
 def lazy_of(operand: Any) -> Lazy:
-    """For a map whose query axis and key axis are dimensions of their own."""
+    """Unwraps a map whose query axis and key axis are dimensions of their own. Anything else needs dense values."""
     if not isinstance(operand, AttentionMap) or (lazy := unwrap(operand)).merged is not None:
         raise NeedsDenseError
     return lazy
@@ -43,7 +43,7 @@ def unmerged(attention: AttentionMap) -> tuple[AttentionMap, list[range]]:
 
 
 def alike(operands: Sequence[Any]) -> tuple[list[Any], tuple[int, ...] | None]:
-    """The operands of an elementwise call with nothing merged, and the shape that the result must then be given."""
+    """Unmerges the operands of an elementwise call, and gives the shape that its result must then take."""
     model = next(filter(is_merged, operands), None)
     if model is None:
         return list(operands), None

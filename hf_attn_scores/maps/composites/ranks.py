@@ -25,12 +25,15 @@ def _blocks(a: Tensor) -> Iterator[Tensor]:
 
 
 def _in_order(bits: Tensor) -> Tensor:
-    """From the bits of floats to integers in the same order, and back."""
+    """Turns the bits of floats into integers that sort in the same order, and back."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
 def _kth_smallest(a: Tensor, k: int) -> Tensor:
-    """One pass counts the upper halves of the values' bits, and a second the lower halves of those that are left."""
+    """Finds the k-th smallest cell without sorting.
+
+    One pass counts the upper halves of the values' bits, and a second the lower halves of those that are left.
+    """
 
     def digit(of: Callable[[Tensor], Tensor], rank: int) -> tuple[int, int]:
         keys = (_in_order(block.float().reshape(-1).view(torch.int32)) for block in _blocks(a))

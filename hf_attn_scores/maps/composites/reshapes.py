@@ -19,7 +19,7 @@ from .operands import stand_in
 
 
 def _finest_shape(lazy: Lazy, shape: tuple[int, ...]) -> list[int]:
-    """`shape`, cut also where the two axes begin and end."""
+    """Splits the dimensions of `shape` wherever the query axis or the key axis begins or ends inside one."""
     edges = {math.prod(lazy.shape[: axis + extra]) for axis in lazy.axes for extra in (0, 1)}
     sizes = []
     for start, end in itertools.pairwise(itertools.accumulate(shape, operator.mul, initial=1)):
@@ -32,6 +32,7 @@ def _finest_shape(lazy: Lazy, shape: tuple[int, ...]) -> list[int]:
 
 @composes("view", "reshape", "flatten", "unflatten", "ravel", "view_as", "reshape_as", "squeeze", "unsqueeze")
 def _reshape(function: Callable[..., Any], a: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Handles a reshape of a large map that cuts or merges the query axis or the key axis."""
     if not isinstance(a, AttentionMap):
         args, kwargs = tree_map_only(AttentionMap, stand_in, (args, kwargs))
         return function(a, *args, **kwargs)

@@ -24,7 +24,10 @@ Function = Callable[..., Any]
 
 
 def _along(operator: str, operands: Sequence[Tensor], dim: Any, like: Tensor, **kwargs: Any) -> Tensor:
-    """`like` is the result's layout. The operands differ in shape only along `dim`."""
+    """Applies a function of whole rows lazily along `dim`.
+
+    `like` is the result's layout. The operands differ in shape only along `dim`.
+    """
     model = lazy_of(next((each for each in operands if isinstance(each, AttentionMap)), None))
     dim = model.dim(dim)
     model, children = model.with_columns_along(dim), []
@@ -140,7 +143,7 @@ def _for_one_axis(options: dict[str, Any], axis: int, other_size: int) -> dict[s
 
 @composes(*_POOLS)
 def _pool(function: Function, a: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Along the keys as they stream by, and then along the queries of what is left."""
+    """Pools or resizes a map: along the keys as they stream by, and then along the queries of what is left."""
     options, lazy = dict(zip(_POOLS[function], args)) | kwargs, lazy_of(a)
     if options.pop("return_indices", False) or options.pop("divisor_override", None) or not a.is_floating_point():
         raise NeedsDenseError

@@ -22,7 +22,7 @@ def _stand_in(argument: Any) -> Any:
 @handles(Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16, Tensor.bool, Tensor.long, Tensor.int)
 @handles(Tensor.short, Tensor.char, Tensor.byte)
 def convert(function: Function, a: Lazy | Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Gives `a` itself where torch would."""
+    """Changes a map's dtype or device. It returns `a` itself where torch would."""
     sample = _stand_in(a)
     target = function(sample, *map(_stand_in, args), **kwargs)
     if target is sample:

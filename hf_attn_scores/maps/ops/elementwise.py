@@ -20,7 +20,7 @@ _NAMES = {function: name for name, function in ELEMENTWISE.items()}
 
 
 def _stand_in(argument: Any) -> Any:
-    """Keeps what decides a result's dtype: the dtype itself, and whether there are dimensions."""
+    """Shrinks an operand to what decides a result's dtype: its own dtype, and whether it has dimensions."""
     if isinstance(argument, Lazy):
         return argument.sample()
     return argument.new_ones((1,) * argument.dim()) if isinstance(argument, Tensor) else argument
@@ -37,6 +37,7 @@ def _as_node(operand: Lazy | Tensor, shape: tuple[int, ...], like: Lazy, result:
 
 @handles(*MATHS.values())
 def apply(function: Function, *args: Any, **kwargs: Any) -> Any:
+    """Builds the lazy result of an elementwise torch function, with torch's broadcasting and dtypes."""
     if function is torch.where and len(args) + len(kwargs) == 1:
         return nonzero(None, (*args, *kwargs.values())[0], as_tuple=True)
     if function.__name__ == "masked_fill" and not kwargs and isinstance(args[2], Tensor):

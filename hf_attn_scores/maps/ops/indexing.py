@@ -22,7 +22,7 @@ Function = Callable[..., Any]
 
 
 def _parse(entry: Any) -> Any:
-    """None, Ellipsis, a slice, an int, or an array of integers or booleans."""
+    """Reads one entry of an index as None, Ellipsis, a slice, an int, or an array of integers or booleans."""
     if entry is None or entry is Ellipsis or type(entry) is int or isinstance(entry, slice):
         return entry
     if isinstance(entry, Lazy):
@@ -47,7 +47,7 @@ def _in_range(index: Any, size: int, dim: int) -> Any:
 
 
 def one_per_dimension(shape: tuple[int, ...], index: Any) -> list[Any]:
-    """An index as None, slices, and integers and arrays that are not negative."""
+    """Spells an index out for every dimension, as None, slices, and integers and arrays that are not negative."""
     if isinstance(index, list) and len(index) < 32 and any(_is_more_than_a_number(item) for item in index):
         index = tuple(index)  # as torch reads such a list
     entries = [_parse(entry) for entry in (index if isinstance(index, tuple) else (index,))]
@@ -81,6 +81,7 @@ def _is_more_than_a_number(item: Any) -> bool:
 
 @handles(Tensor.__getitem__)
 def _getitem(function: Function, a: Lazy | Tensor, index: Any) -> Lazy | Tensor:
+    """Does ``a[index]``. An integer on the query axis or the key axis gives a plain tensor."""
     if not isinstance(a, Lazy):
         raise NeedsDenseError
     if isinstance(index, Lazy):
@@ -119,6 +120,7 @@ def _as_tuple(arrays: dict[int, np.ndarray], ndim: int) -> tuple[Any, ...]:
 
 
 def index_with_arrays(a: Lazy, arrays: dict[int, np.ndarray]) -> Lazy | Tensor:
+    """Indexes with an array on some dimensions. It stays lazy if rows and columns are each picked on their own."""
     try:
         joint = np.broadcast_shapes(*(array.shape for array in arrays.values()))
     except ValueError:
@@ -153,7 +155,10 @@ def index_with_arrays(a: Lazy, arrays: dict[int, np.ndarray]) -> Lazy | Tensor:
 
 
 def pick_cells(a: Lazy, arrays: dict[int, np.ndarray], joint: tuple[int, ...], place: int) -> Tensor:
-    """Indices that move together, such as a diagonal's. A few at a time, they lie in a small block."""
+    """Reads the cells at indices that move together, such as a diagonal's.
+
+    It takes a few at a time, which lie in a small block.
+    """
     rest = [size for dim, size in enumerate(a.shape) if dim not in arrays]
     check_fits([*rest[:place], *joint, *rest[place:]], a.node.dtype, a.node.device)
     flat = {dim: np.broadcast_to(array, joint).ravel() for dim, array in arrays.items()}

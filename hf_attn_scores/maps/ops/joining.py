@@ -1,4 +1,4 @@
-"""cat, stack and pad."""
+"""Joining maps with each other and with plain tensors: cat, stack and pad."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ Function = Callable[..., Any]
 
 @handles(torch.cat, torch.concat, torch.concatenate)
 def cat(function: Function | None, tensors: Sequence[Lazy | Tensor], dim: int = 0) -> Lazy:
+    """Joins maps and plain tensors along `dim`, lazily."""
     first = next(part for part in tensors if isinstance(part, Lazy))
     dim = first.dim(dim)
     parts = []

@@ -19,7 +19,7 @@ Function = Callable[..., Any]
 
 
 def multiply(a: Lazy, x: Tensor) -> Tensor:
-    """``a @ x`` for `x` [..., columns, n], before rounding."""
+    """Computes ``a @ x`` for a plain `x` [..., columns, n], and leaves the result unrounded."""
     leading = np.broadcast_shapes(a.shape[:-2], tuple(x.shape[:-2]))
     a = a.with_axes((a.ndim - 2, a.ndim - 1)).broadcast_to((*leading, *a.shape[-2:]))
     operand = x.to(compute_dtype(x.dtype)).expand(*leading, *x.shape[-2:]).reshape(math.prod(leading), *x.shape[-2:])

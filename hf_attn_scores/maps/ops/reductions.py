@@ -44,7 +44,7 @@ def _over_planes(a: Lazy, operator: str, dims: list[int], keepdim: bool, dtype: 
 
 
 def _reduce(a: Lazy, operator: str, dims: list[int], keepdim: bool, dtype: torch.dtype) -> Lazy | Tensor:
-    """For operators that may be applied to their own partial results."""
+    """Reduces over any dimensions, with an operator that may be applied to its own partial results."""
     axis = next((axis for axis in a.axes[::-1] if axis in dims), None)
     if axis is None:
         return _over_planes(a, operator, dims, keepdim, dtype)
@@ -73,7 +73,7 @@ def _rounded(value: Lazy | Tensor, dtype: torch.dtype) -> Lazy | Tensor:
 
 
 def _root(value: Lazy | Tensor, order: float) -> Any:
-    """With a gradient of 0 at 0, as torch's norm and std have. A plain root's is infinite there."""
+    """Takes a root whose gradient is 0 at 0, as in torch's norm and std. A plain root's is infinite there."""
     is_zero = _then(torch.eq, value, 0)
     root = _then(torch.pow, _then(torch.masked_fill, value, is_zero, 1), 1 / order)
     return _then(torch.masked_fill, root, is_zero, 0)
@@ -97,7 +97,7 @@ def _count_nonzero(function: Function, a: Lazy, dim: Any = None) -> Lazy | Tenso
 
 
 def _with_indices(a: Lazy, name: str, dim: int, keepdim: bool) -> tuple[Any, ...]:
-    """`name` is max, min or median."""
+    """Finds the max, min or median (`name`) along `dim`, and where it is."""
     if dim not in a.axes:
         values = _over_planes(a, name if name == "median" else f"a{name}", [dim], keepdim, a.node.dtype)
         return values, _over_planes(a, f"arg{name}", [dim], keepdim, torch.int64)

@@ -57,6 +57,7 @@ def _twins(arguments: Sequence[Any]) -> list[Any]:
 
 @handles("view", "reshape", "flatten", "unflatten", "ravel", "view_as", "reshape_as")
 def _reshape(function: Function, a: Lazy | Tensor, *args: Any, **kwargs: Any) -> Lazy | Tensor:
+    """Handles a reshape that leaves the query axis and the key axis whole. composites/reshapes.py has the others."""
     if not isinstance(a, Lazy):
         return function(a, *_twins(args), **kwargs)
     result = function(a.twin(), *_twins(args), **kwargs)

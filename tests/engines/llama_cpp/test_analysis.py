@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from llama_cpp import Llama
 
 import hf_attn_scores as hfa
+from hf_attn_scores.llama_cpp.attentions import Attentions
 from hf_attn_scores.llama_cpp.tokenizer import GgufTokenizer
 from hf_attn_scores_cli import main
 
@@ -16,12 +17,17 @@ from ...test_docs import run_code_of
 from ...texts import FACT, QUESTION, SMOLLM, with_a_fact
 from .. import tracing
 from ..checkpoints import eager, eager_model, gguf, tokenizer, tokens
+from ..docstrings import assert_example_runs
 from .conftest import F32
 
 
 @pytest.mark.parametrize("options", tracing.CASES)
 def test_trace(load, options):
     tracing.assert_traces_as_transformers_does(load(n_ctx=1024, **F32), options)
+
+
+def test_verify(load):
+    tracing.assert_verifies_by_deleting_and_takes_any_prompt(load(n_ctx=1024, **F32))
 
 
 def test_trace_prefers_heads_that_see_the_whole_text(load):
@@ -86,6 +92,11 @@ def test_an_error_in_a_policy_is_raised(load):
         llama.create_completion(tokens(5), logits_processor=[sampler])
     del sampler
     assert llama.create_completion(tokens(5), max_tokens=2)["usage"]["completion_tokens"] > 0
+
+
+@pytest.mark.parametrize("owner", [hfa.llama_cpp.capture, Attentions])
+def test_the_example_in_a_docstring(load, owner):
+    assert_example_runs(owner, llama=load())
 
 
 def test_the_code_in_the_docs_runs(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from hf_attn_scores.vllm import generate, sequence
 from ...texts import SMOLLM
 from .. import tracing
 from ..checkpoints import assert_like_eager, folder, tokens
+from ..docstrings import assert_example_runs
 from . import checks
 from .checks import GREEDY, assert_all_like_eager, prompts
 from .launch import IS_V2, engine
@@ -41,6 +42,15 @@ class TestSmolLM2:
     @pytest.mark.parametrize("options", tracing.CASES)
     def test_trace(self, llm, options):
         tracing.assert_traces_as_transformers_does(llm, options)
+
+    @only_v1
+    def test_verify(self, llm):
+        tracing.assert_verifies_by_deleting_and_takes_any_prompt(llm)
+
+    @only_v1
+    @pytest.mark.parametrize("owner", [generate, hfa.vllm.Worker])
+    def test_the_example_in_a_docstring(self, llm, owner):
+        assert_example_runs(owner, llm=llm)
 
     @only_v1
     def test_a_stop_string(self, llm):
@@ -89,12 +99,12 @@ class TestGptOss:
 
     @pytest.mark.parametrize("cause", ["the limit", "a fault"])
     def test_a_failure_costs_one_request_its_attentions_and_no_more(self, llm, monkeypatch, cause):
-        batch, add = prompts(tokens(3), tokens(100)), sequence.Sequence.add
+        batch, add = prompts(tokens(3), tokens(100)), sequence.CapturedSequence.add
         plain = llm.generate(batch, GREEDY)
         if cause == "the limit":
             monkeypatch.setattr(capturer(llm), "_limit", 150_000)
         else:
-            monkeypatch.setattr(sequence.Sequence, "add", lambda *a: add(*a) if a[2] < 40 else 1 / 0)
+            monkeypatch.setattr(sequence.CapturedSequence, "add", lambda *a: add(*a) if a[2] < 40 else 1 / 0)
         message = "HF_ATTN_SCORES_CAPTURE_BYTES" if cause == "the limit" else "ZeroDivisionError"
         with pytest.warns(UserWarning, match=f"1 of the completions.*{message}"):
             short, long = generate(llm, batch, GREEDY)

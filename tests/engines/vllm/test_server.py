@@ -21,6 +21,7 @@ from ... import oracle
 from ...oracle import assert_close
 from ...texts import SMOLLM
 from ..checkpoints import assert_like_eager, eager, tokens
+from ..docstrings import assert_example_runs
 from .launch import DEFAULTS
 
 KEY, CAP, LIFETIME = "a-key-for-this-test", 48 << 20, 15
@@ -81,6 +82,10 @@ def complete(client, prompt, xargs=(), **options):
 def get(server, response, key=KEY, **params):
     url = f"{server.url}/v1/attentions/{response.headers['x-attention-handle']}"
     return httpx.get(url, params=params, headers={"Authorization": f"Bearer {key}"}, timeout=60)
+
+
+def test_the_example_in_the_docstring(client):
+    assert_example_runs(fetch, client=client)
 
 
 def test_batches_with_chunked_prefill_a_repeated_prefix_and_several_samples(client):

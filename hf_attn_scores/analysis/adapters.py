@@ -1,0 +1,33 @@
+"""Picks the adapter for a user's model. This is the one place that lists the engines."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+from ..engines.interface import Engine, Figures, Watcher, is_instance
+from ..hf.engine import transformers_engine
+from ..hf.watcher import TransformersWatcher
+from ..llama_cpp.engine import LlamaEngine
+from ..llama_cpp.watcher import LlamaWatcher
+from ..vllm.engine import VllmEngine
+
+
+def engine_for(model: Any, tokenizer: Any, rereads: bool = False) -> Engine:
+    """Wraps a Transformers model, a ``vllm.LLM`` or a ``llama_cpp.Llama``. The last two need no `tokenizer`.
+
+    `rereads` says that several sequences will begin alike.
+    """
+    if is_instance(model, "vllm", "LLM"):
+        return VllmEngine(model, tokenizer)
+    if is_instance(model, "llama_cpp", "Llama"):
+        return LlamaEngine(model, tokenizer)
+    return transformers_engine(model, tokenizer, rereads)
+
+
+def watcher_for(model: Any, layers: Iterable[Any], figures: Figures, stack: contextlib.ExitStack) -> Watcher:
+    """Watches `layers` of a Transformers model or a ``llama_cpp.Llama`` until `stack` is closed."""
+    if is_instance(model, "llama_cpp", "Llama"):
+        return LlamaWatcher(model, layers, figures, stack)
+    return TransformersWatcher(model, layers, figures, stack)

@@ -1,0 +1,175 @@
+"""Implements `trace`, which turns the attention behind an answer into sources for each of its statements."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, overload
+
+from ...engines.interface import Engine
+from ...engines.selection import Head, head_pairs, numbered_heads
+from ...errors import warn
+from ..adapters import engine_for
+from . import prompts, ranking, replies
+from .context import Context
+from .conversations import Chat, chat_of, chats_about
+from .induction_heads import COUNT, induction_heads
+from .pages import page_of
+from .reader import read
+from .results import AnswerToken, Statement, Trace
+from .statements import statement_places
+from .verification import Ablations, verified
+
+Documents = str | Sequence[str] | Mapping[str, str]
+
+
+@overload
+def trace(
+    model: Any, tokenizer: Any, context: Documents | None = None, question: str | None = None, **options: Any
+) -> Trace: ...
+
+
+@overload
+def trace(
+    model: Any, tokenizer: Any, context: Documents, question: list[str] | tuple[str, ...], **options: Any
+) -> list[Trace]: ...
+
+
+def trace(  # type: ignore[misc]
+    model: Any,
+    tokenizer: Any,
+    context: Documents | None = None,
+    question: str | Sequence[str] | None = None,
+    *,
+    system: str | None = None,
+    messages: Sequence[Mapping[str, Any]] | None = None,
+    verify: bool = False,
+    answer: str | Sequence[str] | None = None,
+    heads: Sequence[tuple[int, int]] | None = None,
+    max_new_tokens: int = 128,
+    overview: bool = False,
+    progress: bool = False,
+) -> Trace | list[Trace]:
+    """Answer `question` about `context`, greedily, and find where each statement of the answer was read from.
+
+    Args:
+        model: A causal or an encoder-decoder language model that was loaded with
+            ``attn_implementation="flash_scores"``, a ``vllm.LLM`` with our worker extension, or a ``llama_cpp.Llama``.
+        tokenizer: Its tokenizer, or None for an engine's own. The chat template is applied, if there is one.
+        context: A document, a list of them, or a dict from a name to each. Offsets refer to these strings.
+        question: What to ask, or a list of questions, for which the context is read once.
+        system: A system message.
+        messages: Your own chat, in place of the three above. Every message can be a source, and a last one from the
+            assistant is the answer.
+        verify: Hide each leading source in turn, and rank them by what the statement loses. That takes at most six
+            forward passes for a statement.
+        answer: Trace this answer instead of generating one. For several questions, a list.
+        heads: The ``(layer, head)`` pairs to read. By default the 8 that copy most, found once for each model.
+        max_new_tokens: The longest reply, thinking included.
+        overview: Also keep every other head's rows of the answer, for the page.
+        progress: Show a progress bar, for a Transformers model.
+
+    Returns:
+        A `Trace`, with the answer, its statements and their sources. For a list of questions, a list of them.
+
+    Raises:
+        TypeError: `model` is not a language model, `tokenizer` is missing or gives no character offsets, or
+            `messages` or `heads` has the wrong form.
+        ValueError: A text is blank or too long for the model, the chat template refuses or rewrites the messages, the
+            model does not run flash_scores, or `heads` names a head or a layer that it lacks. The error for a layer
+            is also a KeyError.
+        RuntimeError: The model was still thinking after `max_new_tokens`.
+
+    Example:
+        >>> context = "The museum opens at nine. The spare key is kept in the greenhouse."
+        >>> result = hfa.trace(model, tokenizer, context, "Where is the spare key kept?", max_new_tokens=12)
+        >>> result.sources[0].text
+        'The spare key is kept in the greenhouse.'
+    """
+    if messages is not None and any(each is not None for each in (context, question, system)):
+        raise ValueError("`messages` is the whole prompt. Leave out `context`, `question` and `system`.")
+    if not hasattr(max_new_tokens, "__index__") or max_new_tokens < 1:
+        raise ValueError(f"`max_new_tokens` must be a whole number of 1 or more, not {max_new_tokens!r}.")
+    chats = chats_about(context, question, system, answer) if messages is None else [chat_of(messages, answer)]
+    engine = engine_for(model, tokenizer, rereads=verify or len(chats) > 1)
+    prompts.refuse_far_too_long(engine.tokenizer, (each.text for each in chats[0].documents), engine.context_length)
+    jobs = [_job_for(engine, chat, operator.index(max_new_tokens)) for chat in chats]
+    if len(jobs) > 1 and not engine.reuses_prefixes:
+        warn(f"{engine.name} cannot go back to the end of the context here, so it reads it again for each question.")
+    named = None if heads is None else head_pairs(heads)
+    own = None if named is None else list(dict.fromkeys(numbered_heads(engine.heads, named)))
+    found = induction_heads(model, engine) if overview or own is None else None
+    choice = _Heads(named, own or (found.best if found else []), found.scores if found and overview else {})
+    results = [_traced(engine, job, choice, verify, progress) for job in jobs]
+    return results[0] if question is None or isinstance(question, str) else results
+
+
+class _Job(NamedTuple):
+    question: str
+    context: Context
+    prompt: list[int]
+    reply: list[int] | int  # as it was given, or the most to generate
+
+
+class _Heads(NamedTuple):
+    named: list[Head] | None  # as the user wrote them
+    candidates: list[Head]
+    induction: dict[Head, float]  # of every head, if the page is to have them all
+
+
+def _job_for(engine: Engine, chat: Chat, max_new_tokens: int) -> _Job:
+    """Tokenises a chat and checks its length, so that no question fails after another has been answered."""
+    tokenizer = engine.tokenizer
+    prompt = prompts.build_prompt(tokenizer, chat, engine.has_encoder)
+    given = [] if chat.answer is None else prompts.encode(tokenizer, chat.answer)[0]
+    ids = prompt.ids + (prompts.encode(tokenizer, prompt.before_answer, is_only_text=False)[0] if given else [])
+    if engine.has_encoder:
+        prompts.room_after(engine.context_length + 1, len(ids))
+    room = prompts.room_after(engine.context_length, len(given) + (1 if engine.has_encoder else len(ids)))
+    return _Job(chat.question, Context(prompt), ids, given or min(max_new_tokens, room))
+
+
+def _traced(engine: Engine, job: _Job, heads: _Heads, verify: bool, progress: bool) -> Trace:
+    context, is_given = job.context, isinstance(job.reply, list)
+    options: dict[str, Any] = {"heads": heads.candidates, "others": len(heads.induction), "progress": progress}
+    reading = read(engine, context, job.prompt, job.reply, **options)
+    reply, chosen = reading.reply, heads.candidates
+    if heads.named is None:
+        chosen = sorted(chosen, key=lambda head: reading.is_windowed[head[0]])[:COUNT]
+
+    marked = replies.pieces_of(engine.tokenizer, reply, skip_special_tokens=False)
+    first = 0 if is_given else replies.final_answer_begins(marked, context.prompt.is_thinking)
+    if first == len(reply):
+        raise RuntimeError(f"The model was still thinking after {len(reply)} tokens. Raise `max_new_tokens`.")
+    pieces = replies.pieces_of(engine.tokenizer, reply[first:], skip_special_tokens=not is_given)
+    shown = [first + number for number, piece in enumerate(pieces) if piece]  # positions in the reply
+    pieces = [piece for piece in pieces if piece]
+    rows = (
+        sum(reading.heads[head].by_passage[shown] for head in chosen[1:]) + reading.heads[chosen[0]].by_passage[shown]
+    )
+    rows /= len(chosen)
+
+    text = "".join(pieces)
+    answer = text.strip()
+    bounds = list(itertools.accumulate(map(len, pieces), initial=len(text.lstrip()) - len(text)))
+    # Nothing after the last statement can change it.
+    ablations = Ablations(engine, context, job.prompt, reply[: shown[-1] + 1]) if verify and answer else None
+    statements, stretches = [], []
+    for start, end, path in statement_places(answer):
+        own = range(bisect.bisect_right(bounds, start) - 1, bisect.bisect_left(bounds, end) if end > start else 0)
+        shares = ranking.shares_of(rows, own, path is not None)
+        statement = Statement(answer[start:end], start, end, ranking.ranked(shares, context), path)
+        if ablations is not None:
+            before = shown[own.start - 1] + 1 if own.start else first  # a character may take several tokens
+            statement = verified(statement, list(range(before, shown[own[-1]] + 1)) if own else [], shares, ablations)
+        statements.append(statement)
+        stretches.append(own)
+
+    tokens = [AnswerToken(piece, ranking.ranked(row, context)) for piece, row in zip(pieces, rows)]
+    sources, thinking = ranking.of_whole_answer(statements, job.question), "".join(marked[:first])
+    titles, told = (job.question, engine.name), list(zip(statements, stretches))
+    page = page_of(titles, context, dict(zip(shown, pieces)), reading, chosen, told, heads.induction)
+    heads_read = heads.named or chosen
+    return Trace(job.question, answer, sources, tokens, replies.without_markup(thinking), heads_read, page, statements)

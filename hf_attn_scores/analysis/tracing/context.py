@@ -1,0 +1,78 @@
+"""Cuts a prompt's documents into passages to rank and into pieces to show, and says which tokens each has."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from .prompts import Prompt
+from .results import Source
+from .sentences import Span, sentence_spans
+
+
+def owners_of(offsets: Sequence[Span], spans: Sequence[Span]) -> list[int]:
+    """For each token, the last of the ascending `spans` that it overlaps, or ``len(spans)`` if there is none."""
+    starts = [start for start, _ in spans]
+    lasts = (bisect.bisect_left(starts, end) - 1 for _, end in offsets)
+    return [last if last >= 0 and spans[last][1] > start else len(spans) for last, (start, _) in zip(lasts, offsets)]
+
+
+def summed(rows: Tensor, owners: Tensor, count: int) -> Tensor:
+    """Sums the last axis by owner, and drops what has none."""
+    return rows.new_zeros(*rows.shape[:-1], count + 1).index_add_(-1, owners, rows)[..., :count]
+
+
+class Context:
+    """The part of a prompt that an answer can be traced to. All its spans are in the prompt's text."""
+
+    def __init__(self, prompt: Prompt) -> None:
+        self.prompt = prompt
+        self.passages: list[Span] = []
+        self._documents: list[int] = []  # of each passage
+        self.pieces: list[Span] = []  # one for each token, or for the several tokens of one character
+        starts = sorted({start for start, end in prompt.offsets if start < end})
+        for number, (first, last) in enumerate(prompt.places):
+            own = [(first + start, first + end) for start, end in sentence_spans(prompt.text[first:last])]
+            self.passages += own
+            self._documents += [number] * len(own)
+            inner = starts[bisect.bisect_right(starts, first) : bisect.bisect_left(starts, last)]
+            self.pieces += itertools.pairwise([first, *inner, last])
+        self._owners = owners_of(prompt.offsets, self.passages)
+        self.passage_of = torch.tensor(self._owners, device="cpu")  # each token's
+        self.piece_of = torch.tensor(owners_of(prompt.offsets, self.pieces), device="cpu")
+        self._origins = [
+            first - (len(document.text) - len(document.text.lstrip()))
+            for document, (first, _) in zip(prompt.documents, prompt.places)
+        ]
+
+    def text_of(self, passage: int) -> str:
+        return self.prompt.text[slice(*self.passages[passage])]
+
+    def source(self, passage: int, score: float, effect: float | None = None) -> Source:
+        number = self._documents[passage]
+        name, text = self.prompt.documents[number]
+        start, end = (each - self._origins[number] for each in self.passages[passage])
+        page = text.count("\f", 0, start) + 1 if "\f" in text else None
+        return Source(text[start:end], start, end, score)._with(document=name, page=page, effect=effect)
+
+    def tokens_of(self, passages: Iterable[int]) -> list[range]:
+        """The stretches that hide these passages. The first token stays, since a model rests its attention there."""
+        chosen = set(passages)
+        stretches: list[range] = []
+        previous = None  # the last token that is in any passage
+        for position, owner in enumerate(self._owners):
+            if owner in chosen and position:
+                joins = previous is not None and stretches and stretches[-1].stop == previous + 1
+                is_same_text = joins and self._documents[self._owners[stretches[-1][-1]]] == self._documents[owner]
+                stretches.append(range(stretches.pop().start if is_same_text else position, position + 1))
+            previous = position if owner < len(self.passages) else previous
+        return stretches
+
+    def all_but_the_question(self) -> list[int]:
+        """The passages that can be hidden and leave the question. In a chat, that is in a message of its own."""
+        asked = self.prompt.question_document
+        return [passage for passage, number in enumerate(self._documents) if number != asked]

@@ -1,0 +1,63 @@
+"""Finds a model's induction heads, which copy from the context, and so look at where an answer comes from."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from ...engines.interface import Engine, Observation, Request
+from ...engines.selection import Head
+
+COUNT = 8
+_PERIOD = 100
+
+
+class InductionHeads(NamedTuple):
+    best: list[Head]  # `COUNT` under each kind of mask, best first, with those behind a window last
+    scores: dict[Head, float]  # of every head
+
+
+_found: weakref.WeakKeyDictionary[Any, InductionHeads] = weakref.WeakKeyDictionary()
+
+
+def induction_heads(model: Any, engine: Engine) -> InductionHeads:
+    """Runs the search once for each `model`, which `engine` wraps."""
+    if model not in _found:
+        _found[model] = _search(engine)
+    return _found[model]
+
+
+def _search(engine: Engine) -> InductionHeads:
+    """On random tokens repeated, an induction head looks at the token that followed the current one the first time.
+
+    So short a text may not show which kind of mask is a window, and a window would not reach across a document.
+    """
+    ids = _repeated_tokens(len(engine.tokenizer), engine.longest_input)
+    period = len(ids) // 2
+    scores: dict[Head, float] = {}
+    mask_kinds: dict[int, Hashable] = {}
+    is_windowed: dict[int, bool] = {}
+
+    def score(seen: Observation) -> None:
+        mask_kinds[seen.layer], is_windowed[seen.layer] = seen.mask_kind, seen.is_windowed
+        masses = seen.rows_from(period).float().diagonal(1, -2, -1).mean(-1).tolist()
+        scores.update({(seen.layer, head): mass for head, mass in zip(seen.heads, masses)})
+
+    engine.run(Request(ids, first_row=period, prompt_length=period), score)
+    taken: Counter[Hashable] = Counter()
+    best = []
+    for layer, head in sorted(scores, key=lambda each: (is_windowed[each[0]], -scores[each])):
+        taken[mask_kinds[layer]] += 1
+        if taken[mask_kinds[layer]] <= COUNT:
+            best.append((layer, head))
+    return InductionHeads(best, scores)
+
+
+def _repeated_tokens(vocabulary: int, most: int) -> list[int]:
+    generator, period = torch.Generator().manual_seed(0), min(_PERIOD, most // 2)
+    # The two ends of a vocabulary are bytes, control tokens and rare words.
+    return torch.randint(vocabulary // 50, vocabulary // 2, (period,), generator=generator, device="cpu").tolist() * 2

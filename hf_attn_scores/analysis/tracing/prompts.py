@@ -1,0 +1,129 @@
+"""Turns a chat into tokens, and finds where its documents lie among them."""
+
+from __future__ import annotations
+
+import re
+import uuid
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from .conversations import Chat, Document
+from .replies import THINKING_ENDS
+from .sentences import Span
+
+_CHARACTERS_AT_ONCE = 1 << 16
+
+
+class Prompt(NamedTuple):
+    """Holds a prompt's tokens, and where they and the documents are in its text."""
+
+    text: str
+    ids: list[int]
+    offsets: list[Span]  # of each token
+    documents: list[Document]
+    places: list[Span]  # of each document, less the space around it
+    question_document: int | None  # the one that is the question, if there are others
+    is_thinking: bool  # the template has opened the model's thinking
+    before_answer: str  # what must come between the prompt and an answer that skips the thinking
+
+
+def build_prompt(tokenizer: Any, chat: Chat, has_encoder: bool = False) -> Prompt:
+    """Renders `chat` through the tokenizer's chat template, if it has one."""
+    parts = _parts(tokenizer, chat, has_encoder)
+    text, places, position = "".join(map(_text_of, parts)), [], 0
+    for part in parts:
+        position += len(_text_of(part))
+        if isinstance(part, Document):
+            places.append((position - len(_text_of(part)), position))
+    # A document that quotes a control token must not end the user's turn.
+    own = [_text_of(part) for part in parts[1::2]]
+    quotes_one = any(encode(tokenizer, each)[0] != encode(tokenizer, each, is_only_text=False)[0] for each in own)
+    ids: list[int] = []
+    offsets: list[Span] = []
+    position = 0
+    for number, part in enumerate(map(_text_of, parts) if quotes_one else [text]):
+        encoded = encode(tokenizer, part, is_only_text=number % 2 == 1)
+        ids += encoded[0]
+        offsets += [(position + start, position + end) for start, end in encoded[1]]
+        position += len(part)
+    after = _text_of(parts[-1])
+    is_thinking = after.rfind("<think>") > after.rfind("</think>")
+    bridge = "</think>\n\n" if is_thinking else THINKING_ENDS[1] if after.endswith("<|start|>assistant") else ""
+    documents = chat.documents
+    asked = [number for number, each in enumerate(documents) if each.text == chat.question and len(documents) > 1]
+    return Prompt(text, ids, offsets, documents, places, asked[-1] if asked else None, is_thinking, bridge)
+
+
+def _text_of(part: str | Document) -> str:
+    return part.text.strip() if isinstance(part, Document) else part
+
+
+def _parts(tokenizer: Any, chat: Chat, has_encoder: bool) -> list[str | Document]:
+    """The prompt as the template's text and the user's in turn. Stand-ins show where the template puts each part."""
+    mark, own = uuid.uuid4().hex, []
+
+    def stand_in(part: str | Document) -> str:
+        if not _text_of(part).strip():  # some templates trim it
+            return _text_of(part)
+        own.append(part)
+        return f"{mark}{len(own) - 1}{mark}"
+
+    def rendered(text_of: Callable[[str | Document], str]) -> str:
+        filled = [{**each, "content": "".join(map(text_of, each["content"] or ()))} for each in chat.messages]
+        return _render(tokenizer, filled, has_encoder)
+
+    pieces = re.split(rf"{mark}(\d+){mark}", rendered(stand_in))
+    parts = [own[int(piece)] if number % 2 else piece for number, piece in enumerate(pieces)]
+    is_faithful = "".join(map(_text_of, parts)) == rendered(_text_of)
+    if not is_faithful or [part for part in parts if isinstance(part, Document)] != chat.documents:
+        raise ValueError(
+            "This tokenizer's chat template rewrites or drops some of the user's text, so no offset into it would be "
+            "right. Take any thinking out of earlier replies, and pass a tool's output as the user's."
+        )
+    return parts
+
+
+def _render(tokenizer: Any, messages: list[dict[str, Any]], has_encoder: bool) -> str:
+    if tokenizer.chat_template:
+        import jinja2
+
+        try:
+            return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        except jinja2.TemplateError as error:
+            raise ValueError(f"This model's chat template refuses these messages: {error}") from None
+    is_dialogue = any(each["role"] == "assistant" for each in messages)
+    turns = (f"{each['role'].title()}: " * is_dialogue + each["content"] for each in messages)
+    ending = tokenizer.eos_token or "" if has_encoder else "\n\nAssistant:" if is_dialogue else "\nAnswer:"
+    return (tokenizer.bos_token or "") + "\n\n".join(turns) + ending
+
+
+def encode(tokenizer: Any, text: str, is_only_text: bool = True) -> tuple[list[int], list[Span]]:
+    """Returns the tokens of `text` and their offsets. With `is_only_text`, it reads no control token into it."""
+    options = {"add_special_tokens": False, "split_special_tokens": is_only_text, "verbose": False}
+    encoded = tokenizer(text, return_offsets_mapping=True, **options)
+    if "offset_mapping" not in encoded:
+        raise TypeError(f"{type(tokenizer).__name__} gives no character offsets. Use a fast tokenizer.")
+    return encoded["input_ids"], encoded["offset_mapping"]
+
+
+def refuse_far_too_long(tokenizer: Any, texts: Iterable[str], limit: int) -> None:
+    """Counts a long text's tokens a part at a time, and raises as soon as they are surely more than `limit`."""
+    count = 0
+    for text in (each for each in texts if len(each) > _CHARACTERS_AT_ONCE):
+        for start in range(0, len(text), _CHARACTERS_AT_ONCE):
+            count += len(encode(tokenizer, text[start : start + _CHARACTERS_AT_ONCE])[0]) - 8  # a cut may add a few
+            if count > limit:
+                raise _too_long(f"over {count:,}", limit)
+
+
+def room_after(limit: int, tokens: int) -> int:
+    """Returns how many more tokens fit in a context of `limit`, and raises if none does."""
+    if tokens >= limit:
+        raise _too_long(f"{tokens:,}", limit)
+    return limit - tokens
+
+
+def _too_long(tokens: str, limit: int) -> ValueError:
+    return ValueError(
+        f"The text comes to {tokens} tokens, and this model reads {limit:,}. Shorten it, or use another model."
+    )

@@ -1,0 +1,57 @@
+"""Ranks a context's passages by the attention that a token or a statement gave them."""
+
+from __future__ import annotations
+
+import re
+
+from torch import Tensor
+
+from .context import Context
+from .results import Source, Statement
+
+CLEAR_SHARE = 0.05  # where the fact is absent, the best passage mostly gets less
+MOST_SOURCES = 5
+_FIRST_ROW_OF_A_VALUE = 0.25
+
+
+def ranked(shares: Tensor, context: Context) -> list[Source]:
+    values, order = (each.tolist() for each in shares.topk(min(MOST_SOURCES, len(shares))))
+    if values[0] < CLEAR_SHARE:
+        return []
+    return [context.source(passage, share) for share, passage in zip(values, order) if share >= values[0] / 10]
+
+
+def shares_of(rows: Tensor, tokens: range, is_a_value: bool) -> Tensor:
+    """Averages the rows [answer, passages] that chose a statement's tokens.
+
+    A JSON value is short, and the row that chose its first token looks wherever the model expected it to come from.
+    Those that have read its tokens look at where they stand, so that row counts less, and the one after it is added.
+    """
+    own = rows[tokens.start : tokens.stop + is_a_value] if tokens else rows[:0]
+    weights = own.new_ones(len(own))
+    if is_a_value:
+        weights[:1] = _FIRST_ROW_OF_A_VALUE
+    return weights / weights.sum() @ own
+
+
+def words_of(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.lower()))
+
+
+def substance_first(statements: list[Statement], question: str) -> list[Statement]:
+    """Sourced statements, with those last that only announce an answer or owe the context nothing."""
+
+    def lacks_substance(statement: Statement) -> bool:
+        adds_nothing = statement.text.endswith((":", "?", "\uff1a")) or words_of(statement.text) <= words_of(question)
+        return (statement.path is None and adds_nothing) or statement.mattered is False
+
+    return sorted((each for each in statements if each.sources), key=lacks_substance)
+
+
+def of_whole_answer(statements: list[Statement], question: str) -> list[Source]:
+    """The sources of the first statement of substance, and then the best of each other one."""
+    distinct: dict[object, Source] = {}
+    for number, statement in enumerate(substance_first(statements, question)):
+        for source in statement.sources[: 1 if number else None]:
+            distinct.setdefault((source.document, source.start), source)
+    return list(distinct.values())[:MOST_SOURCES]

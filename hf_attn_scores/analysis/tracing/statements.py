@@ -1,0 +1,74 @@
+"""Cuts an answer into statements: its sentences, its list items, and the values of any JSON in it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from typing import NamedTuple
+
+from .sentences import sentence_spans
+
+_STRING = r'"(?:[^"\\\n]|\\.)*'
+# An array counts only at the start of a line, where it cannot be a citation.
+_JSON_BEGINS = re.compile(rf'\{{(?=\s*{_STRING}"\s*:)|^[ \t]*\[(?=\s*(?:[{{\["]|-?[\d.]+\s*,))', re.MULTILINE)
+# Models write JSON loosely and are cut off in the middle of it, so a string may lack its end, or its quotes.
+_JSON_PART = re.compile(rf'\s*(?:(?P<mark>[][{{}}:,])|(?P<string>{_STRING})"?|//[^\n]*|(?P<bare>[^][{{}},"`\n]+))')
+_THOUSANDS = re.compile(r"(?:,\d{3})+[\d.]*")
+
+
+class Place(NamedTuple):
+    """Says where a statement is in its answer."""
+
+    start: int
+    end: int
+    path: str | None = None  # of a JSON value, such as "items.0.price"
+
+
+def statement_places(answer: str) -> list[Place]:
+    places: list[Place] = []
+    position = 0
+    while begins := _JSON_BEGINS.search(answer, position):
+        places += _prose(answer, position, begins.start())
+        values, position = _json_values(answer, begins.start())
+        places += values
+    return places + _prose(answer, position, len(answer))
+
+
+def _prose(answer: str, first: int, last: int) -> list[Place]:
+    """The sentences that say something, which a code fence or a table's rule does not."""
+    places = (Place(first + start, first + end) for start, end in sentence_spans(answer[first:last]))
+    return [each for each in places if re.search(r"\w", re.sub(r"```\w*", "", answer[each.start : each.end]))]
+
+
+def _json_values(answer: str, position: int) -> tuple[list[Place], int]:
+    """Reads the object or array at `position`. Returns its numbers, strings and constants, and where it ends."""
+    path: list[str | int | None] = []  # None where an object's next key is due
+    values = []
+    while part := _JSON_PART.match(answer, position):
+        position, kind = part.end(), part.lastgroup
+        if part["mark"] in ("{", "["):
+            path.append(None if part["mark"] == "{" else 0)
+        elif part["mark"] in ("}", "]"):
+            path.pop()
+            if not path:
+                break
+        elif part["mark"] == ",":
+            path[-1] = path[-1] + 1 if isinstance(path[-1], int) else None
+        elif kind in ("string", "bare"):
+            start = part.start(kind) + (kind == "string")
+            if kind == "bare" and isinstance(path[-1], str) and (rest := _THOUSANDS.match(answer, position)):
+                position = rest.end()
+            text = answer[start : part.end(kind) if kind == "string" else position].rstrip()
+            is_key = path[-1] is None or (isinstance(path[-1], str) and answer[position : position + 1] == ":")
+            if is_key:
+                path[-1] = _unescaped(text)
+            elif text or kind == "string":
+                values.append(Place(start, start + len(text), ".".join(map(str, path))))
+    return values, position
+
+
+def _unescaped(key: str) -> str:
+    with contextlib.suppress(json.JSONDecodeError):
+        return json.loads(f'"{key}"')
+    return key

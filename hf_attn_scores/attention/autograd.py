@@ -1,0 +1,221 @@
+"""Attention as an operation with two differentiable results, the output and the logsumexp.
+
+An ordinary call goes through an autograd.Function. A traced one goes through a torch operator, whose dispatch would
+cost an ordinary call as much as a small attention does.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import backends, transforms
+from ..backends.interface import RowTotals, empty_output
+from ..spec import Band, Dropout, Edits, Logits, Mask, Normalizer, Rule, compute_dtype
+from . import passes
+
+
+class Arguments(NamedTuple):
+    """A call laid out flat, as autograd and the operator take it.
+
+    Exported programs hold the operator's arguments by position, so a new one goes last and has a default.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None
+    sinks: Tensor | None
+    seeds: Tensor | None
+    start: Tensor | None
+    end: Tensor | None
+    key_valid: Tensor | None
+    allowed: Tensor | None
+    band: Sequence[int] | None  # a reach of -1 has no limit
+    scale: float
+    softcap: float | None
+    dropout: float
+    backend: str | None
+    with_moments: bool
+    edit_rows: Tensor | None = None
+    edit_bias: Tensor | None = None
+
+    @property
+    def request(self) -> backends.Request:
+        return backends.Request(self.v.shape[3], self.backend, bool(self.dropout or self.with_moments))
+
+    def problem(self, rule: Rule | None) -> passes.Problem:
+        band = None if self.band is None else Band._make(None if reach < 0 else reach for reach in self.band)
+        mask = Mask(self.start, self.end, self.key_valid, self.allowed, rule, band)
+        edits = None if self.edit_rows is None or self.edit_bias is None else Edits(self.edit_rows, self.edit_bias)
+        logits = Logits(self.q, self.k, self.scale, self.softcap, mask, self.bias, edits)
+        dropout = None if self.seeds is None else Dropout(self.dropout, self.seeds)
+        return passes.Problem(logits, self.v, self.sinks, dropout, self.request)
+
+
+_SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? seeds, Tensor? start, Tensor? end, "
+    "Tensor? key_valid, Tensor? allowed, SymInt[]? band, float scale, float? softcap, float dropout, str? backend, "
+    "bool with_moments, Tensor? edit_rows=None, Tensor? edit_bias=None"
+)
+
+
+def attend(
+    logits: Logits, v: Tensor, sinks: Tensor | None, dropout: float, backend: str | None, with_moments: bool = False
+) -> tuple[Tensor, RowTotals]:
+    """The output [B,H,Q,Dv] and the rows' totals, for inputs that have been checked. `sinks` fits [B,H,Q,1]."""
+    q, mask = logits.q, logits.mask
+    if sinks is not None:
+        sinks = sinks.to(compute_dtype(q.dtype))
+    if transforms.rules_out_kernels(logits):
+        out, normalizer = transforms.attention_by_torch(logits, v, sinks, dropout)
+        return out, RowTotals(normalizer, None, backends.REFERENCE.name)
+    seeds = None
+    if dropout:
+        seeds = torch.randint(-(2**31), 2**31 - 1, (*q.shape[:3], 2), dtype=torch.int32, device=q.device)
+    arguments = Arguments(
+        **logits.tensors(),
+        v=v,
+        sinks=sinks,
+        seeds=seeds,
+        band=None if mask.band is None else [-1 if reach is None else reach for reach in mask.band],
+        scale=logits.scale,
+        softcap=logits.softcap,
+        dropout=dropout,
+        backend=backend,
+        with_moments=with_moments,
+    )
+    results: tuple[Any, ...]
+    if mask.rule is None and _is_traced(q):
+        results = *_attend_op(*arguments), arguments.request
+    elif torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in arguments):
+        results = _Attend.apply(*arguments, mask.rule)
+    else:
+        results = _forward(arguments, mask.rule)
+    out, lse, residual, moments, ran = results
+    return out, RowTotals(Normalizer(lse, residual), moments if with_moments else None, ran)
+
+
+def _forward(arguments: Arguments, rule: Rule | None) -> tuple[Any, ...]:
+    out, (lse, residual), moments, backend = passes.forward(arguments.problem(rule), arguments.with_moments)
+    return out, lse, residual, moments, backend
+
+
+def _is_traced(q: Tensor) -> bool:
+    return transforms.is_building_a_graph() or type(q) is not Tensor or q.is_meta or transforms.is_transforming()
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
+    (out, lse, residual, moments), named = output, Arguments(*inputs)._asdict()
+    tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
+    ctx.save_for_backward(out, lse, residual, *tensors.values())
+    ctx.tensor_names, ctx.options = list(tensors), {name: named[name] for name in named if name not in tensors}
+    ctx.mark_non_differentiable(*(tensor for tensor in (residual, moments) if tensor is not None))
+
+
+def _differentiate(
+    backward: Callable[..., Any], ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None
+) -> tuple[Any, ...]:
+    """A gradient, or None, for each input. `backward` takes what `_attend_backward_op` does."""
+    transforms.refuse_transformed_gradients(*(each for each in (grad_out, grad_lse) if each is not None))
+    out, lse, residual, *tensors = ctx.saved_tensors
+    arguments = Arguments(**dict(zip(ctx.tensor_names, tensors)), **ctx.options)
+    is_needed = dict(zip(Arguments._fields, ctx.needs_input_grad))
+    grad_lse = torch.zeros_like(lse) if grad_lse is None else grad_lse
+    # A readout that has carried its whole gradient to the queries and keys leaves nothing to do here.
+    if grad_out is None and grad_lse.is_cpu and not grad_lse.any():
+        return tuple(
+            torch.zeros_like(getattr(arguments, name)) if needed else None for name, needed in is_needed.items()
+        )
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+    given = grad_out, grad_lse, out, lse, residual, is_needed["bias"], *arguments
+    gradients = passes.InputGradients(*backward(*given, with_edits=is_needed.get("edit_bias", False)))
+    return tuple(getattr(gradients, name) if needed else None for name, needed in is_needed.items())
+
+
+def _backward(
+    grad_out: Tensor,
+    grad_lse: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    residual: Tensor,
+    with_bias: bool,
+    *arguments: Any,
+    with_edits: bool = False,
+    rule: Rule | None = None,
+) -> list[Tensor]:
+    problem = Arguments(*arguments).problem(rule)
+    return list(passes.backward(problem, out, Normalizer(lse, residual), grad_out, grad_lse, with_bias, with_edits))
+
+
+class _Attend(torch.autograd.Function):
+    """Takes the `Arguments`, and then the mask's rule, which the operator cannot take."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Any, ...]:
+        *flat, ctx.rule = inputs
+        out, lse, residual, moments, backend = _forward(Arguments(*flat), ctx.rule)
+        _save(ctx, flat, (out, lse, residual, moments))
+        ctx.set_materialize_grads(False)
+        return out, lse, residual, moments, backend
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError(
+                'flash_scores has no second derivative (create_graph=True). Use attn_implementation="eager" for that.'
+            )
+        return *_differentiate(functools.partial(_backward, rule=ctx.rule), ctx, grad_out, grad_lse), None
+
+
+@torch.library.custom_op(
+    "hf_attn_scores::attend", mutates_args=(), schema=f"({_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+def _attend_op(*inputs: Any) -> tuple[Any, ...]:
+    out, lse, residual, moments, _ = _forward(Arguments(*inputs), None)
+    return out, lse, residual, lse.new_empty(0) if moments is None else moments
+
+
+_attend_backward_op = torch.library.custom_op(
+    "hf_attn_scores::attend_backward",
+    _backward,
+    mutates_args=(),
+    schema="(Tensor grad_out, Tensor grad_lse, Tensor out, Tensor lse, Tensor residual, bool with_bias, "
+    f"{_SCHEMA}, *, bool with_edits=False) -> Tensor[]",
+)
+
+
+@_attend_op.register_fake
+def _result_shapes(*inputs: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    arguments = Arguments(*inputs)
+    out, rows = empty_output(arguments.q, arguments.v.shape[3]), arguments.q.shape[:3]
+    moments = out.new_empty((*rows, 4) if arguments.with_moments else (0,))
+    return out.to(arguments.v.dtype), out.new_empty(*rows, 1), out.new_empty(*rows, 1), moments
+
+
+@_attend_backward_op.register_fake
+def _gradient_shapes(
+    grad_out: Tensor,
+    grad_lse: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    residual: Tensor,
+    with_bias: bool,
+    *inputs: Any,
+    with_edits: bool = False,
+) -> list[Tensor]:
+    arguments = Arguments(*inputs)
+    q, bias, edit_bias = arguments.q, arguments.bias if with_bias else None, arguments.edit_bias if with_edits else None
+    others = arguments.k, arguments.v, bias, arguments.sinks, edit_bias
+    grad_q = empty_output(q, q.shape[3]).to(q.dtype)
+    return [grad_q, *(q.new_empty(0) if each is None else each.new_empty(each.shape) for each in others)]
+
+
+_attend_op.register_autograd(
+    lambda ctx, grad_out, grad_lse, *_: _differentiate(_attend_backward_op, ctx, grad_out, grad_lse),
+    setup_context=_save,
+)

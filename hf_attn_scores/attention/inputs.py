@@ -1,0 +1,43 @@
+"""Turns what a caller passes into the tensors that define the logits."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..maps.tensor import AttentionMap
+from ..spec import FLOAT_DTYPES, Logits, check_broadcasts, unexpand
+
+
+def follow_autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Casts queries, keys and values to autocast's dtype where it is on, as SDPA does."""
+    device = "cpu" if q.is_cpu else "cuda" if q.is_cuda else q.device.type  # `q.device` is slow to make
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return q, k, v
+    dtype = torch.get_autocast_dtype(device)
+    q, k, v = (t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in (q, k, v))
+    return q, k, v
+
+
+def with_dense_mask(logits: Logits, name: str, mask: Tensor) -> Logits:
+    """Applies a caller's mask to logits that have no boolean one yet. An additive one is added to their bias."""
+    if mask.dtype != torch.bool and mask.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"`{name}` must be boolean (True attends) or additive floats, not {mask.dtype}. Try .bool().")
+    if type(mask) is AttentionMap:
+        mask = mask.dense()
+    check_broadcasts(name, mask, logits.shape, logits.q.device)
+    mask = mask[(None,) * (4 - mask.dim())] if mask.dim() < 4 else mask
+    if not mask.requires_grad:
+        mask = unexpand(mask)
+    if mask.dtype == torch.bool:
+        is_padding = mask.shape[1] == mask.shape[2] == 1
+        masked = logits.mask._replace(key_valid=mask) if is_padding else logits.mask._replace(allowed=mask)
+        return logits._replace(mask=masked)
+    if mask.dtype == torch.float64 != logits.q.dtype:
+        mask = mask.float()
+    if logits.bias is not None:
+        # Each must hide its keys outright: in fp16, the lowest number plus a large bias is an ordinary one.
+        mask = mask.masked_fill(mask <= torch.finfo(mask.dtype).min / 2, -math.inf) + logits.bias
+    return logits._replace(bias=mask)

@@ -1,0 +1,76 @@
+"""A repeated forward pass on the CPU.
+
+Each call into torch is slow here, since a layer's weights have just pushed the dispatcher out of the caches. So what
+a map will need is kept as plain bytes, which become tensors when it is first read.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from array import array
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...spec import Logits, Normalizer
+from . import OUTPUT_DTYPES, CpuBackend, empty, forward_call, output_dtype
+from .abi import RepeatedCall
+
+_CHECKSUM_BYTES = 16
+_STAND_IN_CHECKSUMS = empty(1, 1, 1, 2, dtype=torch.int64)
+
+
+class _PackedTotals(NamedTuple):
+    """Stands for `RowTotals`."""
+
+    words: array[int]  # two checksums of the keys, or zeros, and then fp32 [2,B,H,Q]
+    rows: tuple[int, ...]
+    moments: None = None
+    backend: str = CpuBackend.name
+    requires_grad: bool = False
+
+    @property
+    def normalizer(self) -> Normalizer:
+        both = torch.frombuffer(self.words, dtype=torch.float32, offset=_CHECKSUM_BYTES)
+        return Normalizer(*both.view(2, *self.rows, 1).unbind())
+
+
+def _tensor_of(dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...], data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=dtype).as_strided(shape, strides)
+
+
+class CpuPlan:
+    """The `Plan` of the native kernels. The first call's tensors have adjacent columns."""
+
+    def __init__(self, backend: CpuBackend, logits: Logits, v: Tensor) -> None:
+        q, (batch, heads, queries, _) = logits.q, logits.shape
+        self._library, self._dtype, self._rows = backend.library, v.dtype, (batch, heads, queries)
+        self._out = empty(batch, queries, heads, v.shape[3], dtype=output_dtype(v))
+        self._residual_offset = 4 * batch * heads * queries
+        self._blank_normalizer = array("q", bytes(_CHECKSUM_BYTES + 2 * self._residual_offset))
+        stand_in = empty(batch, heads, queries, 1)
+        outputs = self._out.transpose(1, 2), Normalizer(stand_in, stand_in), None, _STAND_IN_CHECKSUMS
+        call = forward_call(logits, v, None, None, *outputs)
+        self._call = RepeatedCall(call, ("q", "k", "v", "out", "lse", "residual", "checksums"))
+        packed_strides = torch.empty_like(q).stride()
+        self._q_has_gaps, self._q_bytes = packed_strides != q.stride(), q.nbytes
+        self._q_layout = q.dtype, q.shape, packed_strides
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Any]:
+        out, normalizer = torch.empty_like(self._out), self._blank_normalizer[:]
+        lse = (checksums := normalizer.buffer_info()[0]) + _CHECKSUM_BYTES
+        totals = lse, lse + self._residual_offset, checksums
+        self._call.run(
+            self._library, "hfa_forward", (q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), *totals)
+        )
+        return out if self._dtype in OUTPUT_DTYPES else out.to(self._dtype), _PackedTotals(normalizer, self._rows)
+
+    def ask_for_checksums(self, earlier_keys: int, checked_keys: int) -> None:
+        self._call.ask_for_checksums(earlier_keys, checked_keys)
+
+    def copy_queries(self, q: Tensor) -> Callable[[], Tensor]:
+        packed = q.clone() if self._q_has_gaps else q
+        return functools.partial(_tensor_of, *self._q_layout, ctypes.string_at(packed.data_ptr(), self._q_bytes))

@@ -1,0 +1,97 @@
+"""Reads what a layer passes to its attention function. A call that the layers repeat is read and planned once."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..attention.inputs import follow_autocast
+from ..backends import plans
+from ..backends.interface import Plan
+from ..maps.keys import Keeper, keeper_for
+from ..spec import Edits, LogitForm, check_factors
+from ..transforms import is_transforming
+from .keywords import KEYWORDS_WITH_TENSORS, is_causal, logits_of, sinks_of, weights_leave_out_sinks
+from .masks.compact import CompactMask
+from .model_files import warn_if_eager_was_replaced
+
+_MOST_REMEMBERED = 8
+
+
+class Call(NamedTuple):
+    """All that a layer asks for, but for its queries, keys and values."""
+
+    form: LogitForm
+    shape: tuple[int, int, int, int]  # of the map
+    sinks: Tensor | None = None
+    output_sinks: Tensor | None = None  # those that shrink the output but not the weights
+    plan: Plan | None = None
+    keeper: Keeper | None = None  # of a plan whose maps are wanted
+
+
+_remembered: dict[Hashable, Call] = {}
+
+
+def in_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Casts as autocast says, and widens what still differs, such as RoPE in fp32 beside values in half precision."""
+    q, k, v = follow_autocast(q, k, v)
+    if q.dtype == k.dtype == v.dtype:
+        return q, k, v
+    common = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
+    return q.to(common), k.to(common), v.to(common)
+
+
+def read_call(
+    module: nn.Module,
+    factors: tuple[Tensor, Tensor, Tensor],
+    mask: Tensor | None,
+    scaling: float | None,
+    keywords: dict[str, Any],
+    edits: Edits | None,
+    may_plan: bool,
+    is_wanted: bool,
+) -> Call:
+    """Checks the layer's arguments and says what they mean. `factors` are its queries, keys and values."""
+    key = _key_if_repeatable(module, factors, mask, scaling, keywords) if may_plan else None
+    if key is not None:  # the remembered call keeps its edits alive
+        key = None if edits is not None and edits.bias.requires_grad else (key, id(edits), is_wanted)
+    if key is not None and (known := _remembered.get(key)):
+        return known
+    q, k, v = factors
+    check_factors(q, k, v)
+    logits = logits_of(module, q, k, mask, scaling, keywords)._replace(edits=edits)
+    if (sinks := sinks_of(logits, keywords)) is not None and weights_leave_out_sinks(module):
+        return Call(logits.form, logits.shape, output_sinks=sinks)
+    if key is None or (plan := plans.plan_for(logits, v)) is None:
+        return Call(logits.form, logits.shape, sinks)
+    if len(_remembered) >= _MOST_REMEMBERED:
+        _remembered.pop(list(_remembered)[0], None)  # noqa: RUF015 (an iterator would race with other threads)
+    keeper = keeper_for(logits, False, plan) if is_wanted else None
+    call = _remembered[key] = Call(logits.form, logits.shape, plan=plan, keeper=keeper)
+    if mask is not None:  # another mask may take its id
+        weakref.finalize(mask, _remembered.pop, key, None)
+    return call
+
+
+def _key_if_repeatable(
+    module: nn.Module, factors: tuple[Tensor, ...], mask: Any, scaling: float | None, keywords: dict[str, Any]
+) -> tuple[Any, ...] | None:
+    """All that decides what a call means, if it is inference under a mask of intervals and padding."""
+    q, k, v = factors
+    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        return None
+    if torch._C._is_tracing() or is_transforming() or (layout := plans.layout_of(q, k, v)) is None:
+        return None
+    for name in KEYWORDS_WITH_TENSORS.intersection(keywords):
+        if keywords[name] is not None:
+            return None
+    if mask is None:
+        warn_if_eager_was_replaced(type(module))  # such a call is remembered beyond the pass that checked it
+        return layout, type(module), scaling, keywords.get("softcap"), None, is_causal(module, keywords)
+    if type(mask) is CompactMask and mask.values is mask.slice_of is mask.allowed is mask.rule is None:
+        return layout, type(module), scaling, keywords.get("softcap"), id(mask), None
+    return None

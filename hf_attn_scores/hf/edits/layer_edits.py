@@ -1,0 +1,79 @@
+"""Turns the edits that are attached to a layer into the tensors for its present call."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...engines.selection import check_heads
+from ...spec import Edits
+from ..layer_state import state_of
+from .places import Place, Places, Role
+from .positions import Bias, Positions
+
+_MOST_REMEMBERED = 8
+
+
+class Edit:
+    """What one block of `edit` asks of all its layers."""
+
+    def __init__(self, keys: Positions, queries: Positions, bias: Bias) -> None:
+        self.keys, self.queries, self.bias = keys, queries, bias
+        self.places = Places()
+        self.remembered: dict[Hashable, Edits | None] = {}  # so that the layers of a pass share tensors, and a plan
+
+
+class LayerEdit(NamedTuple):
+    edit: Edit
+    role: Role
+    heads: tuple[int, ...] | None
+
+
+@torch.compiler.disable(reason="hf_attn_scores.edit needs a break in the graph. Compile without fullgraph=True.")
+def edits_of(module: nn.Module, q: Tensor, k: Tensor) -> Edits | None:
+    """All the edits of this call, or None if none reaches its queries and keys."""
+    batch, heads, queries, _ = q.shape
+    attached: tuple[LayerEdit, ...] = state_of(module).edits
+    placed = tuple((each, each.edit.places.of(module, each.role, queries, k.shape[2])) for each in attached)
+    if not placed or not all(each.edit.bias.is_constant for each in attached):
+        return _joined(placed, batch, heads, q.device)
+    remembered, key = attached[-1].edit.remembered, (placed, batch, heads, q.device, torch.is_inference_mode_enabled())
+    try:
+        return remembered[key]
+    except KeyError:
+        if len(remembered) >= _MOST_REMEMBERED:
+            remembered.clear()
+        edits = remembered[key] = _joined(placed, batch, heads, q.device)
+        return edits
+
+
+def _joined(placed: tuple[tuple[LayerEdit, Place], ...], batch: int, heads: int, device: torch.device) -> Edits | None:
+    parts = [part for each in placed if (part := _tensors_of(*each, batch, heads, device)) is not None]
+    if len(parts) <= 1:
+        return parts[0] if parts else None
+    rows, bias = (torch.broadcast_tensors(*each) for each in zip(*parts))
+    return Edits(torch.cat(rows, 3), torch.cat(bias, 2))
+
+
+def _tensors_of(layer: LayerEdit, place: Place, batch: int, heads: int, device: torch.device) -> Edits | None:
+    edit = layer.edit
+
+    def for_batch(name: str, values: Tensor) -> Tensor:
+        if len(values) in (1, batch):
+            return values
+        if len(values) != place.prompts or batch % len(values):
+            raise ValueError(f"`{name}` is for {len(values)} sequences, but the input has {place.prompts or batch}.")
+        return values.repeat_interleave(batch // len(values), 0)
+
+    rows = for_batch("queries", edit.queries.within(place.queries))[:, None, :, None]
+    keys = for_batch("keys", edit.keys.within(place.keys))
+    bias = for_batch("bias", edit.bias.within(place.keys, device))
+    if layer.heads is not None:
+        check_heads(layer.heads, heads)
+        rows = rows & torch.tensor([head in layer.heads for head in range(heads)], device="cpu").view(-1, 1, 1)
+    if not (bias.requires_grad or (rows.any() and keys.any())):
+        return None
+    return Edits(rows.to(device), torch.where(keys.to(device), bias, 0)[:, None, None])

@@ -1,0 +1,50 @@
+"""Functions that are shown each map of a layer while it runs. `record` and the analyses are built on them."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ..attention.results import factors_of
+from ..backends.interface import RowTotals
+from ..maps.keys import keeper_for
+from ..maps.tensor import map_of
+from ..spec import Logits
+from ..transforms import is_recomputing, is_transforming
+from .layer_state import Listener, attached, state_of
+
+
+def listening(listeners: Mapping[nn.Module, Listener]) -> contextlib.AbstractContextManager[None]:
+    """A block within which each module's maps are shown to its listener."""
+    return attached("listeners", listeners)
+
+
+def of(module: nn.Module) -> tuple[Listener, ...]:
+    """Those to be shown the map of the present call."""
+    return () if is_recomputing() else state_of(module).listeners
+
+
+@torch.compiler.disable
+def show(module: nn.Module, weights: Tensor) -> None:
+    """Calls the module's listeners with a map."""
+    # A checkpoint must not count what a listener saves, because its recompute leaves the listeners out.
+    uncounted = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    with contextlib.nullcontext() if is_transforming() else uncounted:  # torch.func allows no such hooks
+        for listener in of(module):
+            listener(weights)
+
+
+def lend(module: nn.Module, logits: Logits, totals: RowTotals, dtype: torch.dtype) -> None:
+    """Calls the module's listeners with a map of the layer's own tensors, which are copied only if it is kept."""
+    factors = factors_of(logits, totals, dtype)
+    survivor, weights = weakref.ref(factors), map_of(factors)
+    try:
+        show(module, weights)
+    finally:
+        del factors, weights
+        if (kept := survivor()) is not None:
+            keeper_for(logits, kept.requires_grad)(state_of(module).keys, logits.q, logits.k, totals).give_to(kept)

@@ -1,0 +1,132 @@
+"""The tensor that carries a mask's description from the mask function to the layers."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ...errors import warn_once
+from ...maps.limits import QUIET_BYTES
+from ...spec import ALL, Band, Mask, Rule
+
+aten = torch.ops.aten
+_PARTS = tuple(Mask().tensors())
+
+
+def carrying(mask: Mask, shape: Any, dtype: torch.dtype) -> CompactMask:
+    band = None if mask.band is None else (mask.band.behind, mask.band.ahead)  # a graph takes only plain tuples
+    return CompactMask((mask.start, mask.end, mask.key_valid, mask.allowed), (mask.rule, band), shape, dtype)
+
+
+class CompactMask(Tensor):
+    """To Transformers this is eager's additive mask [B,1,Q,K]. It holds a `Mask`, and no values until they are used.
+
+    Once the model takes a view of the values or writes to them, they are kept and are the mask from then on.
+    """
+
+    start: Tensor
+    end: Tensor
+    key_valid: Tensor | None
+    allowed: Tensor | None
+    rule: Rule | None
+    band: tuple[int | None, int | None] | None
+    values: Tensor | None  # type: ignore[assignment]
+    slice_of: tuple[CompactMask, tuple[Any, ...]] | None
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, tensors: Any, others: Any, shape: Any, dtype: torch.dtype) -> Any:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=tensors[0].device)
+
+    def __init__(self, tensors: Any, others: Any, shape: Any, dtype: torch.dtype) -> None:
+        self.start, self.end, self.key_valid, self.allowed = tensors
+        self.rule, self.band = others
+        self.values, self.slice_of = None, None
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"CompactMask(shape={list(self.shape)}, dtype={self.dtype})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return [name for name in _PARTS if getattr(self, name) is not None], ((self.rule, self.band), self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, Tensor], options: Any, shape: Any, strides: Any) -> CompactMask:
+        return CompactMask(tuple(map(parts.get, _PARTS)), options[0], shape, options[1])
+
+    def _kept_values(self) -> Tensor | None:
+        if self.slice_of is None:
+            return self.values
+        whole = self.slice_of[0]._kept_values()
+        return None if whole is None else whole[self.slice_of[1]]
+
+    def _dense(self, keep: bool) -> Tensor:
+        if (values := self._kept_values()) is not None:
+            return values
+        if keep and self.slice_of is not None:
+            return self.slice_of[0]._dense(keep)[self.slice_of[1]]
+        if type(self.start) is Tensor and math.prod(self.shape) * self.dtype.itemsize > QUIET_BYTES:
+            warn_once("This model computes with its attention mask, so the mask takes N x N memory, as under eager.")
+        visible = _description(self).visible(self.shape[3], self.device)
+        assert visible is not None
+        hidden = torch.finfo(self.dtype).min
+        values = torch.zeros(self.shape, dtype=self.dtype, device=self.device).masked_fill(~visible, hidden)
+        self.values = values if keep else None
+        return values
+
+    def _sliced(self, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
+        kept = range(self.shape[dim])[start:end:step]
+        if step != 1 or len(kept) == 0:
+            return None
+        index = [slice(kept.start, kept.stop) if axis == dim % 4 else ALL for axis in range(4)]
+        shape = [len(kept) if axis == dim % 4 else size for axis, size in enumerate(self.shape)]
+        part = carrying(_description(self).select(*index), shape, self.dtype)
+        part.slice_of = self, tuple(index)
+        return part
+
+    def _converted(self, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: Any) -> Any:
+        if dtype is not None and not dtype.is_floating_point:
+            return None
+        mask = _description(self).map_tensors(lambda part: part.to(device or self.device, copy=True))
+        return carrying(mask, self.shape, dtype or self.dtype)
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, first = kwargs or {}, args[0]
+        if (result := function.decompose(*args, **kwargs)) is not NotImplemented:  # inference mode skips this step
+            return result
+        if isinstance(first, CompactMask) and first._kept_values() is None:
+            result = None
+            if function in (aten.slice.Tensor, aten.alias.default, aten.detach.default):
+                result = first._sliced(*args[1:], **kwargs)
+            elif function in (aten._to_copy.default, aten.clone.default):
+                result = first._converted(**kwargs)
+            if result is not None:
+                return result
+        aliases = function._schema.arguments[0].alias_info
+        is_traced = isinstance(first, CompactMask) and type(first.start) is not Tensor
+        if is_traced and aliases is not None and aliases.is_write:
+            raise NotImplementedError(
+                "This model writes to its mask, which flash_scores allows only without compiling."
+            )
+
+        def dense(mask: CompactMask) -> Tensor:
+            return mask._dense(keep=aliases is not None and mask is first and not is_traced)
+
+        args, kwargs = tree_map_only(CompactMask, dense, (args, kwargs))
+        return function(*args, **kwargs)
+
+
+def _description(mask: CompactMask) -> Mask:
+    return Mask(
+        mask.start, mask.end, mask.key_valid, mask.allowed, mask.rule, None if mask.band is None else Band(*mask.band)
+    )
+
+
+def unpack(mask: CompactMask) -> Mask | Tensor:
+    """The description, or the values if the model may have changed them."""
+    values = None if torch.compiler.is_compiling() else mask._kept_values()
+    return _description(mask) if values is None else values

@@ -1,0 +1,46 @@
+"""All that importing the package changes in Transformers, so that it accepts "flash_scores"."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from ..maps.tensor import AttentionMap
+from . import compat, model_files, whisper
+from .forward import flash_scores_attention
+from .masks import intervals
+from .masks.builder import build_mask
+
+
+@functools.cache
+def register() -> None:
+    intervals.check_known_closures()
+    compat.accept_our_name()
+    compat.label_compiled_masks()
+    compat.intercept_choice(implementation_for)
+    compat.intercept_joining_of_batches(_join_batches)
+    AttentionInterface.register(compat.NAME, flash_scores_attention)
+    AttentionMaskInterface.register(compat.NAME, build_mask)
+
+
+def implementation_for(model: PreTrainedModel, requested: str) -> str:
+    """What `model` runs when it is given our name. This also readies what that kind of model needs."""
+    chosen = model_files.implementation_for(model, requested)
+    if chosen == compat.NAME and model.config.model_type == "whisper":
+        whisper.keep_flash_scores_for_timestamps()
+    return chosen
+
+
+def _join_batches(original: compat.Function, tensor1: Tensor, tensor2: Tensor, padding_index: float = -100) -> Tensor:
+    """Joins the maps of two batches for Trainer, which pads only along dimension 1, where a map has its heads."""
+    if not all(isinstance(each, AttentionMap) and each.dim() == 4 for each in (tensor1, tensor2)):
+        return original(tensor1, tensor2, padding_index)
+    queries, keys = map(max, tensor1.shape[2:], tensor2.shape[2:])
+    padded = (
+        F.pad(a, (0, keys - a.shape[3], 0, queries - a.shape[2]), value=padding_index) for a in (tensor1, tensor2)
+    )
+    return torch.cat(tuple(padded))

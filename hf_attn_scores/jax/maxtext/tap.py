@@ -1,0 +1,132 @@
+"""Gets queries and keys out of MaxText's compiled step, which has no output to spare for them.
+
+A host callback carries them. JAX keeps a program for each set of tapped layers, so a step that captures nothing runs
+the program that it always did, even if that was compiled before we came.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import itertools
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+
+from ...engines.scoring import Scoring
+from ...vllm.sequence import CapturedSequence
+from ..factors import to_torch
+from . import seam
+
+_NUMBER = "_hfa_layer"
+_tapped_layers = jax.make_user_context(frozenset())
+_one_step_at_a_time = threading.Lock()  # a compiled program outlives its capture, so all of them share `_arrived`
+
+
+class Arrival(NamedTuple):
+    """What one layer's kernel was given in one step, for all shards."""
+
+    layer: int
+    window: int | None
+    scoring: Scoring
+    q: np.ndarray  # [tokens, H, D], with the requests one after another, and then padding
+    k: np.ndarray
+    places: list[tuple[range, int]]  # each request's tokens, and its length once they are added
+
+
+_arrived: list[Arrival] = []
+
+
+def _receive(layer: int, window: int | None, scale: float, softcap: float | None, *arrays: Any) -> None:
+    q, k, lengths, edges, distribution, sinks = jax.tree.map(np.array, arrays)
+    tokens = itertools.starmap(range, itertools.pairwise(edges[: distribution[-1] + 1].tolist()))
+    scoring = Scoring(scale, softcap, None if sinks is None else to_torch(sinks))
+    _arrived.append(Arrival(layer, window, scoring, q, k, list(zip(tokens, lengths.tolist()))))
+
+
+def _numbering(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a model's call. It is traced on a copy of the model, so that is where the numbers have to go."""
+
+    def call_numbered(model: Any, *args: Any, **kwargs: Any) -> Any:
+        modules = list(seam.numbered_modules(model)) if _tapped_layers.value else []
+        for number, module in modules:
+            vars(module)[_NUMBER] = number
+        try:
+            return call(model, *args, **kwargs)
+        finally:
+            for _, module in modules:
+                del vars(module)[_NUMBER]
+
+    return call_numbered
+
+
+def _tapping(serve: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps MaxText's method, and listens to its call of the kernel, where scale, window and sinks are final."""
+
+    def serve_tapped(module: Any, *args: Any, **kwargs: Any) -> Any:
+        if (number := vars(module).get(_NUMBER)) not in _tapped_layers.value:
+            return serve(module, *args, **kwargs)
+        kernel = getattr(seam.kernel_module(), seam.KERNEL)
+
+        @functools.wraps(kernel)
+        def send_and_attend(*args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(kernel).bind(*args, **kwargs).arguments
+            options = given.get("attention_chunk_size"), given["sm_scale"], given.get("attn_logits_soft_cap")
+            arrays = (given[name] for name in ("q", "k", "kv_lens", "cu_q_lens", "distribution", "attention_sink"))
+            if given.get("use_causal_mask", True) and given.get("k_scale") is given.get("q_scale") is None:
+                jax.debug.callback(functools.partial(_receive, number, *options), *arrays)
+            return kernel(*args, **kwargs)
+
+        with mock.patch.object(seam.kernel_module(), seam.KERNEL, send_and_attend):
+            return serve(module, *args, **kwargs)
+
+    return serve_tapped
+
+
+@contextlib.contextmanager
+def tapped(model: Any, layers: Collection[int]) -> Iterator[list[Arrival]]:
+    """Taps these layers in the one step that runs in the block. The list is filled when the block ends."""
+    arrivals: list[Arrival] = []
+    kind, attention = type(model), seam.attention_class()
+    with (
+        _one_step_at_a_time,
+        _tapped_layers(frozenset(layers)),
+        mock.patch.object(kind, "__call__", _numbering(kind.__call__)),
+        mock.patch.object(attention, seam.METHOD, _tapping(getattr(attention, seam.METHOD))),
+    ):
+        try:
+            yield arrivals
+        finally:
+            jax.effects_barrier()
+            arrivals[:], _arrived[:] = _arrived, []
+
+
+def places_in(arrivals: Sequence[Arrival], layers: Collection[int], requests: int) -> list[tuple[range, int]]:
+    """Checks that one step of so many requests went through each layer, and says where each request was in it."""
+    heard = sorted(arrival.layer for arrival in arrivals)
+    if missing := sorted(set(layers).difference(heard)):
+        raise seam.moved(f"the step made no plain causal call of {seam.KERNEL} in layers {missing}")
+    if len(heard) > len(layers):
+        raise ValueError("The model ran more than once in one step. Give each run a step of its own.")
+    if len(arrivals[0].places) != requests:
+        raise ValueError(f"The step names {requests} requests, but its batch has {len(arrivals[0].places)}.")
+    return arrivals[0].places
+
+
+def deliver(
+    arrivals: Sequence[Arrival], layers: Mapping[int, seam.Layer], sequences: Sequence[CapturedSequence | None]
+) -> None:
+    """Gives each of a batch's sequences its own part of a step. None stands for one that is not captured."""
+    for number, window, scoring, q, k, places in arrivals:
+        layers[number].window, layers[number].last_scoring = window, scoring
+        for sequence, (tokens, length) in zip(sequences, places):
+            if sequence and (part := sequence.parts.get(number)):
+                first = length - len(tokens)
+                chosen = (q, sequence.wanted_rows(first, tokens), part.choice.heads), (k, tokens, part.choice.kv_heads)
+                values = (memoryview(each[rows.start : rows.stop, heads].tobytes()) for each, rows, heads in chosen)
+                sequence.add(number, first, *values)

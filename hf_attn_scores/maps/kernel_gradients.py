@@ -1,0 +1,121 @@
+"""Gradients of what the kernels read from factors. Autograd cannot see into a kernel, so each has its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.interface import Backend
+from ..backends.reference import by_kv_head, grouped_matmul, without_autocast
+from ..spec import Logits, Normalizer
+from ..transforms import refuse_second_derivatives, refuse_transformed_gradients
+
+
+def depends_only_on_factors(logits: Logits) -> bool:
+    """Whether no bias or edit needs a gradient."""
+    return not any(t is not None and t.requires_grad for t in (logits.bias, logits.edits and logits.edits.bias))
+
+
+class _Block(torch.autograd.Function):
+    """Probabilities from a kernel. With ``ds = p * grad``, two matrix products give the gradients of q and k."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, lse: Tensor, make: Callable[[], Tensor], scale: float) -> Tensor:
+        ctx.scale = scale
+        ctx.save_for_backward(q, k, p := make())
+        return p
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, p = ctx.saved_tensors
+        # A formula may have an infinite slope at a hidden cell's 0, as a logarithm has.
+        ds = torch.where(p > 0, grad, 0).mul_(p)
+        with without_autocast(q.device):
+            grad_q = grouped_matmul(ds, k.to(p.dtype)) * ctx.scale
+            grad_k = by_kv_head(ds, k.shape[1]).mT @ by_kv_head(q.to(p.dtype) * ctx.scale, k.shape[1])
+        return grad_q.to(q.dtype), grad_k.to(k.dtype), -ds.sum(-1, keepdim=True), None, None
+
+
+def differentiable_block(backend: Backend, logits: Logits, normalizer: Normalizer) -> Tensor | None:
+    """The kernel's block with its gradient, or None if the logits are more than a product and a constant."""
+    if logits.softcap is not None or not depends_only_on_factors(logits):
+        return None
+    return _Block.apply(logits.q, logits.k, normalizer.lse, lambda: backend.block(logits, normalizer), logits.scale)
+
+
+class _Statistic(torch.autograd.Function):
+    """A statistic of each row, whose gradient takes one pass of the backward kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, lse: Tensor, values: Tensor, *rest: Any) -> Tensor:
+        ctx.terms, ctx.lse_slope, ctx.kernel, ctx.form, ctx.residual = rest
+        ctx.save_for_backward(q, k, lse)
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
+        refuse_transformed_gradients(grad)
+        q, k, lse = ctx.saved_tensors
+        constant, shift, linear, square = ctx.terms.split(1, dim=-1)
+        terms = torch.cat([constant * grad, shift, linear * grad, square * grad], dim=-1)
+        grad_q, grad_k = ctx.kernel(ctx.form.of(q, k), Normalizer(lse, ctx.residual), terms)
+        return grad_q.to(q.dtype), grad_k.to(k.dtype), ctx.lse_slope * grad, *[None] * 6
+
+
+def differentiable_statistic(
+    kernel: Any, logits: Logits, normalizer: Normalizer, values: Tensor, terms: Tensor, lse_slope: Tensor
+) -> Tensor:
+    """Gives `values` [B,H,Q,1] a history. `kernel` and `terms` are `CpuBackend.statistic_gradients` and its own."""
+    lse, residual = normalizer
+    return _Statistic.apply(logits.q, logits.k, lse, values, terms, lse_slope, kernel, logits.form, residual)
+
+
+# From the gradient of a result, `left` [B,H,Q,r] and `right` [B,H or 1,K,r], such that p's is ``left @ right.mT``.
+Slopes = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+class _Sums(torch.autograd.Function):
+    """Sums of probabilities. Their gradient is attention's own, with `right` as the values."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, lse: Tensor, values: Tensor, *rest: Any) -> Tensor:
+        ctx.slopes, ctx.backend, ctx.form, ctx.residual, ctx.carries_lse = rest
+        ctx.save_for_backward(q, k, lse)
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
+        refuse_transformed_gradients(grad)
+        q, k, lse = ctx.saved_tensors
+        logits, normalizer = ctx.form.of(q, k), Normalizer(lse, ctx.residual)
+        left, right = ctx.slopes(grad)
+        grad_out, v = _as_values(left, right, k.shape[1])
+        out, own, _, _ = ctx.backend.forward(logits, v, None, None, False)
+        mass = (normalizer.log_probability(own.lse) + own.residual).exp()
+        through_lse = (out * grad_out).sum(-1, keepdim=True) * mass
+        delta = through_lse if ctx.carries_lse else torch.zeros_like(lse)
+        gradients = ctx.backend.backward(logits, normalizer, v, None, grad_out, delta, False, False)
+        return gradients.q.to(q.dtype), gradients.k.to(k.dtype), delta - through_lse, *[None] * 6
+
+
+def _as_values(left: Tensor, right: Tensor, kv_heads: int) -> tuple[Tensor, Tensor]:
+    """Values belong to KV heads. Where each head has its own, they lie side by side, and a head picks its share."""
+    if right.shape[1] == 1:
+        return left.contiguous(), right.expand(len(left), kv_heads, -1, -1).contiguous()
+    group = left.shape[1] // kv_heads
+    is_own = torch.eye(group, dtype=left.dtype, device=left.device).repeat(kv_heads, 1)
+    grad_out = (left[:, :, :, None] * is_own[:, None, :, None]).flatten(3)
+    return grad_out, right.unflatten(1, (kv_heads, group)).transpose(2, 3).flatten(3).contiguous()
+
+
+def differentiable_sums(
+    backend: Backend, logits: Logits, normalizer: Normalizer, values: Tensor, slopes: Slopes, carries_lse: bool
+) -> Tensor:
+    """Gives `values` a history. With `carries_lse`, the same pass takes the logsumexp's gradient to q and k."""
+    lse, residual = normalizer
+    return _Sums.apply(logits.q, logits.k, lse, values, slopes, backend, logits.form, residual, carries_lse)

@@ -1,0 +1,21 @@
+"""Gives a model's map queries, keys and a mask of its own, so that it never changes, with as few copies as it can."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...spec import Logits
+from .copies import can_compare, with_own_mask
+from .device import DeviceKeeper
+from .holding import CopyingKeeper, Keeper, LatestKeys
+from .host import HostKeeper
+
+__all__ = ["Keeper", "LatestKeys", "keeper_for"]
+
+
+def keeper_for(logits: Logits, requires_grad: bool, plan: Any = None) -> Keeper:
+    """The keeper for calls like this one. It is quicker with their `plan`, if they have one."""
+    logits = with_own_mask(logits)
+    if requires_grad or not can_compare(logits.k):
+        return CopyingKeeper(logits)
+    return HostKeeper(logits, plan) if logits.k.is_cpu else DeviceKeeper(logits, plan)

@@ -1,0 +1,265 @@
+// The text: choose tokens, and see where they look or what looks at them. For a trace, also their sources.
+const MOST_KEYS_CHOSEN = 128, MOST_SOURCES = 5, CLEAR_SHARE = 0.05, FAINTEST = 0.02;
+const SPECIAL = /^\s*(<\|?\/?\w+\|?>|\[[A-Z]+\d*\])$/;
+
+// One axis's tokens, as text or as the patches of a picture.
+class Pane {
+  constructor(element, axis, picture) {
+    Object.assign(this, { element, axis, picture, marked: {}, spans: [] });
+    element.replaceChildren();
+    element.classList.toggle("long", axis.length > 5000);
+    element.classList.toggle("picture", Boolean(picture));
+    const headings = new Map(axis.documents), firstPatch = picture ? axis.length - picture.rows * picture.columns : -1;
+    let block = null;
+    for (let index = 0; index < axis.length; index++) {
+      const text = axis.tokens?.[index] ?? ` ${positionOf(axis, index)}`;
+      if (headings.has(index)) add(element, "h3", headings.get(index)), (block = null);
+      if (index === firstPatch) block = this.addPatches();
+      // Blocks, so that the browser lays out only those in sight.
+      if (!block || (!picture && block.childElementCount > 600 && /^\s/.test(text))) block = add(element, "div");
+      const span = add(block, "span", text);
+      if (SPECIAL.test(text)) span.className = "special";
+      if (!data.trace && /^\s*\n\s*$/.test(text)) span.className = "break";
+      if (index % 16 === 0 || !span.previousSibling) block.style.setProperty("--lines", 1 + (block.childElementCount >> 4));
+      span.index = this.spans.push(span) - 1;
+      if (text.endsWith("\n") && block.childElementCount > 200) block = null;
+    }
+  }
+
+  addPatches() {
+    const { url, rows, columns } = this.picture, grid = add(this.element, "div");
+    grid.className = "patches";
+    Object.assign(grid.style, {
+      aspectRatio: `${columns} / ${rows}`,
+      backgroundImage: `url(${url})`,
+      gridTemplate: `repeat(${rows}, minmax(0, 1fr)) / repeat(${columns}, minmax(0, 1fr))`,
+    });
+    return grid;
+  }
+
+  // Gives a class to these stretches of tokens, and to no others.
+  mark(name, stretches) {
+    for (const span of this.marked[name] ?? []) span.classList.remove(name);
+    this.marked[name] = stretches.flatMap(([first, last]) => this.spans.slice(first, last));
+    for (const span of this.marked[name]) span.classList.add(name);
+  }
+
+  light(weights, scale) {
+    for (const span of this.lit ?? []) span.removeAttribute("data-weight"), span.removeAttribute("style");
+    Object.assign(this, { weights, scale, lit: weights ? this.spans.filter((_, at) => scale.strength(weights[at]) > FAINTEST) : [] });
+    for (const span of this.lit) {
+      span.dataset.weight = weights[span.index];
+      span.style.setProperty("--strength", `${100 * scale.strength(weights[span.index])}%`);
+    }
+  }
+
+  // Scrolls the pane alone, so that the page stays where it is.
+  reveal(index) {
+    for (let tries = 0; tries < 2; tries++) {
+      const token = this.spans[index].getBoundingClientRect(), frame = this.element.getBoundingClientRect();
+      if (token.top < frame.top || token.bottom > frame.bottom) this.element.scrollTop += token.top - frame.top - frame.height / 3;
+    }
+  }
+}
+
+const text = {
+  panes: [], // of the queries and of the keys, which may be one
+  shown: null,
+  block: null,
+
+  get chosenPane() {
+    return this.panes[state.direction === "from" ? 0 : 1];
+  },
+
+  get litPane() {
+    return this.panes[state.direction === "from" ? 1 : 0];
+  },
+
+  build() {
+    const [rows, keys] = axesOf(item().sheets[0]), keyPane = new Pane(byId("keys"), keys, item().picture);
+    this.panes = [rows === keys ? keyPane : new Pane(byId("queries"), rows), keyPane];
+    this.builtFor = state.item;
+    byId("queries-part").hidden = byId("direction").hidden = false;
+    byId(rows === keys ? "queries-part" : "direction").hidden = true;
+    byId("keys-title").textContent = data.trace ? "Context" : item().picture ? "Image" : rows === keys ? "Text" : "Keys";
+    for (const pane of new Set(this.panes)) listenTo(pane);
+  },
+
+  render() {
+    if (this.builtFor !== state.item) this.build();
+    const [first, last] = selection(), key = `${[state.item, state.sheet, state.direction, first, last]}`;
+    if (key === this.shown) return;
+    this.shown = key;
+    byId("direction").value = state.direction;
+    for (const pane of this.panes) pane.mark("chosen", []), pane.light(null);
+    this.chosenPane.mark("chosen", [[first, last]]);
+    this.chosenPane.reveal(state.cursor);
+    const [rows, keys] = this.panes.map((pane) => pane.axis.length);
+    const bins = state.direction === "from"
+      ? { row: first, rows: 1, row_step: last - first, key: 0, keys, key_step: 1 }
+      : { row: 0, rows, row_step: 1, key: first, keys: 1, key_step: last - first };
+    this.block = hasWeights(sheet()) ? new Block(bins) : null;
+    this.describe(null);
+  },
+
+  show(block) {
+    const factor = state.direction === "from" ? block.rowFactor(0) : 1, weights = block.sums.map((sum) => sum * factor);
+    const pane = this.litPane, isShare = sheet().shares ?? weights.every((weight) => weight >= 0 && weight <= 1);
+    // A share is drawn as it is, so that a weak best looks weak. Several tokens each look elsewhere, which thins their
+    // mean. A picture's shares are all small, and are set against its best.
+    const full = Math.max(state.direction === "from" ? 1 / Math.min(8, block.depth) : 1, Math.min(1, largestOf(weights)));
+    const patches = pane.picture ? weights.slice(-pane.picture.rows * pane.picture.columns) : null;
+    pane.light(weights, new Scale(isShare, patches || !isShare ? largestOf(patches ?? weights) : full, 0.5));
+    this.describe(weights);
+  },
+
+  describe(weights) {
+    const [first, last] = selection(), { axis } = this.chosenPane, pane = this.litPane, line = byId("selection");
+    for (const id of ["strongest", "outside"]) byId(id).replaceChildren();
+    line.replaceChildren(state.direction === "from" ? "" : "What looks at ");
+    if (last - first === 1) addToken(line, axis, first);
+    else line.append(`${count(last - first)} tokens`);
+    line.append(state.direction === "to" ? ":" : last - first === 1 ? " looks at:" : " look, on average, at:");
+    if (!this.block) line.textContent = `This file has only a pooled picture of this head. ${WAY_TO_EXACT}`;
+    if (data.trace) showSources(weights);
+    drawMinimap();
+    byId("text-scale").hidden = !weights;
+    if (!weights) return;
+    const strongest = pane.lit.map((span) => span.index).sort((a, b) => Math.abs(weights[b]) - Math.abs(weights[a]));
+    for (const index of strongest.slice(0, 5)) {
+      const button = add(add(byId("strongest"), "li"), "button");
+      add(button, "bdi", labelOf(pane.axis, index));
+      add(button, "b", weightText(weights[index], pane.scale.isShare));
+      button.onclick = () => pane.reveal(index);
+    }
+    const rest = 1 - weights.reduce((sum, weight) => sum + weight, 0);
+    if (pane.scale.isShare && state.direction === "from" && rest > 0.002) {
+      const where = data.trace ? "outside the text: to the question, the template, the answer so far or a sink" : "to a sink, or to keys that are not shown";
+      byId("outside").textContent = `${weightText(rest, true)} goes ${where}${isExact(sheet()) ? "" : ", or is in smaller weights"}.`;
+    }
+    pane.scale.showIn(byId("text-scale"), [...(pane.scale.isShare ? [] : ["var(--less)"]), "transparent", "var(--more)"]);
+    if (!data.trace && pane !== this.chosenPane && strongest.length) pane.reveal(strongest[0]);
+  },
+};
+
+function choose(pane, anchor, cursor) {
+  const direction = text.panes[0] === text.panes[1] ? state.direction : pane === text.panes[0] ? "from" : "to";
+  if (direction !== state.direction) anchor = cursor;
+  if (direction === "to") anchor = clamp(anchor, cursor - MOST_KEYS_CHOSEN + 1, cursor + MOST_KEYS_CHOSEN - 1);
+  update({ direction, anchor, cursor });
+}
+
+function listenTo(pane) {
+  const { element } = pane;
+  let pressed;
+  // A touch stays with the element that it began on, so the one under it has to be looked up.
+  const under = ({ clientX, clientY }) => {
+    const found = document.elementFromPoint(clientX, clientY);
+    return element.contains(found) ? found.index : undefined;
+  };
+  const press = (event) => choose(pane, event.shiftKey ? state.anchor : pressed, pressed);
+  element.onpointerdown = (event) => (pressed = under(event)) !== undefined && event.pointerType === "mouse" && press(event);
+  element.onpointerup = (event) => {
+    if (pressed !== undefined && event.pointerType !== "mouse" && under(event) === pressed) press(event);
+    pressed = undefined;
+  };
+  element.onpointermove = (event) => {
+    const index = under(event);
+    if (index === undefined) return;
+    if (event.buttons && pressed !== undefined && (index !== pressed || state.anchor !== state.cursor)) {
+      if (pane !== text.chosenPane) choose(pane, pressed, pressed);
+      choose(pane, pressed, index);
+    }
+    pane.spans[index].title = pane.weights ? weightText(pane.weights[index], pane.scale.isShare) : "";
+  };
+  element.onkeydown = (event) => {
+    const at = pane === text.chosenPane ? state.cursor : 0, line = pane.picture?.columns ?? 10, last = pane.axis.length - 1;
+    const right = isRightToLeft(pane, at) ? -1 : 1;
+    const steps = { ArrowLeft: -right, ArrowRight: right, ArrowUp: -line, ArrowDown: line, Home: -last, End: last };
+    if (event.key === "Escape") update(firstSelection());
+    if (!(event.key in steps) || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    const next = clamp(at + steps[event.key], 0, last);
+    choose(pane, event.shiftKey ? state.anchor : next, next);
+  };
+  element.onscroll = drawMinimap;
+}
+
+// A line runs as its first letter does.
+function isRightToLeft({ axis: { tokens } }, index) {
+  const line = (tokens ?? []).slice(Math.max(0, index - 300), index + 1).join("").trimEnd().split("\n").at(-1);
+  return /^\P{L}*[\u0590-\u08ff\ufb1d-\ufefc]/u.test(line);
+}
+
+function firstSelection() {
+  const rows = axesOf(item().sheets[0])[0].length, statements = data.trace?.statements ?? [];
+  const { first, last } = statements[data.trace?.leading] ?? { first: item().picture || data.trace ? 0 : rows - 1 };
+  return { direction: "from", anchor: Math.min(first, rows - 1), cursor: clamp((last ?? first + 1) - 1, 0, rows - 1) };
+}
+
+function showSources(weights) {
+  const { statements, passages } = data.trace, [first, last] = selection(), keys = text.panes[1];
+  const isOf = (each) => state.direction === "from" && each.first === first && each.last === last;
+  statements.forEach((each) => each.button && (each.button.ariaPressed = isOf(each)));
+  byId("sources").replaceChildren();
+  byId("remark").textContent = "";
+  keys.mark("source", []);
+  if (!weights || state.direction !== "from") return;
+  const statement = sheet().layer === null && statements.find(isOf);
+  const shares = passages.map(([from, to], passage) => ({ passage, score: weights.subarray(from, to).reduce((a, b) => a + b, 0) }));
+  const best = shares.sort((a, b) => b.score - a.score).slice(0, MOST_SOURCES);
+  const sources = statement ? statement.sources : best.filter(({ score }) => best[0].score >= CLEAR_SHARE && score >= best[0].score / 10);
+  for (const { passage, score, effect } of sources) {
+    const [from, to, where] = passages[passage], button = add(add(byId("sources"), "li"), "button");
+    add(button, "b", weightText(score, true));
+    const words = add(button, "span");
+    add(words, "bdi", keys.axis.tokens.slice(from, to).join("").trim());
+    add(words, "small", [where, effect == null ? "" : `hiding it costs ${effect.toFixed(1)} nats`].filter(Boolean).map((each) => ` \u00b7 ${each}`).join(""));
+    button.onclick = () => keys.reveal(from);
+  }
+  const remark = (statement && statement.remark) || (sources.length ? "" : "no clear source");
+  byId("remark").textContent = remark && `${remark[0].toUpperCase()}${remark.slice(1)}.`;
+  keys.mark("source", sources.map(({ passage }) => passages[passage]));
+  if (sources.length) keys.reveal(passages[sources[0].passage][0]);
+}
+
+function drawMinimap() {
+  const minimap = byId("minimap"), { element, lit, weights, scale, axis } = text.panes[1];
+  if ((minimap.hidden = element.scrollHeight <= element.clientHeight)) return;
+  const width = (minimap.width = minimap.clientWidth), height = (minimap.height = minimap.clientHeight);
+  const pen = minimap.getContext("2d"), style = getComputedStyle(minimap), bands = new Float32Array(Math.ceil(height / 3));
+  pen.fillStyle = style.color;
+  for (const { index } of lit ?? []) bands[Math.floor((index / axis.length) * bands.length)] += Math.abs(weights[index]);
+  bands.forEach((weight, band) => weight && pen.fillRect(0, 3 * band, width * scale.strength(weight), 3));
+  pen.strokeStyle = style.caretColor;
+  pen.strokeRect(1, (height * element.scrollTop) / element.scrollHeight, width - 2, Math.max(2, (height * element.clientHeight) / element.scrollHeight));
+}
+
+function startText() {
+  byId("minimap").onpointerdown = byId("minimap").onpointermove = ({ target, offsetY, buttons }) => {
+    const pane = text.panes[1];
+    if (buttons) pane.reveal(clamp(Math.floor((offsetY / target.clientHeight) * pane.axis.length), 0, pane.axis.length - 1));
+  };
+  byId("direction").onchange = ({ target }) => update({ direction: target.value, anchor: state.cursor });
+  byId("copy").onclick = () => {
+    // The clipboard's own interface is refused in a notebook's frame.
+    const fill = (event) => (event.preventDefault(), event.clipboardData.setData("text/plain", byId("queries").textContent.trim()));
+    document.addEventListener("copy", fill, { once: true });
+    document.execCommand("copy");
+  };
+  byId("sources-part").hidden = byId("copy").hidden = !data.trace;
+  if (data.trace) {
+    byId("queries-title").textContent = "Answer";
+    for (const each of data.trace.statements.length > 1 ? data.trace.statements : []) {
+      each.button = add(byId("statements"), "button", each.label);
+      each.button.dir = "auto";
+      each.button.disabled = each.last <= each.first;
+      each.button.onclick = () => update({ direction: "from", anchor: each.first, cursor: each.last - 1 });
+    }
+  }
+  views.push(() => text.render());
+  workers.push(() => {
+    const { block } = text;
+    return block?.progress < 1 && (() => block.advance().then(() => block === text.block && text.show(block)));
+  });
+}

@@ -1,0 +1,186 @@
+"""hf_attn_scores.show: an explorer for any maps, as a file, in a notebook, or behind a server."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import itertools
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..engines.selection import Head, head_pairs, numbered_heads
+from ..maps import nodes
+from ..maps.readouts import as_lazy
+from . import packing, summaries, tiles
+from .details import ROOM, Sheet, add_details
+from .scene import Item, items_of
+
+_LIVE_BINS = 32
+_MOST_TELLING = (("induction", -1), ("previous", -1), ("entropy", 1))
+
+
+def show(attentions: Any, tokens: Any = None, attention_mask: Any = None, image: Any = None) -> Explorer:
+    """Explore attention: the text, the matrix down to single cells, and every head. End a notebook's cell with it.
+
+    Args:
+        attentions: One map, a model's layers or its whole output, a slice, a stack [L, B, H, Q, K], a stitched map, or
+            plain tensors. Fewer axes are the last of [B, H, Q, K]. Values that are not shares of a row, such as
+            gradient x attention, get a diverging scale.
+        tokens: A string for each token, from ``convert_ids_to_tokens`` or as words, or a list for each item of the
+            batch. For cross-attention, ``{"queries": ..., "keys": ...}``.
+        attention_mask: [B, K], with 0 for padding, which is left out. A model's own self-attention needs none.
+        image: For a vision model, the picture to lay a row over: its `pixel_values`, an array, a PIL image or a path.
+
+    Returns:
+        An `Explorer`. A notebook shows it, and ``to_html()`` gives the page.
+
+    Raises:
+        TypeError: `attentions`, `tokens` or `image` is of the wrong kind.
+        ValueError: The layers differ in size or are the steps of `generate`, or `tokens`, `attention_mask` or `image`
+            does not fit them.
+
+    Example:
+        >>> inputs = tokenizer("The cat sat on the mat", return_tensors="pt")
+        >>> hfa.show(model(**inputs, output_attentions=True).attentions, inputs.tokens())
+        Explorer(30 layers, 270 heads, 6 x 6 tokens)
+    """
+    return Explorer(items_of(attentions, tokens, attention_mask, image))
+
+
+class Explorer:
+    """Shows maps in a notebook, and makes the page for them. It comes from `show`.
+
+    In a notebook, maps that are too long for a page to hold exactly are shown live, if anywidget is installed.
+
+    Example:
+        >>> q = torch.randn(1, 4, 1000, 16)
+        >>> hfa.show(hfa.attention(q, q, q, causal=True)[1])
+        Explorer(1 layer, 4 heads, 1,000 x 1,000 tokens)
+    """
+
+    def __init__(
+        self, items: list[Item], title: str = "Attention", subtitle: str = "", device: torch.device | None = None
+    ) -> None:
+        self._items, self._title, self._subtitle, self._device = items, title, subtitle, device
+        self._heads = [(number, head) for number, layer in items[0].layers.items() for head in range(len(layer))]
+        self._last_layer: tuple[tuple[int, int], Tensor] | None = None
+
+    def to_html(self, heads: Iterable[tuple[int, int]] | None = None) -> str:
+        """Make the page, which is exact for every head of a short input, and for a few heads of a long one.
+
+        Args:
+            heads: The ``(layer, head)`` pairs to hold exactly, whatever room they take. By default, as many of the most
+                telling as fit in about 7 MB. The others are pooled.
+
+        Returns:
+            One self-contained HTML document, which needs no network.
+
+        Raises:
+            TypeError: `heads` is not pairs of numbers.
+            ValueError: It names a head that is not there, or more than a browser could open.
+
+        Example:
+            >>> q = torch.randn(1, 4, 1000, 16)
+            >>> page = hfa.show(hfa.attention(q, q, q, causal=True)[1]).to_html(heads=[(0, 3)])
+            >>> "<html" in page
+            True
+        """
+        counts = {number: len(layer) for number, layer in self._items[0].layers.items()}
+        asked = [] if heads is None else list(dict.fromkeys(numbered_heads(counts, head_pairs(heads))))
+        data, bins = self._data(), summaries.bins_for(len(self._heads) * len(self._items))
+        sheets: list[dict[Head, Sheet]] = []
+        with torch.no_grad():
+            for number, (item, told) in enumerate(zip(self._items, data["items"])):
+                found = (summaries.summarise(item, self._layer(number, layer), bins, False) for layer in item.layers)
+                for each, summary in zip(told["sheets"], itertools.chain.from_iterable(found)):
+                    each.update(summary)
+                sheets.append(dict(zip(self._heads, self._sheets(item, told["sheets"]))))
+            order = list(dict.fromkeys([*asked, *_by_interest(sheets[0]), *self._heads]))
+            ranked = [own[head] for head in order for own in sheets]
+            add_details(ranked, len(asked) * len(sheets), moved=self._moved)
+        return packing.document({**data, "first": self._heads.index(order[0])})
+
+    def _sheets(self, item: Item, told: Iterable[dict[str, Any]]) -> list[Sheet]:
+        keys = len(item.keys.positions)
+        return [Sheet(each, item.layers[layer][head], keys) for each, (layer, head) in zip(told, self._heads)]
+
+    def _data(self) -> dict[str, Any]:
+        def of_item(item: Item) -> dict[str, Any]:
+            axes = [item.keys] if item.has_one_axis else [item.keys, item.rows]
+            sheets = [{"layer": layer, "head": head, "axes": [len(axes) - 1, 0]} for layer, head in self._heads]
+            return {
+                "axes": [axis.packed() for axis in axes],
+                "sheets": sheets,
+                "padding": item.padding,
+                "picture": item.picture and item.picture._asdict(),
+                "measured": len(summaries.sampled_rows(item)),
+            }
+
+        return {"title": self._title, "subtitle": self._subtitle, "items": [*map(of_item, self._items)], "first": 0}
+
+    def _moved(self, attention: Tensor) -> Tensor:
+        """Puts a map on the chosen device, unless it holds float64, which MPS lacks and no GPU kernel takes."""
+        if self._device is None or any(each.dtype == torch.float64 for each in nodes.walk(as_lazy(attention).node)):
+            return attention
+        return attention.to(self._device)
+
+    def _layer(self, item: int, layer: int) -> Tensor:
+        if self._last_layer is None or self._last_layer[0] != (item, layer):
+            self._last_layer = (item, layer), self._moved(self._items[item].layers[layer])
+        return self._last_layer[1]
+
+    def _live_page(self, kind: str) -> str:
+        limits = {"side": tiles.SIDE, "read": tiles.MOST_READ // 2, "held": tiles.MOST_HELD}
+        return packing.document({**self._data(), "live": kind, "limits": limits})
+
+    @torch.no_grad()
+    def _answer(self, request: Any) -> bytes:
+        """Answers a live page: with a tile's sums, or if it names no head, with a layer's summaries as JSON."""
+        if not isinstance(request, Mapping):
+            raise ValueError("A request must be a JSON object.")
+        number, layer = (tiles.whole_number(request, name) for name in ("item", "layer"))
+        if number >= len(self._items) or layer not in (item := self._items[number]).layers:
+            raise ValueError(f"There is no layer {layer} in item {number}.")
+        if "head" not in request:
+            return json.dumps(summaries.summarise(item, self._layer(number, layer), _LIVE_BINS, True)).encode()
+        if (layer, head := tiles.whole_number(request, "head")) not in self._heads:
+            raise ValueError(f"There is no head {head} in layer {layer}.")
+        tile = tiles.Tile.of(request, *item.layers[layer].shape[1:])
+        return tile.sums(self._layer(number, layer)[head]).numpy().tobytes()
+
+    @functools.cached_property
+    def _widget(self) -> Any:
+        """The live form, or None where a page holds everything, and so outlives the kernel."""
+        sheets = (sheet for item in self._items for sheet in self._sheets(item, itertools.repeat({})))
+        fits = all(total <= ROOM for total in itertools.accumulate(sheet.exact_size() for sheet in sheets))
+        if fits or importlib.util.find_spec("anywidget") is None:
+            return None
+        from .widget import ExplorerWidget
+
+        return ExplorerWidget(self._live_page("widget"), self._answer)
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        return {} if self._widget is None else self._widget._repr_mimebundle_(**options)
+
+    def _repr_html_(self) -> str | None:
+        return packing.in_a_frame(self.to_html()) if self._widget is None else None
+
+    def __repr__(self) -> str:
+        item = self._items[0]
+        counts = {"item": len(self._items), "layer": len(item.layers), "head": len(self._heads)}
+        parts = [f"{n:,} {name}{'s' * (n != 1)}" for name, n in counts.items() if name != "item" or n > 1]
+        return f"Explorer({', '.join(parts)}, {len(item.rows.positions):,} x {len(item.keys.positions):,} tokens)"
+
+
+def _by_interest(sheets: dict[Head, Sheet]) -> list[Head]:
+    """The heads that copy most, that look back one token most and that are sharpest, in turn."""
+    rankings = []
+    for name, sign in _MOST_TELLING:
+        scores = {head: sheet.told["figures"].get(name) for head, sheet in sheets.items()}
+        if known := {head: sign * score for head, score in scores.items() if score is not None}:
+            rankings.append(sorted(known, key=known.__getitem__))
+    return [head for heads in zip(*rankings) for head in heads]
