@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from ..hf.layers import AttentionLayers, evaluating, transformers_model
 from ..hf.listeners import listening
 from ..hf.statistics import HeadTotals, mass_at, row_figures
+from ..induction import induction_targets
 from ..maps.tensor import AttentionMap
 from ..plots import heat_maps
 
@@ -148,7 +149,7 @@ def profile_heads(
             sequences = tokenizer(batch, truncation=True, max_length=limit)["input_ids"]
             ids, real, targets = (
                 pad_sequence([torch.as_tensor(each(tokens)) for tokens in sequences], batch_first=True).to(inner.device)
-                for each in (list, lambda tokens: [True] * len(tokens), _induction_targets)
+                for each in (list, lambda tokens: [True] * len(tokens), induction_targets)
             )
             measure = functools.partial(_measure, totals, real.bool(), targets)
             with listening(
@@ -174,15 +175,6 @@ def _texts(rows: Iterable[Any], column: str) -> Iterator[str]:
             raise TypeError(f"Row {number} of `dataset` holds a {type(text).__name__}, where a text should be.")
         if text and not text.isspace():
             yield text
-
-
-def _induction_targets(tokens: list[int]) -> list[int]:
-    """Finds the position that followed each token and the one before it last time, or 0 if they are new together."""
-    followers: dict[tuple[int, int], int] = {}
-    targets = [0] * len(tokens)
-    for position, pair in enumerate(itertools.pairwise(tokens), start=1):
-        targets[position], followers[pair] = followers.get(pair, 0), position + 1
-    return targets
 
 
 def _measure(totals: HeadTotals, real: Tensor, targets: Tensor, layer: int, attention: AttentionMap) -> None:

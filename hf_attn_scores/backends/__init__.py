@@ -17,7 +17,16 @@ from .matrix_units import runs_on_matrix_units
 from .reference import ReferenceBackend
 from .triton import TritonBackend
 
-__all__ = ["BACKENDS", "REFERENCE", "Request", "choose", "choose_after", "choose_forward", "vendor_for"]
+__all__ = [
+    "BACKENDS",
+    "REFERENCE",
+    "Request",
+    "choose",
+    "choose_after",
+    "choose_forward",
+    "choose_unless_empty",
+    "vendor_for",
+]
 
 _FEW_QUERIES = 16  # up to here our own kernel splits the keys among processors, and needs no plan for each length
 
@@ -34,6 +43,11 @@ def choose(logits: Logits, value_size: int = 0) -> Backend:
             reasons += f" The {backend.name} kernel declined: {reason}"
     warn_once(f"Attention is running in plain torch, which is exact and linear in memory, but slow.{reasons}")
     return REFERENCE
+
+
+def choose_unless_empty(logits: Logits) -> Backend:
+    """As `choose`, for logits that may have no cells, which only plain torch takes."""
+    return REFERENCE if 0 in logits.shape else choose(logits)
 
 
 def vendor_for(logits: Logits, value_size: int) -> Backend | None:

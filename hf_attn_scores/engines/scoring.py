@@ -111,6 +111,6 @@ def _logits_and_sinks(
 
 
 def _factors(logits: Logits, sinks: Tensor | None) -> Factors:
-    backend = backends.REFERENCE if 0 in logits.shape else backends.choose(logits)
+    backend = backends.choose_unless_empty(logits)
     _, normalizer, moments, _ = backend.forward(logits, None, sinks, None, True)
     return Factors(logits, normalizer, logits.q.dtype, backend.name, moments)

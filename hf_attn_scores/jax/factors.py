@@ -85,5 +85,5 @@ def to_map(factors: Factors) -> AttentionMap:
     if factors._mask is not None:
         mask = mask._replace(allowed=to_torch(factors._mask))
     logits = Logits(q, k, scale, softcap, mask)
-    backend = backends.REFERENCE if 0 in logits.shape else backends.choose(logits)
+    backend = backends.choose_unless_empty(logits)
     return map_of(Node(logits, Normalizer(lse[..., None], residual[..., None]), q.dtype, backend.name))

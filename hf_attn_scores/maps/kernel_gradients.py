@@ -46,12 +46,16 @@ def differentiable_block(backend: Backend, logits: Logits, normalizer: Normalize
     return _Block.apply(logits.q, logits.k, normalizer.lse, lambda: backend.block(logits, normalizer), logits.scale)
 
 
-class _Statistic(torch.autograd.Function):
-    """A statistic of each row, whose gradient takes one pass of the backward kernel."""
+# From a call's logits and normalizer and the gradient of what was read, the gradients of q, k and the logsumexp.
+_Backward = Callable[[Logits, Normalizer, Tensor], tuple[Tensor, Tensor, Tensor]]
+
+
+class _Read(torch.autograd.Function):
+    """Gives a history to values that a kernel has read."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, lse: Tensor, values: Tensor, *rest: Any) -> Tensor:
-        ctx.terms, ctx.lse_slope, ctx.kernel, ctx.form, ctx.residual = rest
+        ctx.form, ctx.residual, ctx.differentiate = rest
         ctx.save_for_backward(q, k, lse)
         return values.clone()
 
@@ -60,47 +64,33 @@ class _Statistic(torch.autograd.Function):
         refuse_second_derivatives()
         refuse_transformed_gradients(grad)
         q, k, lse = ctx.saved_tensors
-        constant, shift, linear, square = ctx.terms.split(1, dim=-1)
-        terms = torch.cat([constant * grad, shift, linear * grad, square * grad], dim=-1)
-        grad_q, grad_k = ctx.kernel(ctx.form.of(q, k), Normalizer(lse, ctx.residual), terms)
-        return grad_q.to(q.dtype), grad_k.to(k.dtype), ctx.lse_slope * grad, *[None] * 6
+        grad_q, grad_k, grad_lse = ctx.differentiate(ctx.form.of(q, k), Normalizer(lse, ctx.residual), grad)
+        return grad_q.to(q.dtype), grad_k.to(k.dtype), grad_lse, *[None] * 4
+
+
+def _with_history(logits: Logits, normalizer: Normalizer, values: Tensor, backward: _Backward) -> Tensor:
+    return _Read.apply(logits.q, logits.k, normalizer.lse, values, logits.form, normalizer.residual, backward)
 
 
 def differentiable_statistic(
     kernel: Any, logits: Logits, normalizer: Normalizer, values: Tensor, terms: Tensor, lse_slope: Tensor
 ) -> Tensor:
-    """Gives `values` [B,H,Q,1] a history. `kernel` and `terms` are `CpuBackend.statistic_gradients` and its own."""
-    lse, residual = normalizer
-    return _Statistic.apply(logits.q, logits.k, lse, values, terms, lse_slope, kernel, logits.form, residual)
+    """Gives a statistic of each row [B,H,Q,1] a history, whose gradient takes one pass of the backward kernel.
+
+    `kernel` and `terms` are `CpuBackend.statistic_gradients` and its own.
+    """
+
+    def backward(logits: Logits, normalizer: Normalizer, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        constant, shift, linear, square = terms.split(1, dim=-1)
+        scaled = torch.cat([constant * grad, shift, linear * grad, square * grad], dim=-1)
+        grad_q, grad_k = kernel(logits, normalizer, scaled)
+        return grad_q, grad_k, lse_slope * grad
+
+    return _with_history(logits, normalizer, values, backward)
 
 
 # From the gradient of a result, `left` [B,H,Q,r] and `right` [B,H or 1,K,r], such that p's is ``left @ right.mT``.
 Slopes = Callable[[Tensor], tuple[Tensor, Tensor]]
-
-
-class _Sums(torch.autograd.Function):
-    """Sums of probabilities. Their gradient is attention's own, with `right` as the values."""
-
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, lse: Tensor, values: Tensor, *rest: Any) -> Tensor:
-        ctx.slopes, ctx.backend, ctx.form, ctx.residual, ctx.carries_lse = rest
-        ctx.save_for_backward(q, k, lse)
-        return values.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivatives()
-        refuse_transformed_gradients(grad)
-        q, k, lse = ctx.saved_tensors
-        logits, normalizer = ctx.form.of(q, k), Normalizer(lse, ctx.residual)
-        left, right = ctx.slopes(grad)
-        grad_out, v = _as_values(left, right, k.shape[1])
-        out, own, _, _ = ctx.backend.forward(logits, v, None, None, False)
-        mass = (normalizer.log_probability(own.lse) + own.residual).exp()
-        through_lse = (out * grad_out).sum(-1, keepdim=True) * mass
-        delta = through_lse if ctx.carries_lse else torch.zeros_like(lse)
-        gradients = ctx.backend.backward(logits, normalizer, v, None, grad_out, delta, False, False)
-        return gradients.q.to(q.dtype), gradients.k.to(k.dtype), delta - through_lse, *[None] * 6
 
 
 def _as_values(left: Tensor, right: Tensor, kv_heads: int) -> tuple[Tensor, Tensor]:
@@ -116,6 +106,19 @@ def _as_values(left: Tensor, right: Tensor, kv_heads: int) -> tuple[Tensor, Tens
 def differentiable_sums(
     backend: Backend, logits: Logits, normalizer: Normalizer, values: Tensor, slopes: Slopes, carries_lse: bool
 ) -> Tensor:
-    """Gives `values` a history. With `carries_lse`, the same pass takes the logsumexp's gradient to q and k."""
-    lse, residual = normalizer
-    return _Sums.apply(logits.q, logits.k, lse, values, slopes, backend, logits.form, residual, carries_lse)
+    """Gives sums of probabilities a history. Their gradient is attention's own, with `right` as the values.
+
+    With `carries_lse`, the same pass takes the logsumexp's gradient to q and k.
+    """
+
+    def backward(logits: Logits, normalizer: Normalizer, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        grad_out, v = _as_values(*slopes(grad), logits.k.shape[1])
+        out, own, _, _ = backend.forward(logits, v, None, None, False)
+        assert out is not None
+        mass = (normalizer.log_probability(own.lse) + own.residual).exp()
+        through_lse = (out * grad_out).sum(-1, keepdim=True) * mass
+        delta = through_lse if carries_lse else torch.zeros_like(normalizer.lse)
+        gradients = backend.backward(logits, normalizer, v, None, grad_out, delta, False, False)
+        return gradients.q, gradients.k, delta - through_lse
+
+    return _with_history(logits, normalizer, values, backward)

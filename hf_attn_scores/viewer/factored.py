@@ -61,11 +61,12 @@ def packed(head: Tensor, logits: Logits) -> dict[str, Any]:
     checked = slice(None, None, max(1, head.numel() // _CHECKED_CELLS))
     for small_q, small_k in ([each.round().short() for each in scaled], scaled):
         rebuilt = form.of((small_q * heights / widths)[None, None], (small_k * widths + centre)[None, None])
+        backend = backends.choose(rebuilt)
         # With its own normalizer, each row keeps its sum, and so its sink's share.
-        own = backends.choose(rebuilt).forward(rebuilt, None, None, None, False).normalizer
+        own = backend.forward(rebuilt, None, None, None, False).normalizer
         offsets = torch.where(mass > 0, (own.lse + own.residual).flatten() - mass.log(), 1e30)
         normalizer = Normalizer(offsets.view(1, 1, -1, 1), torch.zeros_like(own.residual))
-        shown = map_of(Factors(rebuilt, normalizer, torch.float32, backends.choose(rebuilt).name))[0, 0, checked]
+        shown = map_of(Factors(rebuilt, normalizer, torch.float32, backend.name))[0, 0, checked]
         if (plain(shown) - plain(head[checked]).cpu()).abs().max() <= _TOLERANCE:
             break
     mask = rebuilt.mask

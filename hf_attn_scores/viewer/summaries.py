@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..induction import induction_targets
 from ..maps import readouts
 from ..maps.pooling import plain, pooled, step_for
 from . import packing
@@ -68,12 +68,9 @@ def _targets(item: Item) -> dict[str, np.ndarray]:
         return {}
     positions = item.keys.positions.tolist()
     place_of = {position: place for place, position in enumerate(positions)}
-    followers: dict[tuple[str, str], int] = {}
-    copied = {}
-    for place, pair in enumerate(itertools.pairwise(item.keys.tokens or ()), start=1):
-        copied[positions[place]], followers[pair] = followers.get(pair, -1), place + 1
+    copied = dict(zip(positions, induction_targets(item.keys.tokens or ())))
     rows = item.rows.positions.tolist()
     return {
         "previous": np.array([place_of.get(row - 1, -1) for row in rows]),
-        "induction": np.array([copied.get(row, -1) for row in rows]),
+        "induction": np.array([copied.get(row) or -1 for row in rows]),
     }

@@ -133,8 +133,9 @@ def _job_for(engine: Engine, chat: Chat, max_new_tokens: int) -> _Job:
 
 def _traced(engine: Engine, job: _Job, heads: _Heads, verify: bool, progress: bool) -> Trace:
     context, is_given = job.context, isinstance(job.reply, list)
-    options: dict[str, Any] = {"heads": heads.candidates, "others": len(heads.induction), "progress": progress}
-    reading = read(engine, context, job.prompt, job.reply, **options)
+    reading = read(
+        engine, context, job.prompt, job.reply, heads=heads.candidates, others=len(heads.induction), progress=progress
+    )
     reply, chosen = reading.reply, heads.candidates
     if heads.named is None:
         chosen = sorted(chosen, key=lambda head: reading.is_windowed[head[0]])[:COUNT]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any
 
 from torch import Tensor
 
@@ -66,10 +65,6 @@ def verified(statement: Statement, tokens: list[int], shares: Tensor, ablations:
     kept = [each for each in order if each == order[0] or each in pair or effects[each] >= max(0, best / 10)]
     sources = {each: context.source(each, float(shares[each]), effects[each]) for each in kept}
     stand_ins = tuple(source for each, source in sources.items() if each in pair)
-    found: dict[str, Any] = {
-        "sources": list(sources.values()),
-        "effect": whole,
-        "mattered": mattered,
-        "stand_ins": stand_ins,
-    }
-    return dataclasses.replace(statement, **found)
+    return dataclasses.replace(
+        statement, sources=list(sources.values()), effect=whole, mattered=mattered, stand_ins=stand_ins
+    )

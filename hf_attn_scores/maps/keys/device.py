@@ -168,7 +168,7 @@ def _keep(
         logits = form.of(q, k).without_rule()
     else:
         logits = Logits(q, k, form.scale, form.softcap, form.mask._replace(allowed=None, rule=None, band=None))
-    backend: Any = backends.choose(logits) if 0 not in logits.shape else backends.REFERENCE
+    backend: Any = backends.choose_unless_empty(logits)
     return backend.keep(logits, kept, verdicts, entry, with_logits)
 
 
