@@ -44,7 +44,7 @@ test-oldest: $(OLDEST)
 
 # With no GPU: the Triton kernels in the interpreter. SHARE=1 runs every example of the property suite.
 test-triton: $(VENV)/triton-$(TRITON)
-	HF_ATTN_SCORES_TEST_SHARE=$(SHARE) PYTHONPATH=$(abspath $<) $(BIN)/python -m benchmarks.gpu_check --small --report $(VENV)/gpu-report-$(TRITON).txt
+	HF_ATTN_SCORES_TEST_SHARE=$(SHARE) PYTHONPATH=$(abspath $<) $(BIN)/python -m benchmarks.gpu_check --small --report $(VENV)/gpu-report-$(TRITON).txt $(STEPS)
 
 # With no GPU: the Triton kernels compiled for each chip, and our calls into flash-attn.
 # TRITON_DISABLE_LINE_INFO would be quicker, but it changes the machine code that is being checked.
@@ -81,7 +81,7 @@ bench-jax: $(ENGINES)/jax/.ready
 	$(ENGINES)/jax/bin/python -m benchmarks.jax_attention --write
 
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check
+	$(PYTHON) -m benchmarks.gpu_check $(STEPS)
 
 gpu-tune:
 	$(PYTHON) -m benchmarks.gpu_tune

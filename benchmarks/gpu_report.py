@@ -1,19 +1,23 @@
 """The one file that `make gpu-check` and `make gpu-tune` add to, for a user to attach to a bug report."""
 
+import contextlib
 import importlib.metadata
 import os
 import platform
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 _PACKAGES = ("torch", "triton", "transformers", "accelerate", "flash-attn", "flash-attn-4")
 
 
 class Report:
-    """All that it is told goes to the terminal and to the file at once, so that an interrupted run leaves it too."""
+    """Writes each line to the terminal and to the file at once, so that a killed run leaves all that it found."""
 
     def __init__(self, title: str, path: Path) -> None:
         self.path, self.failures = path, []
@@ -27,24 +31,41 @@ class Report:
             self.say(subprocess.run(query, capture_output=True, text=True).stdout.strip())
 
     def say(self, text: str) -> None:
-        print(text, flush=True)
         with self.path.open("a", encoding="utf-8") as file:
             print(text, file=file)
+        print(text, flush=True)
 
-    def step(self, name: str, *arguments: str, **settings: str) -> None:
-        """Runs Python in a process of its own: after a fault on the GPU, a process cannot use it again."""
+    def step(self, name: str, arguments: Sequence[str], budget: float, **settings: str) -> None:
+        """Runs Python for at most `budget` seconds, in a new process: after a GPU fault, a process cannot go on.
+
+        `settings` are defaults for its environment.
+        """
         self.say(f"\n## {name}\n")
         start, output = time.monotonic(), {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
-        with subprocess.Popen([sys.executable, "-u", *arguments], env=settings | os.environ, **output) as process:
-            for line in process.stdout:
-                self.say(line.rstrip("\n"))
+        command = [sys.executable, "-u", *arguments]
+        with subprocess.Popen(command, env=settings | os.environ, start_new_session=True, **output) as process:
+            timer = threading.Timer(budget, _kill_with_its_workers, [process])
+            timer.start()
+            try:
+                for line in process.stdout:
+                    self.say(line.rstrip("\n"))
+                process.wait()
+            finally:
+                timer.cancel()
+                _kill_with_its_workers(process)
+        seconds, outcome = time.monotonic() - start, "done"
         if process.returncode:
             self.failures.append(name)
-        outcome = f"FAILED with status {process.returncode}" if process.returncode else "done"
-        self.say(f"\n{name}: {outcome} after {time.monotonic() - start:.0f} s")
+            outcome = "OUT OF TIME" if seconds >= budget else f"FAILED with status {process.returncode}"
+        self.say(f"\n{name}: {outcome} after {seconds:.0f} s of {budget:.0f}")
 
     def finish(self) -> int:
-        """The exit status."""
+        """Sums up, and returns the exit status."""
         outcome = f"Failed: {'; '.join(self.failures)}" if self.failures else "Nothing failed"
         self.say(f"\n{outcome}. The report is in {self.path}.")
         return int(bool(self.failures))
+
+
+def _kill_with_its_workers(process: subprocess.Popen) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)

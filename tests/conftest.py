@@ -20,9 +20,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# This raises if the native library did not load, so that no run can pass on the reference alone.
-INSTRUCTION_SETS = library.runnable_instruction_sets()
-UNDER_TEST = os.environ.get("HF_ATTN_SCORES_TEST_BACKENDS", "").split() or [*INSTRUCTION_SETS, "reference"]
+# The default raises if the native library did not load, so that no run can pass on the reference alone.
+_NAMED = os.environ.get("HF_ATTN_SCORES_TEST_BACKENDS", "").split()
+UNDER_TEST = _NAMED or [*library.runnable_instruction_sets(), "reference"]
 
 
 def examples(count):

@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM,
 
 import hf_attn_scores as hfa
 from hf_attn_scores.hf import layer_state
+from hf_attn_scores.maps import nodes
 
 from .oracle import assert_close
 
@@ -85,6 +86,11 @@ def assert_same_maps(ours, eager, real=None, tolerance=1e-5):
 def generate(model, inputs, steps=4, **options):
     options = {"do_sample": False, "output_attentions": True, "return_dict_in_generate": True, **options}
     return model.generate(**inputs, max_new_tokens=steps, **options)
+
+
+def held_bytes(maps):
+    storages = [tensor.untyped_storage() for a in maps for tensor in nodes.tensors_of(a._held.node)]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def is_listened_to():

@@ -17,7 +17,6 @@ from hf_attn_scores.backends.cpu import CpuBackend, abi, library
 from hf_attn_scores.spec import Logits, Mask
 
 from .. import oracle
-from ..conftest import INSTRUCTION_SETS
 from ..oracle import Problem, assert_close, converted
 
 ROOT = Path(__file__).parents[2]
@@ -33,7 +32,7 @@ def everything(problem):
 
 def test_the_widest_native_kernel_is_the_default():
     assert hfa.attention(**Problem().inputs())[1].backend == "cpu"
-    widest = INSTRUCTION_SETS[-1]
+    widest = library.runnable_instruction_sets()[-1]
     allowed = (
         {os.environ["HF_ATTN_SCORES_ISA"]}
         if "HF_ATTN_SCORES_ISA" in os.environ
@@ -123,7 +122,7 @@ def test_the_property_suite_passes_under_address_sanitizer(tmp_path):
     build = runpy.run_path(str(ROOT / "setup.py"))
     # At -O3 the instrumented kernels take five times as long to compile.
     command = ["g++", *build["FLAGS"], "-O1", "-fsanitize=address", "-fno-omit-frame-pointer", "-shared", "-fPIC"]
-    for name in INSTRUCTION_SETS:
+    for name in library.runnable_instruction_sets():
         built = tmp_path / f"kernels_{name}.so"
         subprocess.run(
             [*command, *build["instruction_sets"]()[name], ROOT / "csrc/kernels.cpp", "-o", built], check=True

@@ -6,10 +6,12 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
+from hf_attn_scores import backends
 from hf_attn_scores.backends.interface import kernel_declines
 from hf_attn_scores.backends.triton import TritonBackend
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+LACKS_THE_CPU_KERNEL = bool(backends.BACKENDS["cpu"].load_failure)
 needs_a_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="the interpreter has no such thing")
 
 
@@ -18,7 +20,7 @@ def on_device(inputs):
 
 
 @functools.cache
-def _speed_up_the_interpreter():
+def speed_up_the_interpreter():
     """Spares it work that changes no result, which is most of its time."""
     from triton.runtime import interpreter
 
@@ -52,7 +54,7 @@ class TritonOnDevice:
 
     def __init__(self):
         if DEVICE == "cpu":
-            _speed_up_the_interpreter()
+            speed_up_the_interpreter()
 
     def declines(self, logits, value_size):
         return kernel_declines(logits, value_size)

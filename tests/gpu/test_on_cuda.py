@@ -12,11 +12,10 @@ from hf_attn_scores.backends.checked import Checked
 from hf_attn_scores.backends.triton import TritonBackend
 
 from .. import oracle
-from ..hf.test_generate import held_bytes
 from ..hf.training import logged, trainer_for
-from ..models import assert_same_maps, batch, generate, pair, small
+from ..models import assert_same_maps, batch, generate, held_bytes, pair, small
 from ..oracle import Problem, assert_close, converted
-from .device import needs_a_gpu, on_device
+from .device import LACKS_THE_CPU_KERNEL, needs_a_gpu, on_device
 
 pytestmark = [pytest.mark.gpu, needs_a_gpu]
 WIDE = {"size": 64, "value_size": 64}
@@ -47,7 +46,7 @@ def test_float32_takes_the_efficient_kernel(queries):
 @pytest.mark.parametrize("queries", [1, 70, 210])
 @pytest.mark.parametrize("options", [{"mask": "left padding"}, {"window": 50, "sinks": True}, {"mask": "dense"}])
 def test_without_triton_masks_take_the_efficient_kernel(monkeypatch, small_blocks, dtype, queries, options):
-    monkeypatch.setattr(TritonBackend, "_has_a_c_compiler", False)
+    monkeypatch.setattr(TritonBackend, "_missing_build_tool", "there is no C compiler.")
     monkeypatch.setitem(backends.BACKENDS, "triton", TritonBackend())
     with pytest.warns(hfa.PerformanceWarning, match="C compiler|Ampere"):  # when the map is read
         problem = Problem(queries=queries, keys=203, **options, **WIDE)
@@ -140,6 +139,7 @@ def test_a_map_of_compiled_attention_outlives_the_graph_s_next_run():
 
 @pytest.mark.parametrize(("precision", "tolerance"), [({"tf32": True}, 1e-2), ({"bf16": True}, 5e-2), ({}, 1e-4)])
 def test_trainer_steps_match_eager_s(tmp_path, monkeypatch, precision, tolerance):
+    pytest.importorskip("accelerate")
     if precision and torch.cuda.get_device_capability() < (8, 0):
         precision = {"fp16": True}
     monkeypatch.setattr(torch.backends, "fp32_precision", torch.backends.fp32_precision)  # `tf32` sets it for good
@@ -151,3 +151,46 @@ def test_trainer_steps_match_eager_s(tmp_path, monkeypatch, precision, tolerance
         ours, eager = (torch.tensor([each[name] for each in logged(t, name).values()]) for t in trainers)
         assert_close(ours, eager, tolerance)
     assert logged(trainers[0])
+
+
+@pytest.mark.skipif(LACKS_THE_CPU_KERNEL, reason="`pip install -e .` builds the CPU kernel")
+def test_a_map_that_leaves_the_gpu_is_read_by_the_cpu_kernel(monkeypatch):
+    inputs = Problem(sinks=True, mask="holes").inputs()
+    moved = hfa.attention(**on_device(inputs))[1].cpu()
+    monkeypatch.delattr(TritonBackend, "__getattr__")
+    assert isinstance(moved, hfa.AttentionMap)
+    assert_close(moved, oracle.attention(**inputs)[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("window", [None, 100])
+def test_whichever_forward_kernel_is_chosen_agrees_with_triton(dtype, window):
+    inputs = on_device(Problem(queries=300, keys=300, size=64, value_size=64, sinks=True, window=window).inputs(dtype))
+    (out, a), (expected_out, p) = (hfa.attention(**inputs, backend=name) for name in (None, "triton"))
+    assert_close(out, expected_out, 2e-2)
+    assert_close(a.float(), p.float(), 1e-4)
+
+
+def test_a_layer_never_waits_for_the_gpu_and_runs_in_a_cuda_graph():
+    inputs = on_device(Problem(queries=200, keys=200, sinks=True, mask="left padding").inputs(torch.float16))
+    hfa.attention(**inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = hfa.attention(**inputs)[0]
+    inputs["q"].normal_()
+    graph.replay()
+    assert torch.equal(out, hfa.attention(**inputs)[0])
+
+
+def test_a_model_split_by_device_map():
+    dispatch_model = pytest.importorskip("accelerate").dispatch_model
+    (model, eager), inputs = pair(), batch(padding=0)
+    places = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.layers.0"), 0)
+    places |= dict.fromkeys(("model.layers.1", "model.norm", "lm_head"), torch.cuda.device_count() - 1 or "cpu")
+    with torch.no_grad():
+        ours = dispatch_model(model, places, main_device="cpu" if "cpu" in places.values() else 0)(
+            **inputs, output_attentions=True
+        )
+    assert_same_maps(
+        [a.cpu() for a in ours.attentions], eager(**inputs, output_attentions=True).attentions, tolerance=1e-4
+    )

@@ -1,26 +1,28 @@
-"""The kernel that compares and extends shared keys, against the reference."""
+"""What only the Triton kernels have: comparing and extending shared keys, split keys, and 64-bit offsets."""
 
 import pytest
 import torch
 from hypothesis import given
 from torch.utils._pytree import tree_map_only
 
+import hf_attn_scores as hfa
 from hf_attn_scores import backends
 from hf_attn_scores.attention.inputs import with_dense_mask
 from hf_attn_scores.backends.interface import KeptKeys
 from hf_attn_scores.backends.triton import TritonBackend
 from hf_attn_scores.spec import Logits, Mask
 
+from .. import oracle
 from ..conftest import examples
-from ..oracle import assert_close, problems
-from .device import DEVICE
+from ..oracle import Problem, assert_close, converted, problems
+from .device import DEVICE, on_device
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_the_gpu_backends")]
 
 
 @examples(150)
 @given(problem=problems)
-def test_it_writes_what_is_missing_and_notices_what_differs(problem):
+def test_keep_writes_what_is_missing_and_notices_what_differs(problem):
     problem.queries, problem.size = min(problem.queries, 17), min(problem.size, 128)
     inputs, generator = problem.inputs(torch.float16), torch.Generator().manual_seed(problem.seed)
     k, mask = inputs["k"], Mask.banded(problem.queries, problem.keys, problem.causal, problem.window, "cpu")
@@ -36,3 +38,20 @@ def test_it_writes_what_is_missing_and_notices_what_differs(problem):
     assert_close(TritonBackend().keep(*ours, 1, True).cpu(), backends.REFERENCE.keep(*given, 1, True))
     for actual, expected in zip((*ours[1], ours[2]), (*given[1], given[2])):
         assert torch.equal(actual.cpu(), expected)
+
+
+@pytest.mark.parametrize("queries", [1, 5, 70])
+def test_keys_that_are_split_among_programs(queries):
+    inputs = Problem(batch=1, kv_heads=1, queries=queries, keys=1500, window=900, sinks=True, mask="holes").inputs()
+    out, a = hfa.attention(**on_device(inputs), backend="triton")
+    expected_out, p = oracle.attention(**converted(inputs, torch.float64))
+    assert_close(out.cpu(), expected_out)
+    assert_close(hfa.varentropy(a).cpu(), oracle.varentropy(p))
+
+
+def test_offsets_past_2_to_the_31_elements():
+    memory = torch.empty(2**31 + 4096, dtype=torch.float16, device=DEVICE)
+    k = memory.as_strided((1, 1, 33, 16), (0, 0, 2**26, 1)).normal_()
+    assert_close(
+        hfa.attention(k, k, k, backend="triton")[1].float().cpu(), oracle.attention(*[k.cpu().double()] * 3)[1]
+    )
