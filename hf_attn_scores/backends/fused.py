@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 from typing import Any
 
 import torch
@@ -107,10 +108,14 @@ def _follows_a_cache(logits: Logits) -> bool:
 
 def _cuda_kernel(logits: Logits) -> SDPBackend | None:
     q, k = _adjacent(logits.q, logits.k)
+    is_causal = band_of(logits) == CAUSAL and not _follows_a_cache(logits)
+    call = SDPAParams(q, k, k, None, 0.0, is_causal, True)
+    can_use_flash = torch.backends.cuda.can_use_flash_attention(call)
     if _follows_a_cache(logits):  # only the flash kernel puts the last query on the last key
-        can_run = torch.backends.cuda.can_use_flash_attention(SDPAParams(q, k, k, None, 0.0, False, True))
-        return SDPBackend.FLASH_ATTENTION if can_run else None
-    choice = SDPBackend(torch._fused_sdp_choice(q, k, k, is_causal=band_of(logits) == CAUSAL, enable_gqa=True))
+        return SDPBackend.FLASH_ATTENTION if can_use_flash else None
+    if not (can_use_flash or torch.backends.cuda.can_use_cudnn_attention(call)):
+        return None  # with the user's other kernels turned off, asking SDPA for its choice would raise
+    choice = SDPBackend(torch._fused_sdp_choice(q, k, k, is_causal=is_causal, enable_gqa=True))
     return choice if choice in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION) else None
 
 
@@ -119,14 +124,21 @@ class FlashAttnBackend:
 
     @functools.cached_property
     def _installed(self) -> tuple[str | None, int, Any]:
-        """Why none imports, or else the newest generation that does and its function."""
+        """Why none is usable, or else the newest generation that is and its function."""
         reasons = []
-        for generation, module in ((4, "flash_attn.cute"), (2, "flash_attn")):
+        for generation, module, option in (
+            (4, "flash_attn.cute", "return_lse"),
+            (2, "flash_attn", "return_attn_probs"),
+        ):
             try:
-                return None, generation, importlib.import_module(module).flash_attn_func
-            except (ImportError, AttributeError, OSError) as error:
+                function = importlib.import_module(module).flash_attn_func
+            except Exception as error:  # its compiler and its binaries raise all kinds
                 reasons.append(str(error))
-        return f"flash-attn does not import ({'; '.join(dict.fromkeys(reasons))}).", 0, None
+                continue
+            if option in inspect.signature(function).parameters:  # 2.8.3 has a preview of `cute` that lacks it
+                return None, generation, function
+            reasons.append(f"{module} gives no logsumexp")
+        return f"no usable flash-attn imports ({'; '.join(dict.fromkeys(reasons))}).", 0, None
 
     @property
     def is_faster_than_sdpa(self) -> bool:

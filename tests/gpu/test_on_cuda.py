@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache
 
 import hf_attn_scores as hfa
@@ -51,6 +52,15 @@ def test_without_triton_masks_take_the_efficient_kernel(monkeypatch, small_block
     with pytest.warns(hfa.PerformanceWarning, match="C compiler|Ampere"):  # when the map is read
         problem = Problem(queries=queries, keys=203, **options, **WIDE)
         assert_exact(problem, dtype, ["torch_efficient", "flash_attn"])
+
+
+@pytest.mark.parametrize(
+    ("allowed", "expected"),
+    [("EFFICIENT_ATTENTION", "triton"), ("MATH", "triton"), ("FLASH_ATTENTION", "torch")],
+)
+def test_sdpa_s_switches_choose_among_its_kernels_and_break_nothing(allowed, expected):
+    with sdpa_kernel(getattr(SDPBackend, allowed)):
+        assert_exact(Problem(queries=300, keys=300, **WIDE), torch.float16, [expected, "flash_attn", "torch_efficient"])
 
 
 def test_record_runs_on_a_vendor_s_kernel():

@@ -1,12 +1,15 @@
 """Which calls go to torch's CUDA kernels, and what we make of their results. Written-out formulas stand in for them."""
 
 import dataclasses
+import sys
+import sysconfig
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hf_attn_scores as hfa
 from hf_attn_scores import backends
@@ -56,15 +59,18 @@ class ReferenceAsTriton(TritonBackend):
 
 @pytest.fixture(autouse=True)
 def gpu(as_cuda, monkeypatch):
-    def has_flash(*_, **__):
-        return as_cuda.properties.major >= 8
+    def has_flash(*_):
+        return as_cuda.properties.major >= 8 and torch.backends.cuda.flash_sdp_enabled()
+
+    def choice(*_, **__):
+        if not (has_flash() or torch.backends.cuda.math_sdp_enabled()):
+            raise RuntimeError("No available kernel. Aborting execution.")
+        return SDPBackend.FLASH_ATTENTION if has_flash() else SDPBackend.MATH
 
     monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_flash_attention", flash_kernel)
     monkeypatch.setattr(torch.ops.aten, "_efficient_attention_forward", efficient_kernel)
     monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", has_flash)
-    monkeypatch.setattr(
-        torch, "_fused_sdp_choice", lambda *_, **__: SDPBackend.FLASH_ATTENTION if has_flash() else SDPBackend.MATH
-    )
+    monkeypatch.setattr(torch, "_fused_sdp_choice", choice)
     monkeypatch.setattr("hf_attn_scores.backends.triton._compute_capability", torch.cuda.get_device_capability)
     monkeypatch.setitem(backends.BACKENDS, "triton", ReferenceAsTriton())
     vendors = fused.TorchBackend(), efficient.EfficientBackend()
@@ -110,6 +116,44 @@ def test_so_does_a_machine_with_no_c_compiler(monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CC", raising=False)
     assert backend_that_ran(Problem(mask="left padding"), torch.bfloat16) == "torch_efficient"
+
+
+def test_missing_python_headers_are_named_and_the_next_backend_serves(monkeypatch, tmp_path):
+    monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
+    assert backend_that_ran(Problem(mask="left padding"), torch.bfloat16) == "torch_efficient"
+    with pytest.raises(ValueError, match=r"no Python\.h\. Install python3\.\d+-dev"):
+        hfa.attention(*[on_device(torch.ones(1, 1, 4, 16))] * 3, backend="triton")
+
+
+def test_with_sdpa_s_kernels_turned_off_the_next_backend_serves():
+    assert backend_that_ran(Problem(), torch.bfloat16) == "torch"
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        assert backend_that_ran(Problem(), torch.bfloat16) == "triton"
+
+
+def flash_attn_2(q, k, v, softmax_scale, causal, softcap, window_size, return_attn_probs):
+    window = None if window_size[0] < 0 else window_size[0] + 1
+    factors = (each.transpose(1, 2) for each in (q, k, v))
+    out, lse = written_out(*factors, causal=causal, scale=softmax_scale, window=window, softcap=softcap or None)
+    return on_device(out.transpose(1, 2)), on_device(lse), None
+
+
+def preview_of_flash_attn_4(q, k, v, softmax_scale, causal, window_size, learnable_sink=None, softcap=0.0):
+    """flash-attn 2.8.3 ships this as `flash_attn.cute`. It cannot be asked for the logsumexp."""
+
+
+class BrokenByItsCompiler:
+    def __getattr__(self, name):
+        raise (AttributeError if name.startswith("__") else RuntimeError)("this release of the CuTe DSL is too new")
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_flash_attn_2_is_used_whatever_its_cute_folder_holds(monkeypatch, is_broken):
+    cute = BrokenByItsCompiler() if is_broken else SimpleNamespace(flash_attn_func=preview_of_flash_attn_4)
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_func=flash_attn_2))
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", cute)
+    backends.FORWARD_ONLY["flash_attn"] = Checked(fused.FlashAttnBackend(), backends.choose_forward)
+    assert backend_that_ran(Problem(window=9, sinks=True), torch.bfloat16) == "flash_attn"
 
 
 @examples(60)
