@@ -116,9 +116,9 @@ def packed_operand(tensor: Tensor, width: int) -> Operand:
     return Operand(tensor, batch, head, row, constant(1), constant(1))
 
 
-def descriptor(operand: Operand | None, rows: int) -> TensorDescriptor | None:
+def descriptor(operand: Operand | None, rows: int | None) -> TensorDescriptor | None:
     """Lets the copy engine (TMA) fetch `rows` rows of one head at a time, if they are aligned."""
-    if operand is None or operand.UNIT.value == 1:
+    if operand is None or rows is None or operand.UNIT.value == 1:
         return None
     *sizes, width = operand.pointer.shape
     strides = operand[1:4]

@@ -13,7 +13,6 @@ from .tiles import (
     capped,
     dot,
     dropout_factor,
-    inner_tiles,
     keys_at,
     load_queries,
     load_rows,
@@ -22,7 +21,9 @@ from .tiles import (
     own_row_tile,
     rows_at,
     seen_by_any,
+    split_at_edges,
     store_rows,
+    tile_at,
 )
 
 MOST_SPLITS = tl.constexpr(64)
@@ -82,8 +83,8 @@ def forward(P, queries, keys, v, k_tiles, v_tiles, sinks, dropout, results, part
     low, high = seen_by_any(start, end, keys)
     share = tl.cdiv(tl.maximum(tl.cdiv(high, P.KEYS) - low // P.KEYS, 0), tl.num_programs(1))
     first_tile = low // P.KEYS + share * tl.program_id(1)
-    last_tile = tl.maximum(tl.minimum(tl.cdiv(high, P.KEYS), first_tile + share), first_tile)
-    first_inner, inner = inner_tiles(first_tile, last_tile, tl.max(start), tl.min(end), P.KEYS)
+    last_tile = tl.minimum(tl.cdiv(high, P.KEYS), first_tile + share)
+    tiles = split_at_edges(first_tile, last_tile, tl.max(start), tl.min(end), P.KEYS)
 
     # Where the order of the products is that of the logits, one multiplication applies both scale and log2(e).
     to_exponent = P.scale * LOG2_E if P.FOLDS_SCALE else LOG2_E
@@ -91,10 +92,8 @@ def forward(P, queries, keys, v, k_tiles, v_tiles, sinks, dropout, results, part
     total, first, second = tl.zeros_like(peak), tl.zeros_like(peak), tl.zeros_like(peak)
     sums = tl.zeros([P.ROWS, P.PADDED_VALUE_SIZE], tl.float32)
     for on_edge in tl.static_range(2):
-        begin = first_tile if on_edge else first_inner
-        stop = last_tile - inner if on_edge else first_inner + inner
-        for step in range(begin, stop):
-            first_key = (step + tl.where(step < first_inner, 0, inner) if on_edge else step) * P.KEYS
+        for step in range(tiles[on_edge]):
+            first_key = tile_at(tiles, step, on_edge) * P.KEYS
             key, valid = keys_at(P, batch, first_key, keys)
             wanted = valid if on_edge or P.key_valid is not None else None
             k = load_tile(P.k, k_tiles, batch, kv_head, first_key, key, wanted, P.SIZE, P.PADDED_SIZE)
@@ -130,7 +129,8 @@ def forward(P, queries, keys, v, k_tiles, v_tiles, sinks, dropout, results, part
         if results[3] is not None:  # otherwise the compiler drops them from the loops, and from `merge`
             tl.store(state + 2, first, mask=exists)
             tl.store(state + 3, second, mask=exists)
-        store_rows(state + 4, sums, exists, P.PADDED_VALUE_SIZE)
+        # Unaligned, each cell would have an address of its own, which takes more registers than the loops do.
+        store_rows(tl.multiple_of(state + 4, 16), sums, exists, P.PADDED_VALUE_SIZE)
 
 
 @triton.jit

@@ -89,6 +89,16 @@ class Launcher:
     def tiling(self, kernel: Any) -> tuning.Tiling:
         return tuning.tiling_for(kernel.__name__, self.chip, self.work)
 
+    def rows_by_tma(self, kernel: Any) -> int | None:
+        """How many queries the copy engine fetches at once, or None if the kernel loads them itself."""
+        tiling = self.tiling(kernel)
+        return tiling.rows if tiling.tma else None
+
+    def keys_by_tma(self, kernel: Any) -> int | None:
+        """The same for keys and values. The copy engine cannot leave out padding, which may hold NaN."""
+        tiling = self.tiling(kernel)
+        return tiling.keys if tiling.tma and self.key_valid is None else None
+
     def row_tiles(self, kernel: Any) -> int:
         rows = self.queries * self.heads // self.kv_heads
         return self.batch * self.kv_heads * _ceil_div(rows, self.tiling(kernel).rows)
@@ -200,9 +210,7 @@ class RepeatedForward(_Repeated):
                 torch.empty_strided, out.shape, out.stride(), dtype=out.dtype, device=out.device
             )
         self._sinks, self._dropout, self._with_moments = cells_operand(sinks), _dropout(dropout), with_moments
-        tiling, self._splits = launcher.tiling(kernel), launcher.splits(kernel)
-        # The copy engine cannot leave out padding, which may hold NaN.
-        self._tile = tiling.keys if tiling.tma and launcher.key_valid is None else None
+        self._splits, self._tile = launcher.splits(kernel), launcher.keys_by_tma(kernel)
         self._forward = launcher.launch(kernel, launcher.row_tiles(kernel), self._splits)
         self._merge = Launch(forward_kernels.merge, (math.prod(self._rows),), launcher.device, _MERGE)
 
@@ -250,16 +258,20 @@ def backward(
     with_edits: bool,
 ) -> Gradients:
     launcher = Launcher(logits, v.shape[3], "extras" if dropout else "plain")
-    shared = (_per_row(normalizer), rows_operand(v), _dropout(dropout), rows_operand(grad_out), delta.contiguous())
+    values, grad_rows = rows_operand(v), rows_operand(grad_out)
+    shared = _per_row(normalizer), values, _dropout(dropout), grad_rows, delta.contiguous()
     grad_q = empty_output(logits.q, logits.q.shape[3])
     grad_k, grad_v = delta.new_empty(logits.k.shape), delta.new_empty(v.shape)
     grad_logits = launcher.empty(launcher.keys).zero_() if with_logits else None
     kernel = backward_kernels.query_gradients
-    launcher.run(kernel, (launcher.row_tiles(kernel),), *shared, rows_operand(grad_q), grad_logits)
+    tiles = (descriptor(each, launcher.keys_by_tma(kernel)) for each in (launcher.k, values))
+    launcher.run(kernel, (launcher.row_tiles(kernel),), *shared, *tiles, rows_operand(grad_q), grad_logits)
     kernel = backward_kernels.key_gradients
     grid = (launcher.batch * launcher.kv_heads * launcher.key_tiles(kernel),)
     grad_edits = delta.new_empty(*logits.k.shape[:3], padded(launcher.edits)) if with_edits else None
-    launcher.run(kernel, grid, *shared, launcher.viewers(kernel), *map(rows_operand, (grad_k, grad_v, grad_edits)))
+    tiles = (descriptor(each, launcher.rows_by_tma(kernel)) for each in (launcher.q, grad_rows))
+    results = tuple(map(rows_operand, (grad_k, grad_v, grad_edits)))
+    launcher.run(kernel, grid, *shared, *tiles, launcher.viewers(kernel), results)
     if grad_edits is not None:
         grad_edits = grad_edits[..., : launcher.edits].sum(1, keepdim=True).mT
     return Gradients(grad_q, grad_k, grad_v, grad_logits, grad_edits)
@@ -294,9 +306,9 @@ def spans(logits: Logits, normalizer: Normalizer, spans: Tensor, take_max: bool)
 def columns(logits: Logits, normalizer: Normalizer, weights: Tensor | None, take_max: bool) -> Tensor:
     launcher, kernel = Launcher(logits), readouts.columns
     batch, heads, queries, keys = logits.shape
-    out, tiling = normalizer.lse.new_empty(batch, heads, 1, keys), launcher.tiling(kernel)
+    out = normalizer.lse.new_empty(batch, heads, 1, keys)
     weights = None if weights is None else weights.expand(batch, heads, queries, 1).contiguous()
-    q_tiles = descriptor(launcher.q, tiling.rows) if tiling.tma else None
+    q_tiles = descriptor(launcher.q, launcher.rows_by_tma(kernel))
     arguments = q_tiles, _per_row(normalizer), weights, launcher.viewers(kernel), out, heads // launcher.kv_heads
     launcher.run(kernel, (batch * heads * launcher.key_tiles(kernel),), *arguments, take_max, groups=heads)
     return out

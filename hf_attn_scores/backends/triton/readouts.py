@@ -6,7 +6,6 @@ import triton.language as tl
 from .tiles import (
     HIDDEN,
     address,
-    inner_tiles,
     keys_at,
     load_keys,
     load_normalizer,
@@ -19,9 +18,11 @@ from .tiles import (
     own_tile,
     probability,
     rows_at,
+    rows_of_head,
     seen_by_any,
     store_rows,
-    viewers_of,
+    tile_at,
+    viewing_tiles,
 )
 
 
@@ -105,17 +106,12 @@ def columns(P, queries, keys, q_tiles, normalizer, weights, viewers, out, heads_
     batch, own_head, tile = own_tile(P, tiles)
     key, valid = keys_at(P, batch, tile * P.KEYS, keys)
     k = load_keys(P, batch, own_head // heads_per_kv_head, key, valid)
-    bounds = viewers_of(viewers, batch, tile, tiles)
-    first_tile = bounds[0] // P.ROWS
-    last_tile = tl.maximum(tl.cdiv(bounds[1], P.ROWS), first_tile)
-    first_inner, inner = inner_tiles(first_tile, last_tile, bounds[2], bounds[3], P.ROWS)
+    row_tiles = viewing_tiles(P, viewers, batch, tile, tiles)
     cells = tl.zeros([P.ROWS, P.KEYS], tl.float32)  # threads exchange nothing until the end
     for on_edge in tl.static_range(2):
-        begin = first_tile if on_edge else first_inner
-        stop = last_tile - inner if on_edge else first_inner + inner
-        for step in range(begin, stop):
-            first = (step + tl.where(step < first_inner, 0, inner) if on_edge else step) * P.ROWS
-            head, query, place, exists, start, end = rows_at(P, batch, own_head, first, queries, keys)
+        for step in range(row_tiles[on_edge]):
+            first = tile_at(row_tiles, step, on_edge) * P.ROWS
+            head, query, place, exists, start, end = rows_of_head(P, batch, own_head, first, queries, keys, on_edge)
             q = load_tile(P.q, q_tiles, batch, own_head, first, query, None, P.SIZE, P.PADDED_SIZE)
             lse, residual = load_normalizer(normalizer, place, exists)
             logits, _ = logits_by_row(P, q, k, batch, head, query, start, end, key, valid, on_edge)

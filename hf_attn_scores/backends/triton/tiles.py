@@ -81,17 +81,34 @@ def own_row_tile(P, queries):
 
 
 @triton.jit
-def viewers_of(viewers, batch, tile, tiles):
-    """From `Launcher.viewers`: the queries that may see some key of this tile, then those that see all of them."""
-    bounds = viewers + 4 * (batch.to(tl.int64) * tiles + tile)
-    return tl.load(bounds), tl.load(bounds + 1), tl.load(bounds + 2), tl.load(bounds + 3)
+def split_at_edges(first_tile, last_tile, low, high, WIDTH: tl.constexpr):
+    """Splits a range of tiles into the inner ones, which lie wholly between `low` and `high`, and those on an edge.
+
+    Only an edge needs the mask's intervals, so each kind has a loop of its own. The result starts with the two counts.
+    """
+    last_tile = tl.maximum(last_tile, first_tile)
+    first_inner = tl.minimum(tl.maximum(tl.cdiv(low, WIDTH), first_tile), last_tile)
+    inner = tl.maximum(tl.minimum(tl.maximum(high, 0) // WIDTH, last_tile) - first_inner, 0)
+    return inner, last_tile - first_tile - inner, first_inner, first_tile
 
 
 @triton.jit
-def inner_tiles(first_tile, last_tile, low, high, WIDTH: tl.constexpr):
-    """Of the tiles in a range, the first that lies wholly between `low` and `high`, and how many do."""
-    first_inner = tl.minimum(tl.maximum(tl.cdiv(low, WIDTH), first_tile), last_tile)
-    return first_inner, tl.maximum(tl.minimum(tl.maximum(high, 0) // WIDTH, last_tile) - first_inner, 0)
+def tile_at(split, step, ON_EDGE: tl.constexpr):
+    """The tile that one of the two loops over `split_at_edges` takes at this step."""
+    inner, _, first_inner, first_tile = split
+    if ON_EDGE:
+        tile = first_tile + step + tl.where(first_tile + step < first_inner, 0, inner)
+    else:
+        tile = first_inner + step
+    return tile
+
+
+@triton.jit
+def viewing_tiles(P, viewers, batch, tile, tiles):
+    """The tiles of queries that see a tile of keys, split at the edges. `viewers` is from `Launcher.viewers`."""
+    bounds = viewers + 4 * (batch.to(tl.int64) * tiles + tile)
+    first_tile, last_tile = tl.load(bounds) // P.ROWS, tl.cdiv(tl.load(bounds + 1), P.ROWS)
+    return split_at_edges(first_tile, last_tile, tl.load(bounds + 2), tl.load(bounds + 3), P.ROWS)
 
 
 @triton.jit
@@ -100,7 +117,21 @@ def rows_at(P, batch, kv_head, first, queries, keys):
     number = first + tl.arange(0, P.ROWS)
     exists = number < queries * P.GROUP
     number = tl.minimum(number, queries * P.GROUP - 1)
-    head, query = kv_head * P.GROUP + number % P.GROUP, number // P.GROUP
+    return _described(P, batch, kv_head * P.GROUP + number % P.GROUP, number // P.GROUP, exists, queries, keys)
+
+
+@triton.jit
+def rows_of_head(P, batch, head, first, queries, keys, ON_EDGE: tl.constexpr):
+    """As `rows_at`, for consecutive queries of one head. Only a tile on an edge can have spare rows."""
+    query = first + tl.arange(0, P.ROWS)
+    exists = query < queries if ON_EDGE else tl.full([P.ROWS], True, tl.int1)
+    if ON_EDGE:
+        query = tl.minimum(query, queries - 1)
+    return _described(P, batch, head + tl.zeros_like(query), query, exists, queries, keys)
+
+
+@triton.jit
+def _described(P, batch, head, query, exists, queries, keys):
     place = (batch.to(tl.int64) * P.kv_heads * P.GROUP + head) * queries + query
     start = tl.zeros_like(query)
     end = start + keys
@@ -196,12 +227,11 @@ def logits_by_row(P, q, k, batch, head, query, start, end, key, valid, ON_EDGE: 
 
 
 @triton.jit
-def logits_by_key(P, q, k, batch, head, query, start, end, key, valid):
+def logits_by_key(P, q, k, batch, head, query, start, end, key, valid, ON_EDGE: tl.constexpr):
     """The logits [keys, rows], for sums down the columns."""
     dots = dot(P, k, tl.trans(q))
-    rows = head[None, :], query[None, :], start[None, :], end[None, :]
-    logits = _masked(P, capped(P, dots), batch, rows[0], rows[1], rows[2], rows[3], key[:, None], valid[:, None], True)
-    return logits, dots
+    head, query, start, end = head[None, :], query[None, :], start[None, :], end[None, :]
+    return _masked(P, capped(P, dots), batch, head, query, start, end, key[:, None], valid[:, None], ON_EDGE), dots
 
 
 @triton.jit

@@ -107,6 +107,7 @@ _TILINGS = {
 _DENSE_TILES = {"key_gradients": (16, 64), "columns": (64, 64)}
 _CRAMPED_DENSE_TILES = {"key_gradients": (16, 32), "top_k": (32, 32)}
 _OWNS_KEYS = ("key_gradients", "columns")
+_USES_TMA = ("forward", "query_gradients", "key_gradients", "columns")
 _FEWEST_KEYS = {"top_k": 32}  # it keeps its candidates in one tile
 
 
@@ -148,7 +149,7 @@ def by_rule(kernel: str, chip: Chip, work: Work) -> Tiling:
     if work.has_few_rows and kernel not in (*_OWNS_KEYS, "keep"):
         rows, warps = FEW_ROWS, 4
     is_common = shrink == 1 and work.features == "plain" and not work.has_few_rows
-    tma = chip.has_tma and kernel in ("forward", "columns") and is_common
+    tma = chip.has_tma and kernel in _USES_TMA and is_common
     if is_common and kernel == "forward" and chip.architecture == "sm_90":
         keys, stages = 128, 2  # a third stage spills in Triton 3.6
     return Tiling(max(rows, 16), max(keys, _FEWEST_KEYS.get(kernel, 16)), warps, stages, tma)
