@@ -88,7 +88,7 @@ def capture(
     Raises:
         TypeError: `llama` is not a Llama, or an option has the wrong form.
         ValueError: An option names a layer, a head or a readout that is not there, or the Llama is closed, takes
-            images, is an encoder-decoder or has a callback of its own.
+            images, is an encoder-decoder, has a callback of its own or splits its tensors between GPUs.
         RuntimeError: This build of llama.cpp or this model's graph is not known, or our native library is missing.
 
     Example:

@@ -44,6 +44,12 @@ class Node(ctypes.Structure):
         return self.source(index) if self.src[index] else None
 
 
+class Header(ctypes.Structure):
+    """Mirrors ``struct ggml_object``, which comes before each tensor, and by which the graph filter walks a context."""
+
+    _fields_ = (("offset", c_size_t), ("size", c_size_t), ("next", c_void_p), ("kind", c_int))
+
+
 class _InitParams(ctypes.Structure):
     _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
 
@@ -106,8 +112,8 @@ class Ggml:
 
     def _has_known_layout(self) -> bool:
         """Has ggml build a few nodes, and reads them back. No pointer is followed."""
-        object_header = 32
-        if self._function("ggml_tensor_overhead", c_size_t)() != ctypes.sizeof(Node) + object_header:
+        header_size, node_size = ctypes.sizeof(Header), ctypes.sizeof(Node)
+        if self._function("ggml_tensor_overhead", c_size_t)() != header_size + node_size:
             return False
         context = self._function("ggml_init", c_void_p, _InitParams)(_InitParams(1 << 16, None, True))
         try:
@@ -117,8 +123,11 @@ class Ggml:
             node = Node.from_address(soft_max(context, logits, mask, 0.5, 8.0))
             view = Node.from_address(self._function("ggml_transpose", *[c_void_p] * 3)(context, mask))
             name = self._function("ggml_get_name", c_void_p, c_void_p)(logits)
+            header = Header.from_address(logits - header_size)
             return (
-                (name - logits, node.op, node.src[:3])
+                (header.offset, header.size, header.next, header.kind)
+                == (header_size, node_size, mask - header_size, 0)
+                and (name - logits, node.op, node.src[:3])
                 == (Node.name.offset, self.operations.soft_max, [logits, mask, None])
                 and (node.ne[:], node.nb[:2], node.op_params[:2]) == ([64, 64, 5, 7], [4, 256], [0.5, 8.0])
                 and (view.type, view.view_src, self._traits(F16).contents.type_size) == (F16, mask, 2)

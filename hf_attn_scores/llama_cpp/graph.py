@@ -28,7 +28,7 @@ class LayerStep(NamedTuple):
     k: np.ndarray  # [tokens, KV heads, size], as the cache holds them
     seen: np.ndarray  # [tokens, 2]: each row's first position and the one after its last
     scoring: Scoring
-    mask_address: int
+    mask_address: int  # the same on every device
 
 
 class _Cache:
@@ -50,10 +50,14 @@ class _Product(NamedTuple):
 
 
 class GraphReader:
-    """Turns the nodes that the graph filter lets through into a `LayerStep` for each wanted layer."""
+    """Turns the nodes that the graph filter lets through into a `LayerStep` for each wanted layer.
 
-    def __init__(self, ggml: Ggml) -> None:
-        self._ggml, self._operations = ggml, ggml.operations
+    A source that lies on another device than its node is swapped for a bare copy. Only its original tells what it is,
+    while its values must come from the copy, since the original's memory may have been reused.
+    """
+
+    def __init__(self, ggml: Ggml, find_original: Callable[[int], int | None]) -> None:
+        self._ggml, self._operations, self._find_original = ggml, ggml.operations, find_original
         self._caches: dict[int, _Cache] = {}
         self._layer_named: dict[bytes, int] = {}
         self._scorings: dict[int, Scoring] = {}
@@ -63,23 +67,23 @@ class GraphReader:
         """Prepares for a call of llama_decode, which may run several graphs. `layers` is None for all."""
         self._first, self._layers, self._deliver = first, layers, deliver
         self.tokens_read: Counter[int] = Counter()
-        self._inputs: dict[tuple[int, int], np.ndarray] = {}  # what was made of one that all layers share
+        self._inputs: dict[tuple[int, int], np.ndarray] = {}  # what was made of an input, by address and position
         self._product: _Product | RuntimeError | None = None
         for cache in self._caches.values():
             cache.written = 0
 
     def visit(self, node: Node) -> None:
-        """Reads a product or flash attention that has just run, or a softmax or a cache write that is about to."""
+        """Reads a product or flash attention that has run, a cache write about to, or a softmax that has its mask."""
         operation = node.op
         if operation == self._operations.set_rows:
             self._note_cells(node)
         elif operation == self._operations.mul_mat:
             # Its queries may be overwritten by the time that the softmax has run.
-            if node.source(0).op == self._operations.permute:
-                try:
+            try:
+                if self._original(node.source(0)).op == self._operations.permute:
                     self._product = self._read(node, q=node.source(1), k=node.source(0))
-                except RuntimeError as error:  # it matters only if this turns out to be attention
-                    self._product = error
+            except RuntimeError as error:  # it matters only if this turns out to be attention
+                self._product = error
         elif operation == self._operations.soft_max:
             if node.src[1] and self._product:
                 if isinstance(self._product, RuntimeError):
@@ -92,17 +96,25 @@ class GraphReader:
                 self._set_scoring(product, node, 6, Scoring(scale, softcap or None), max_bias, node.optional_source(4))
             self._finish(product, node.source(3), node.optional_source(5))
 
+    def _original(self, node: Node) -> Node:
+        """Returns the tensor that `node` was copied from on another device, or `node` if it is no copy."""
+        if node.op:
+            return node
+        if (address := self._find_original(ctypes.addressof(node))) is None:
+            raise unknown_graph(f"{node.name!r} is a copy from another device, of an unknown tensor")
+        return Node.from_address(address)
+
     def _note_cells(self, node: Node) -> None:
         cache = self._caches.get(node.view_src)
         if cache is None:
             if not _KEY_CACHE.match((stored := Node.from_address(node.view_src)).name):
                 return
             cache = self._caches[node.view_src] = _Cache(stored.ne[1])
-        key = node.src[1], cache.written
+        first = self._first + cache.written
+        key = node.src[1], first
         if key not in self._inputs:
             self._inputs[key] = self._ggml.values(node.source(1)).reshape(-1)
         cache.latest = cells = self._inputs[key]
-        first = self._first + cache.written
         cache.position_of[cells] = first if len(cells) == 1 else np.arange(first, first + len(cells))
         cache.written += len(cells)
 
@@ -111,7 +123,7 @@ class GraphReader:
         if (layer := self._layer_named.get(q.name)) is not None:
             return layer
         nearest = [q]
-        for node in nearest:
+        for node in map(self._original, nearest):
             if found := _LAYER_IN_NAME.search(node.name):
                 return self._layer_named.setdefault(node.name, int(found[1]))
             nearest += [Node.from_address(source) for source in node.src if source and len(nearest) < 64]
@@ -121,21 +133,22 @@ class GraphReader:
         layer = self._layer_of(q)
         if self._layers is not None and layer not in self._layers:
             return None
-        if k.op == self._operations.cpy:  # flash attention casts an f32 cache
-            k = k.source(0)
+        stored = self._original(k)
+        if stored.op == self._operations.cpy:  # flash attention casts f32 keys
+            stored = self._original(stored.source(0))
         if q.ne[3] != 1 or k.ne[3] != 1 or q.ne[2] % k.ne[2]:
             raise unknown_graph(f"its queries are {q.ne[:]} and its keys {k.ne[:]}")
-        queries, cache = self._ggml.values(q)[0].swapaxes(0, 1), self._caches.get(k.view_src)
+        queries, cache = self._ggml.values(q)[0].swapaxes(0, 1), self._caches.get(stored.view_src)
         first = self._first + self.tokens_read[layer]
         if cache is None:  # an encoder has only the tokens at hand, and padding
             if first:
                 raise unknown_graph(f"layer {layer} has no cache, and the text does not fit one batch")
             keys = self._ggml.values(k)[0].swapaxes(0, 1)[: len(queries)]
         elif len(cells := cache.latest) == 1:
-            keys = self._ggml.cached_keys(k, int(cells[0]), 1)
+            keys = self._ggml.cached_keys(stored, int(cells[0]), 1)
         else:
             runs = np.split(cells, np.flatnonzero(np.diff(cells) != 1) + 1)
-            keys = np.concatenate([self._ggml.cached_keys(k, int(run[0]), len(run)) for run in runs])
+            keys = np.concatenate([self._ggml.cached_keys(stored, int(run[0]), len(run)) for run in runs])
         if len(keys) != len(queries):
             raise unknown_graph(f"layer {layer} has {len(queries)} new queries and {len(keys)} new keys")
         return _Product(ctypes.addressof(node), layer, first, queries, keys, cache)
@@ -148,7 +161,7 @@ class GraphReader:
 
     def _up_to(self, product: _Product, softmax: Node, scale: float) -> Scoring:
         """Reads the scoring from between the product and the softmax, where there may be scales, and one tanh."""
-        node, softcap = softmax.source(0), None
+        node, softcap = self._original(softmax.source(0)), None
         while (address := ctypes.addressof(node)) != product.address:
             if node.op == self._operations.scale and node.op_params[1] == 0:
                 scale *= node.op_params[0]
@@ -156,7 +169,7 @@ class GraphReader:
                 softcap = scale
             else:
                 raise unknown_graph(f"{self._ggml.describe(address).decode()} comes before its softmax")
-            node = node.source(0)
+            node = self._original(node.source(0))
         return Scoring(scale, softcap)
 
     def _set_scoring(
@@ -164,8 +177,10 @@ class GraphReader:
     ) -> None:
         if any(node.src[sources:]):
             raise unknown_graph(f"its attention has more than {sources} inputs")
+        # Sinks are weights, so their original lasts, while a copy may still be on its way to a softmax.
+        values = None if sinks is None else self._ggml.values(self._original(sinks))
         self._scorings[product.layer] = scoring._replace(
-            sinks=None if sinks is None else torch.from_numpy(self._ggml.values(sinks).reshape(-1)).float(),
+            sinks=None if values is None else torch.from_numpy(values.reshape(-1)).float(),
             slopes=_alibi_slopes(product.q.shape[1], max_bias) if max_bias else None,
         )
 
@@ -174,7 +189,8 @@ class GraphReader:
         if key not in self._inputs:
             self._inputs[key] = self._intervals(product, mask, listed_cells, scoring.slopes is not None)
         self.tokens_read[product.layer] += len(product.q)
-        self._deliver(LayerStep(product.layer, product.first, product.q, product.k, self._inputs[key], scoring, key[0]))
+        seen, address = self._inputs[key], ctypes.addressof(self._original(mask))
+        self._deliver(LayerStep(product.layer, product.first, product.q, product.k, seen, scoring, address))
 
     def _intervals(self, product: _Product, mask: Node, listed_cells: Node | None, has_alibi: bool) -> np.ndarray:
         """Reads each row's keys from the engine's own mask, so windows and chunks need no knowledge of the model."""

@@ -10,9 +10,11 @@ from pathlib import Path
 
 from .ggml import Node, Operations
 
-_LIBRARY, _VERSION = Path(__file__).with_name("libgraph_filter.so"), 1
+_LIBRARY, _VERSION = Path(__file__).with_name("libgraph_filter.so"), 2
 _Visit = CFUNCTYPE(None, c_void_p)
 _Callback = CFUNCTYPE(c_bool, c_void_p, c_bool, c_void_p)
+_FindOriginal = CFUNCTYPE(c_void_p, c_void_p, c_void_p)
+_OFFSETS = {"sizes_offset": Node.ne, "op_offset": Node.op, "sources_offset": Node.src, "name_offset": Node.name}
 
 
 @functools.cache
@@ -35,11 +37,19 @@ class GraphFilter(ctypes.Structure):
 
     _fields_ = (
         ("visit", _Visit),
-        *((name, c_int64) for name in ("op_offset", "second_source_offset", *Operations._fields[:5])),
+        *((name, c_int64) for name in (*_OFFSETS, *Operations._fields[:5])),
         ("is_active", c_int64),
         ("unanswered", c_int64),
     )
 
     def __init__(self, visit: Callable[[int], None], operations: Operations) -> None:
-        super().__init__(_Visit(visit), Node.op.offset, Node.src.offset + ctypes.sizeof(c_void_p), *operations[:5])
+        super().__init__(_Visit(visit), *(field.offset for field in _OFFSETS.values()), *operations[:5])
         self.callback = _Callback(("hfa_filter_node", _load(_LIBRARY)))
+        self._find_original = _FindOriginal(("hfa_find_original", _load(_LIBRARY)))
+
+    def find_original(self, address: int) -> int | None:
+        """Finds the tensor that ggml's scheduler copied to this one from another device, or None if that is unknown.
+
+        A tensor that is no such copy is its own original.
+        """
+        return self._find_original(address, ctypes.addressof(self))

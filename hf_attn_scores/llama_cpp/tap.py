@@ -15,6 +15,8 @@ from .graph import GraphReader, LayerStep
 from .graph_filter import GraphFilter
 from .recording import Recording
 
+_SPLIT_MODE_TENSOR = 3
+
 
 def tap_of(llama: Any) -> Tap:
     """Returns the Llama's one tap, and attaches it on first use."""
@@ -31,8 +33,8 @@ class Tap:
     """Feeds a Llama's graphs to recordings. With none, it holds no reference to the Llama, and runs no Python."""
 
     def __init__(self) -> None:
-        self._reader = GraphReader(ggml.load())
         self._filter = GraphFilter(self._visit, ggml.load().operations)
+        self._reader = GraphReader(ggml.load(), self._filter.find_original)
         self._recordings: list[Recording] = []
         self._patches = contextlib.ExitStack()
         self._is_attached = self.is_sampling = False
@@ -47,6 +49,11 @@ class Tap:
             llama_cpp.llama_model_has_encoder(llama.model) and llama_cpp.llama_model_has_decoder(llama.model)
         ):
             raise ValueError("Attention from llama.cpp covers text alone, and no encoder-decoder. Use Transformers.")
+        if llama.model_params.split_mode == _SPLIT_MODE_TENSOR:  # ggml would abort the process as we read the keys
+            raise ValueError(
+                "Attention from llama.cpp cannot be read with LLAMA_SPLIT_MODE_TENSOR, which spreads a layer's heads "
+                "over the GPUs. Load the model with split_mode=LLAMA_SPLIT_MODE_LAYER, the default."
+            )
         if not self._is_attached:
             state = llama.save_state() if llama.n_tokens else None
             self._rebuild_context(llama)
@@ -85,7 +92,7 @@ class Tap:
     def _survey(self, llama: Any) -> None:
         """Runs one token, since only the graph says which layers have attention."""
         steps: list[LayerStep] = []
-        self._reader = GraphReader(ggml.load())
+        self._reader = GraphReader(ggml.load(), self._filter.find_original)
         self._reader.begin(0, None, steps.append)
         llama._batch.set_batch(batch=[0], n_past=0, logits_all=False)
         self._run(functools.partial(llama._ctx.decode, llama._batch))

@@ -65,8 +65,9 @@ def test_a_quantised_cache(load, flash_attn):
     assert_like_eager(attentions, "gpt_oss", ids, 3e-2)
 
 
-def test_an_encoder(load):
-    llama = load(MINILM, embedding=True)
+@pytest.mark.parametrize("flash_attn", [False, True])
+def test_an_encoder(load, flash_attn):
+    llama = load(MINILM, embedding=True, flash_attn=flash_attn)
     with capture(llama) as attentions:
         llama.embed("Every token sees every other.")
         with pytest.raises(ValueError, match="one sequence at a time"):
@@ -163,15 +164,17 @@ def test_an_error_in_the_callback_is_raised_and_the_logits_stay_right(load, monk
     assert_like_eager(attentions, "gpt_oss", ids, 1e-2)
 
 
-@pytest.mark.parametrize("change", ["longer", "sources moved", "sizes swapped"])
+@pytest.mark.parametrize("change", ["longer", "sources moved", "sizes swapped", "header reordered"])
 def test_an_unknown_layout_is_refused(monkeypatch, change):
-    fields = list(ggml.Node._fields_)
+    name = "Header" if change == "header reordered" else "Node"
+    fields = list(getattr(ggml, name)._fields_)
     fields = {
         "longer": [*fields, ("new", ctypes.c_char * 16)],
-        "sources moved": [*fields[:7], fields[8], fields[7], *fields[9:]],
+        "sources moved": [*fields[:7], *fields[8:6:-1], *fields[9:]],
         "sizes swapped": [*fields[:2], fields[3], fields[2], *fields[4:]],
+        "header reordered": [fields[1], fields[0], *fields[2:]],
     }[change]
-    monkeypatch.setattr(ggml, "Node", type("Node", (ctypes.Structure,), {"_fields_": fields}))
+    monkeypatch.setattr(ggml, name, type(name, (ctypes.Structure,), {"_fields_": fields}))
     with pytest.raises(RuntimeError, match="lays out its tensors"):
         ggml.load.__wrapped__()
 
