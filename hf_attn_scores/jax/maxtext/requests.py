@@ -26,6 +26,8 @@ class Requests(Mapping[Hashable, dict[int, Any]]):
     def step(self, batch: Mapping[Hashable, int]) -> Iterator[None]:
         """Capture the one run of the model that the block makes.
 
+        If the host fails to keep a request's queries and keys, the step goes on, and reading that request raises.
+
         Args:
             batch: The name of each request in it, in the batch's order, with the length of its whole prompt.
 
@@ -39,29 +41,40 @@ class Requests(Mapping[Hashable, dict[int, Any]]):
         ):
             raise TypeError(f"`batch` must map each request's name to its prompt's length, not be {batch!r:.60}.")
         numbers = self._order.selection.heads.keys()
-        with tap.tapped(self._model, numbers) as arrivals:
-            yield
+        try:
+            with tap.tapped(self._model, numbers) as arrivals:
+                yield
+        except tap.LostStepError as error:
+            for sequence in self._sequences_of(batch):
+                sequence.fail(str(error))
+            return
         places = dict(zip(batch, tap.places_in(arrivals, numbers, len(batch))))
         for name, (tokens, length) in places.items():
-            if (seen := self._lengths.get(name, 0)) < length - len(tokens):
+            has_failed = name in self._sequences and self._sequences[name].failure
+            if not has_failed and (seen := self._lengths.get(name, 0)) < length - len(tokens):
                 raise RuntimeError(
                     f"Request {name!r} goes on from token {length - len(tokens)}, but only {seen} were captured. "
                     "Name the requests in the batch's order, capture every step, and turn prefix caching off."
                 )
-        for name, (_, length) in places.items():
-            if name not in self._sequences:
-                cpu = torch.device("cpu")
-                self._sequences[name] = CapturedSequence(self._order, int(batch[name]), self._layers, cpu)
-            self._lengths[name] = length
-        tap.deliver(arrivals, self._layers, [self._sequences[name] for name in batch])
+        self._lengths |= {name: length for name, (_, length) in places.items()}
+        tap.deliver(arrivals, self._layers, self._sequences_of(batch))
+
+    def _sequences_of(self, batch: Mapping[Hashable, int]) -> list[CapturedSequence]:
+        for name in (name for name in batch if name not in self._sequences):
+            self._sequences[name] = CapturedSequence(self._order, int(batch[name]), self._layers, torch.device("cpu"))
+        return [self._sequences[name] for name in batch]
 
     def pop(self, name: Hashable) -> dict[int, Any]:
-        """Give a request's attentions, and free what was kept of it."""
-        attentions = self[name]
-        del self._sequences[name], self._lengths[name]
-        return attentions
+        """Give a request's attentions, and free what was kept of it, even if its capture failed."""
+        try:
+            return self[name]
+        finally:
+            self._sequences.pop(name, None)
+            self._lengths.pop(name, None)
 
     def __getitem__(self, name: Hashable) -> dict[int, Any]:
+        if failure := self._sequences[name].failure:
+            raise RuntimeError(f"Attention was not captured: {failure}.")
         return {layer: result for layer, (_, result) in self._sequences[name].result(self._lengths[name]).items()}
 
     def __contains__(self, name: object) -> bool:

@@ -92,6 +92,10 @@ def layers_of(model: Any) -> dict[int, Layer]:
         refuse("scanned layers, which have no numbers", "Set scan_layers=False.")
     for axis in (axis for axis in _SPLITS if mesh.shape.get(axis, 1) > 1):
         refuse(f"{_SPLITS[axis]} (the mesh's {axis!r} axis)", "Tensor and expert parallelism do work.")
+    try:
+        jax.local_devices(backend="cpu")
+    except RuntimeError:  # a host callback would fail for want of it, in the middle of a step
+        refuse("JAX's CPU backend turned off", "Add it to JAX_PLATFORMS, as in JAX_PLATFORMS=tpu,cpu.")
     if jax.process_count() > 1:
         refuse("several hosts", "Serve the model from the chips of one.")
     kernel_module()

@@ -39,14 +39,22 @@ class Arrival(NamedTuple):
     places: list[tuple[range, int]]  # each request's tokens, and its length once they are added
 
 
+class LostStepError(RuntimeError):
+    """Says that a step ran as usual, but that its queries and keys could not be received."""
+
+
 _arrived: list[Arrival] = []
+_faults: list[str] = []
 
 
 def _receive(layer: int, window: int | None, scale: float, softcap: float | None, *arrays: Any) -> None:
-    q, k, lengths, edges, distribution, sinks = jax.tree.map(np.array, arrays)
-    tokens = itertools.starmap(range, itertools.pairwise(edges[: distribution[-1] + 1].tolist()))
-    scoring = Scoring(scale, softcap, None if sinks is None else to_torch(sinks))
-    _arrived.append(Arrival(layer, window, scoring, q, k, list(zip(tokens, lengths.tolist()))))
+    try:
+        q, k, lengths, edges, distribution, sinks = jax.tree.map(np.array, arrays)
+        tokens = itertools.starmap(range, itertools.pairwise(edges[: distribution[-1] + 1].tolist()))
+        scoring = Scoring(scale, softcap, None if sinks is None else to_torch(sinks))
+        _arrived.append(Arrival(layer, window, scoring, q, k, list(zip(tokens, lengths.tolist()))))
+    except Exception as error:  # raised here, it would end the step, and the KV cache that was donated to it
+        _faults.append(repr(error))
 
 
 def _numbering(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -90,7 +98,11 @@ def _tapping(serve: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def tapped(model: Any, layers: Collection[int]) -> Iterator[list[Arrival]]:
-    """Taps these layers in the one step that runs in the block. The list is filled when the block ends."""
+    """Taps these layers in the one step that runs in the block. The list is filled when the block ends.
+
+    Raises:
+        LostStepError: The block ran to its end, but the host failed to receive a layer.
+    """
     arrivals: list[Arrival] = []
     kind, attention = type(model), seam.attention_class()
     with (
@@ -102,8 +114,13 @@ def tapped(model: Any, layers: Collection[int]) -> Iterator[list[Arrival]]:
         try:
             yield arrivals
         finally:
-            jax.effects_barrier()
-            arrivals[:], _arrived[:] = _arrived, []
+            try:
+                jax.effects_barrier()
+            finally:  # nothing may be left for the next step
+                arrivals[:], faults = _arrived, _faults.copy()
+                del _arrived[:], _faults[:]
+    if faults:
+        raise LostStepError(faults[0])
 
 
 def places_in(arrivals: Sequence[Arrival], layers: Collection[int], requests: int) -> list[tuple[range, int]]:
@@ -121,7 +138,10 @@ def places_in(arrivals: Sequence[Arrival], layers: Collection[int], requests: in
 def deliver(
     arrivals: Sequence[Arrival], layers: Mapping[int, seam.Layer], sequences: Sequence[CapturedSequence | None]
 ) -> None:
-    """Gives each of a batch's sequences its own part of a step. None stands for one that is not captured."""
+    """Gives each of a batch's sequences its own part of a step. None stands for one that is not captured.
+
+    A sequence that cannot keep its part fails alone.
+    """
     for number, window, scoring, q, k, places in arrivals:
         layers[number].window, layers[number].last_scoring = window, scoring
         for sequence, (tokens, length) in zip(sequences, places):
@@ -129,4 +149,7 @@ def deliver(
                 first = length - len(tokens)
                 chosen = (q, sequence.wanted_rows(first, tokens), part.choice.heads), (k, tokens, part.choice.kv_heads)
                 values = (memoryview(each[rows.start : rows.stop, heads].tobytes()) for each, rows, heads in chosen)
-                sequence.add(number, first, *values)
+                try:
+                    sequence.add(number, first, *values)
+                except Exception as error:
+                    sequence.fail(repr(error))

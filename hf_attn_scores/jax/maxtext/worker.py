@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from ...engines.overrides import replaced
 from ...vllm import startup, worker
 from ...vllm.ledger import Ledger
+from ...vllm.sequence import CapturedSequence
 from . import seam, tap
 
 
@@ -56,22 +58,36 @@ class _Capturer(Ledger[seam.Layer]):
     def _load_model(self, load_model: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         load_model(*args, **kwargs)
         self.layers = seam.layers_of(self._worker.model_runner.model)
+        if not hasattr(self._worker.model_runner, "model_fn"):
+            raise seam.moved("the runner has no model_fn")
 
     def _execute_model(self, execute_model: Callable[..., Any], step: Any, *args: Any, **kwargs: Any) -> Any:
-        running, runner = self.running_in(step, torch.device("cpu")), self._worker.model_runner
-        if not (numbers := {number for sequence in running for number in sequence.parts}):
+        if not (running := [each for each in self.running_in(step, torch.device("cpu")) if each.parts]):
             return execute_model(step, *args, **kwargs)
-        with tap.tapped(runner.model, numbers) as arrivals:
-            output = execute_model(step, *args, **kwargs)
+        # The runner's bookkeeping cannot be done twice, so only its call of the compiled model is tapped.
+        with replaced(self._worker.model_runner, "model_fn", functools.partial(self._run_tapped, step, running)):
+            return execute_model(step, *args, **kwargs)
+
+    def _run_tapped(
+        self, step: Any, running: list[CapturedSequence], model_fn: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """Runs the tapped program, or the usual one if that cannot be traced or compiled."""
+        numbers, output = {number for sequence in running for number in sequence.parts}, None
         try:
-            names = runner.input_batch.req_ids[: runner.input_batch.num_reqs]
-            places = tap.places_in(arrivals, numbers, len(names))
-            if [len(tokens) for tokens, _ in places] != [step.num_scheduled_tokens[name] for name in names]:
-                raise seam.moved("the batch is not in the order of the runner's requests")
-            sequences = [self._sequences.get(name) for name in names]
-            self.make_room((each, length) for each, (_, length) in zip(sequences, places) if each and each.parts)
-            tap.deliver(arrivals, self.layers, sequences)
+            with tap.tapped(self._worker.model_runner.model, numbers) as arrivals:
+                output = model_fn(*args, **kwargs)
+            self._keep(step, numbers, arrivals)
         except Exception as error:
             for sequence in running:
                 sequence.fail(str(error).rstrip(".") or repr(error))
-        return output
+        return model_fn(*args, **kwargs) if output is None else output
+
+    def _keep(self, step: Any, numbers: set[int], arrivals: list[tap.Arrival]) -> None:
+        batch = self._worker.model_runner.input_batch
+        names = batch.req_ids[: batch.num_reqs]
+        places = tap.places_in(arrivals, numbers, len(names))
+        if [len(tokens) for tokens, _ in places] != [step.num_scheduled_tokens[name] for name in names]:
+            raise seam.moved("the batch is not in the order of the runner's requests")
+        sequences = [self._sequences.get(name) for name in names]
+        self.make_room((each, length) for each, (_, length) in zip(sequences, places) if each and each.parts)
+        tap.deliver(arrivals, self.layers, sequences)

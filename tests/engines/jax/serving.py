@@ -136,19 +136,23 @@ def transformer(config):
 
 
 class Server:
-    """Keeps the paged cache, and runs each step as one jitted call on a copy of the model, as tpu-inference does."""
+    """Keeps the paged cache, and runs each step as one jitted call on a copy of the model, as tpu-inference does.
+
+    The call takes over the cache's memory, so a step that fails while it runs cannot be run again.
+    """
 
     def __init__(self, model, forward, layers=1):
         self.model, config, mesh = model, model.config, model.mesh
         graph, self._state = nnx.split(model)
-        self._step = jax.jit(lambda state, *inputs: forward(nnx.merge(graph, state), *inputs))
+        self.model_fn = jax.jit(lambda state, *inputs: forward(nnx.merge(graph, state), *inputs), donate_argnums=2)
         shape = _kernel.get_kv_cache_shape(REQUESTS * PAGES, PAGE, max(config.num_kv_heads // 4, 1), SIZE, config.dtype)
         empty = np.zeros((*shape[:2], 4 * shape[2], *shape[3:]), config.dtype)
-        self._empty = [jax.device_put(empty, NamedSharding(mesh, P("data", None, "model")))] * layers
+        sharding = NamedSharding(mesh, P("data", None, "model"))
+        self._new_caches = lambda: [jax.device_put(empty.copy(), sharding) for _ in range(layers)]
         self.reset()
 
     def reset(self):
-        self._caches, self.lengths = self._empty, {}
+        self._caches, self.lengths = self._new_caches(), {}
 
     def run(self, batch):
         """Reads so many more tokens of each request, and returns the outputs by request."""
@@ -168,7 +172,7 @@ class Server:
         )
         ids = padded(np.concatenate([token_ids(name)[own] for name, own in zip(batch, positions)]), TOKENS)
         with self.model.mesh, logical_axis_rules(self.model.config.logical_axis_rules):
-            outputs, self._caches = self._step(self._state, ids[:, None], self._caches, metadata)
+            outputs, self._caches = self.model_fn(self._state, ids[:, None], self._caches, metadata)
         return {
             name: jax.tree.map(lambda each, own=slice(start, stop): np.asarray(each)[own, 0], outputs)
             for name, start, stop in zip(batch, edges, edges[1:])

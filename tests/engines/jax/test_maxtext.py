@@ -8,14 +8,17 @@ from types import SimpleNamespace
 from unittest import mock
 
 import jax
+import jax.extend
 import numpy as np
 import pytest
 import torch
+from jax.interpreters import mlir
 
 import hf_attn_scores as hfa
 from hf_attn_scores.jax.factors import to_torch
-from hf_attn_scores.jax.maxtext import Worker, capture, seam
+from hf_attn_scores.jax.maxtext import Worker, capture, seam, tap
 from hf_attn_scores.vllm import protocol
+from hf_attn_scores.vllm.sequence import CapturedSequence
 
 from ..docstrings import assert_example_runs
 from . import serving
@@ -101,7 +104,7 @@ def test_a_step_outside_a_capture_has_no_callback_of_ours():
     serve(server, capture(server.model))
     serve(server)
     jax.effects_barrier()
-    assert hfa.jax.maxtext.tap._arrived == [] and "_hfa_layer" not in vars(server.model)
+    assert tap._arrived == [] and "_hfa_layer" not in vars(server.model)
 
 
 @pytest.mark.parametrize(
@@ -165,15 +168,15 @@ class TpuWorker:
     """Has as much of tpu-inference's worker as our extension touches. vLLM's own cannot start without a TPU."""
 
     def __init__(self, server, vllm_config):
-        self._server, self.model_runner = server, SimpleNamespace()
+        self.model_runner = server
 
     def load_model(self):
-        self.model_runner.model = self._server.model
+        pass
 
     def execute_model(self, step):
         batch = step.num_scheduled_tokens
         self.model_runner.input_batch = SimpleNamespace(req_ids=[*batch, None], num_reqs=len(batch))
-        return self._server.run(batch)
+        return self.model_runner.run(batch)
 
 
 def start(server, additional_config=(), **parallel):
@@ -220,6 +223,96 @@ def test_a_failed_capture_leaves_the_worker_serving(server, whole, monkeypatch):
     np.testing.assert_array_equal(outputs, whole[1]["long"])
     with pytest.raises(RuntimeError, match="raise HF_ATTN_SCORES_CAPTURE_BYTES"):
         collect()
+
+
+def out_of_memory(*_, **__):
+    raise MemoryError("no room")
+
+
+def uncompilable_callback(receive, *arrays, callback=jax.debug.callback):
+    """Adds an operation that fails to compile for as long as this is JAX's callback, since JAX keeps the trace."""
+    primitive = jax.extend.core.Primitive("extra")
+    primitive.def_abstract_eval(lambda q: q)
+    mlir.register_lowering(primitive, lambda _, q: [q] if jax.debug.callback is callback else out_of_memory())
+    callback(receive, primitive.bind(arrays[0]), *arrays[1:])
+
+
+# Each has what is replaced, its replacement, and what the request's caller is told.
+FAULTS = {
+    "tapping": (seam, "METHOD", "gone", "no Attention.gone"),
+    "tracing": (seam, "kernel_module", out_of_memory, "no room"),
+    "compiling": (jax.debug, "callback", uncompilable_callback, "no room"),
+    "receiving": (tap, "to_torch", out_of_memory, "no room"),
+    "keeping": (CapturedSequence, "add", out_of_memory, "no room"),
+}
+
+
+@pytest.fixture(scope="module")
+def one_layer():
+    """A model's attention, its outputs for the long request, and that request's map."""
+    layer = serving.attention_layer(configured())
+
+    def forward(*inputs):
+        outputs, caches = serving.through_attention(*inputs)
+        return outputs["out"], caches
+
+    def new_server():  # with nothing compiled
+        return Server(layer, forward)
+
+    outputs = serve(new_server(), requests := capture(layer))
+    return new_server, outputs["long"], requests["long"][0].dense()
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_in_a_tapped_step_costs_only_the_capture(one_layer, fault, monkeypatch):
+    (new_server, expected, attention), (*replacement, cause) = one_layer, FAULTS[fault]
+    worker = start(server := new_server())
+    with monkeypatch.context() as patch:
+        patch.setattr(*replacement)
+        collect, outputs = run_orders(worker, server)
+    np.testing.assert_array_equal(outputs, expected)
+    with pytest.raises(RuntimeError, match=f"not captured: .*{cause}"):
+        collect()
+    collect, _ = run_orders(worker, server)
+    torch.testing.assert_close(collect()[0].dense(), attention)
+
+
+def test_a_fault_of_the_model_itself_is_not_hidden(one_layer, monkeypatch):
+    worker = start(server := one_layer[0]())
+    monkeypatch.setattr(server, "model_fn", out_of_memory)
+    with pytest.raises(MemoryError):
+        run_orders(worker, server)
+
+
+@pytest.mark.parametrize("fault", ["receiving", "keeping"])
+def test_under_capture_a_fault_costs_only_the_requests_in_that_step(one_layer, fault, monkeypatch):
+    (new_server, expected, attention), (*replacement, cause) = one_layer, FAULTS[fault]
+    server = new_server()
+    requests, outputs = capture(server.model), []
+    with monkeypatch.context() as patch, requests.step({"early": 5}):
+        patch.setattr(*replacement)
+        server.run({"early": 5})
+    for count in (21, 6, 1, 1):
+        with requests.step({"early": 5, "long": PROMPTS["long"]}):
+            outputs.append(server.run({"early": 1, "long": count})["long"])
+    np.testing.assert_allclose(np.concatenate(outputs), expected, atol=1e-4)
+    torch.testing.assert_close(requests["long"][0].dense(), attention)
+    with pytest.raises(RuntimeError, match=f"not captured: .*{cause}"):
+        requests.pop("early")
+    assert list(requests) == ["long"]
+
+
+def test_jax_without_its_cpu_backend_is_refused(server, monkeypatch):
+    """JAX's own part of a callback would raise, in the middle of a step."""
+    monkeypatch.setattr(jax, "local_devices", mock.Mock(side_effect=RuntimeError("Unknown backend cpu")))
+    with pytest.raises(ValueError, match="JAX_PLATFORMS"):
+        start(server)
+
+
+def test_a_runner_that_calls_its_model_another_way_is_named(server, monkeypatch):
+    monkeypatch.delattr(server, "model_fn")
+    with pytest.raises(RuntimeError, match="runner has no model_fn"):
+        start(server)
 
 
 @pytest.mark.parametrize(
