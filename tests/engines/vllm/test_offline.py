@@ -4,7 +4,7 @@ import pytest
 from vllm import SamplingParams
 
 import hf_attn_scores as hfa
-from hf_attn_scores.vllm import generate, sequence
+from hf_attn_scores.vllm import generate, sequence, transfer
 
 from ...texts import SMOLLM
 from .. import tracing
@@ -112,6 +112,16 @@ class TestGptOss:
         assert_all_like_eager([short], "gpt_oss")
         with pytest.raises(RuntimeError, match=message):
             long.outputs[0].attentions[0]
+
+    @pytest.mark.parametrize("stage", ["_places", "__init__", "begin", "send", "deliver"])
+    def test_a_fault_at_any_stage_of_a_step_costs_only_the_capture(self, llm, monkeypatch, stage):
+        batch = prompts(tokens(20))
+        (plain,) = llm.generate(batch, GREEDY)
+        with monkeypatch.context() as patch, pytest.warns(UserWarning, match="ZeroDivisionError"):
+            patch.setattr(capturer(llm) if stage == "_places" else transfer.Step, stage, lambda *_, **__: 1 / 0)
+            (output,) = generate(llm, batch, GREEDY)
+        assert output.outputs[0].token_ids == plain.outputs[0].token_ids
+        assert_all_like_eager(generate(llm, batch, GREEDY), "gpt_oss")
 
     @pytest.mark.parametrize(
         "order", [7, {"ticket": 1}, {"ticket": "", "heads": [[0, [1]]], "rows": "ab", "readout": 1}]
