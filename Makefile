@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 OLDEST_TRANSFORMERS = 5.17.0
+# The oldest torch that we admit, and one that is newer than $(TORCH).
+OTHER_TORCH ?= 2.10 2.14
 TRITON ?= 3.9.0
 SHARE ?= 0.1
 MAMBA ?= micromamba
@@ -22,7 +24,7 @@ ENGINE_ENVIRONMENTS = $(ENGINES)/converter $(LLAMA_CPP:%=$(ENGINES)/llama-%/.rea
 INSTALL = -m pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-models test-oldest test-triton test-compile test-rehearsal test-engines test-jax gpu-check gpu-tune lint docs bench bench-engines bench-jax environments
+.PHONY: demo test test-slow test-models test-oldest test-torch test-triton test-compile test-rehearsal test-engines test-jax gpu-check gpu-tune lint docs bench bench-engines bench-jax environments
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -30,7 +32,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.dev
 	$(BIN)/pytest -q $(IN_PARALLEL)
 
-test test-slow test-oldest test-models test-rehearsal test-triton test-compile test-engines test-jax: export OMP_NUM_THREADS = 1
+test test-slow test-oldest test-torch test-models test-rehearsal test-triton test-compile test-engines test-jax: export OMP_NUM_THREADS = 1
 
 test-slow: $(DIST)/.built
 	HF_ATTN_SCORES_TEST_DIST=$(DIST) $(BIN)/pytest -q $(IN_PARALLEL) -m slow
@@ -41,6 +43,12 @@ test-models: $(VENV)/.dev
 # The oldest release goes in a folder of its own, in front of the newest, whose pytest plug-in it lacks.
 test-oldest: $(OLDEST)
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$< $(BIN)/pytest -q -p xdist.plugin $(IN_PARALLEL) -m "not slow and not gpu" tests/hf tests/zoo
+
+# The tests that lean on torch's dispatch, autograd and compiler, on other releases of it.
+CORE_TESTS = tests/test_attention.py tests/test_torch_compat.py tests/backends/test_fused.py tests/maps \
+  $(patsubst %,tests/hf/test_%.py,drop_in edit generate map_gradients masks record short_calls transforms)
+test-torch: $(OTHER_TORCH:%=$(VENV)/torch-%/.ready) $(VENV)/.dev
+	$(foreach each,$(OTHER_TORCH),$(VENV)/torch-$(each)/bin/python -m pytest -q $(IN_PARALLEL) $(CORE_TESTS) &&) true
 
 # With no GPU: the Triton kernels in the interpreter. SHARE=1 runs every example of the property suite.
 test-triton: $(VENV)/triton-$(TRITON)
@@ -100,7 +108,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks --write $(SECTIONS)
 
 # All that the checks install. After it they write to no environment, so they can run side by side.
-environments: $(VENV)/.dev $(ENGINE_ENVIRONMENTS) $(ENGINES)/jax/.ready $(VENV)/flash-attn/.ready $(OLDEST) $(TRITON:%=$(VENV)/triton-%)
+environments: $(VENV)/.dev $(ENGINE_ENVIRONMENTS) $(ENGINES)/jax/.ready $(VENV)/flash-attn/.ready $(OLDEST) $(TRITON:%=$(VENV)/triton-%) $(OTHER_TORCH:%=$(VENV)/torch-%/.ready)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -123,6 +131,12 @@ $(DIST)/.built: $(VENV)/.dev $(SOURCES)
 
 $(OLDEST): | $(VENV)/.dev
 	$(BIN)/python $(INSTALL) --target $@ transformers==$(OLDEST_TRANSFORMERS) numpy==$$($(BIN)/python -c "import numpy; print(numpy.__version__)")
+
+# conda-forge has CPU builds, where PyPI's bring gigabytes of CUDA. The oldest torch gets the oldest Python too.
+$(VENV)/torch-%/.ready: pyproject.toml
+	test -d $(@D) || $(MAMBA) create -qy --no-pyc -p $(@D) -c conda-forge python=$(if $(filter 2.10,$*),3.10,3.13) pip "pytorch-cpu=$*"
+	$(@D)/bin/python $(INSTALL) transformers expecttest hypothesis peft pytest pytest-xdist
+	@touch $@
 
 # The interpreter of Triton 3.6 needs numpy below 2.4.
 $(VENV)/triton-%: | $(VENV)/.dev

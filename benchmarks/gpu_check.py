@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import os
-import signal
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +19,7 @@ class Step(NamedTuple):
     arguments: tuple[str, ...]  # Python's
 
 
-def _tests(*selection: str, workers: int) -> tuple[str, ...]:
+def pytest_arguments(*selection: str, workers: int) -> tuple[str, ...]:
     output = "-q", "--tb=short", "--no-summary", "-p", "benchmarks.gpu_progress", "-o", "console_output_style=classic"
     in_parallel = ("-n", "logical", f"--maxprocesses={workers}") if importlib.util.find_spec("xdist") else ()
     return "-m", "pytest", "-m", "not slow", "--continue-on-collection-errors", *output, *in_parallel, *selection
@@ -33,10 +32,12 @@ def _timing(section: str) -> tuple[str, ...]:
 _ON_THE_DEVICE = [f"tests/gpu/test_{name}.py" for name in ("on_cuda", "kernels")]
 _PROPERTIES = "tests/backends/test_properties.py", "tests/test_attention.py", "-k", "triton"
 STEPS = {
-    "models": Step("a small GPT-OSS and a Llama against eager", 120, _tests("tests/gpu/test_models.py", workers=6)),
+    "models": Step(
+        "a small GPT-OSS and a Llama against eager", 120, pytest_arguments("tests/gpu/test_models.py", workers=6)
+    ),
     "speed": Step("the kernels' time beside SDPA's", 120, _timing("speed")),
-    "device": Step("CUDA graphs, TF32, Trainer and moving maps", 120, _tests(*_ON_THE_DEVICE, workers=14)),
-    "properties": Step("the kernels against float64", 120, _tests(*_PROPERTIES, workers=14)),
+    "device": Step("CUDA graphs, TF32, Trainer and moving maps", 120, pytest_arguments(*_ON_THE_DEVICE, workers=14)),
+    "properties": Step("the kernels against float64", 120, pytest_arguments(*_PROPERTIES, workers=14)),
     "large-model": Step("time and memory at Llama-3.1-8B's shape", 80, _timing("large-model")),
     "rivals": Step("the time of FlexAttention, flash-attn and eager", 40, _timing("rivals")),
 }
@@ -76,7 +77,6 @@ def main() -> int:
     if not (options.small or _sees_a_gpu()):
         parser.error("torch sees no GPU. --small runs the same steps in Triton's interpreter.")
     os.environ["TRITON_INTERPRET"] = str(int(options.small))
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the step's processes end too
     report = Report("gpu-check", options.report)
     patience = options.patience * (_SLOWDOWN_OF_THE_INTERPRETER if options.small else 1)
     for name in options.steps or STEPS:

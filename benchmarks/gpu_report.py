@@ -1,19 +1,19 @@
 """The one file that `make gpu-check` and `make gpu-tune` add to, for a user to attach to a bug report."""
 
-import contextlib
 import importlib.metadata
 import os
 import platform
 import shutil
-import signal
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TextIO
 
 _PACKAGES = ("torch", "triton", "transformers", "accelerate", "flash-attn", "flash-attn-4")
+_SECONDS_FOR_LAST_WORDS = 2
 
 
 class Report:
@@ -42,30 +42,27 @@ class Report:
         """
         self.say(f"\n## {name}\n")
         start, output = time.monotonic(), {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
-        command = [sys.executable, "-u", *arguments]
-        with subprocess.Popen(command, env=settings | os.environ, start_new_session=True, **output) as process:
-            timer = threading.Timer(budget, _kill_with_its_workers, [process])
-            timer.start()
-            try:
-                for line in process.stdout:
-                    self.say(line.rstrip("\n"))
-                process.wait()
-            finally:
-                timer.cancel()
-                _kill_with_its_workers(process)
-        seconds, outcome = time.monotonic() - start, "done"
-        if process.returncode:
+        process = subprocess.Popen([sys.executable, "-u", *arguments], env=settings | os.environ, **output)
+        copier = threading.Thread(target=self._copy_lines, args=[process.stdout], daemon=True)
+        copier.start()
+        try:
+            outcome = f"FAILED with status {status}" if (status := process.wait(budget)) else "done"
+        except subprocess.TimeoutExpired:
+            outcome = "OUT OF TIME (--patience gives it more)"
+        finally:
+            process.kill()
+        copier.join(_SECONDS_FOR_LAST_WORDS)  # a killed step's workers hold the pipe until they notice
+        if outcome != "done":
             self.failures.append(name)
-            outcome = "OUT OF TIME" if seconds >= budget else f"FAILED with status {process.returncode}"
-        self.say(f"\n{name}: {outcome} after {seconds:.0f} s of {budget:.0f}")
+        self.say(f"\n{name}: {outcome} after {time.monotonic() - start:.0f} s of {budget:.0f}")
+
+    def _copy_lines(self, output: TextIO) -> None:
+        with output:
+            for line in output:
+                self.say(line.rstrip("\n"))
 
     def finish(self) -> int:
         """Sums up, and returns the exit status."""
         outcome = f"Failed: {'; '.join(self.failures)}" if self.failures else "Nothing failed"
         self.say(f"\n{outcome}. The report is in {self.path}.")
         return int(bool(self.failures))
-
-
-def _kill_with_its_workers(process: subprocess.Popen) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)

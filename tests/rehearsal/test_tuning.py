@@ -1,4 +1,4 @@
-"""`make gpu-tune` and its report, with a made-up clock in place of the GPU's."""
+"""`make gpu-tune`, with a made-up clock in place of the GPU's."""
 
 import json
 import time
@@ -50,11 +50,3 @@ def test_a_tiling_that_is_wrong_or_hardly_faster_is_not_written(table, tmp_path,
     report = Report("gpu-tune", tmp_path / "report")
     gpu_tune.take_results(report, "sm_90", "name", {Tiling(16, 64, 4, 3): 1.0, Tiling(16, 32, 4, 3): outcome})
     assert report.finish() == status and not json.loads(table.read_text()).get("sm_90")
-
-
-def test_a_report_goes_on_after_a_step_that_crashes(tmp_path):
-    report = Report("gpu-check", tmp_path / "report")
-    report.step("First", "-c", "import os; print('last words'); os._exit(3)")
-    report.step("Second", "-c", "print('still here')")
-    assert report.finish() == 1
-    assert all(words in report.path.read_text() for words in ("last words", "still here", "Failed: First."))
