@@ -11,21 +11,16 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C import _functorch
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.autograd import forward_ad
 
+from . import torch_compat
 from .backends import REFERENCE
 from .errors import warn_once
 from .spec import ALL, Logits, Normalizer, select_optional
+from .torch_compat import is_transforming
 
 _QUIET_CELLS = 1 << 24
 _UNCHANGED = contextlib.nullcontext()
-
-
-def is_transforming() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def outside_inference_mode() -> contextlib.AbstractContextManager[object]:
@@ -35,7 +30,7 @@ def outside_inference_mode() -> contextlib.AbstractContextManager[object]:
 
 def is_recomputing() -> bool:
     """Whether a checkpoint is running its forward pass again, within the backward pass."""
-    return torch._C._current_graph_task_id() != -1
+    return torch_compat.current_graph_task_id() != -1
 
 
 def is_building_a_graph() -> bool:
@@ -48,28 +43,23 @@ def rules_out_kernels(logits: Logits) -> bool:
         return True
     if not is_transforming():
         return is_building_a_graph() and torch.onnx.is_in_onnx_export()
-    if forward_ad._current_level >= 0 or torch.compiler.is_compiling():
+    if torch_compat.is_in_dual_level() or torch.compiler.is_compiling():
         return True
-    return any(level.key() == _functorch.TransformType.Grad for level in _functorch.get_interpreter_stack())
+    return any(level.key() == torch_compat.GRAD_TRANSFORM for level in torch_compat.interpreter_stack())
 
 
 def rules_out_lazy_maps() -> bool:
     """Whether a map must come from `map_by_torch`. torch.compile can leave its graph for a lazy one, if it is let."""
-    return _follows_every_call() or (torch.compiler.is_dynamo_compiling() and _must_stay_in_one_graph())
+    return _follows_every_call() or (torch.compiler.is_dynamo_compiling() and torch_compat.must_stay_in_one_graph())
 
 
 def _follows_every_call() -> bool:
     return is_transforming() or torch.jit.is_tracing() or torch.compiler.is_exporting()
 
 
-@torch.compiler.assume_constant_result
-def _must_stay_in_one_graph() -> bool:
-    return InstructionTranslator.current_tx().one_graph
-
-
 def refuse_transformed_gradients(*gradients: Tensor) -> None:
     """Raises for a transform that started after the forward pass, and so finds the kernel's backward in the graph."""
-    if any(map(_functorch.is_legacy_batchedtensor, gradients)) or (
+    if any(map(torch_compat.is_legacy_batched, gradients)) or (
         is_transforming() and any(map(_is_transformed, gradients))
     ):
         raise NotImplementedError(
@@ -88,18 +78,14 @@ def refuse_second_derivatives() -> None:
 
 
 def _is_transformed(tensor: Tensor) -> bool:
-    return _functorch.is_batchedtensor(tensor) or forward_ad.unpack_dual(tensor).tangent is not None
+    return torch_compat.is_batched(tensor) or forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def without_derivatives(tensor: Tensor) -> Tensor:
     """The tensor inside the wrappers with which torch.func tracks derivatives, even those of integers."""
-    while _functorch.is_gradtrackingtensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
+    while torch_compat.is_grad_tracking(tensor):
+        tensor = torch_compat.get_unwrapped(tensor)
     return tensor
-
-
-def is_wrapped(tensor: Tensor) -> bool:
-    return _functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def attention_by_torch(logits: Logits, v: Tensor, sinks: Tensor | None, dropout: float) -> tuple[Tensor, Normalizer]:

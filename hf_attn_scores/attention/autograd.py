@@ -16,6 +16,7 @@ from torch import Tensor
 from .. import backends, transforms
 from ..backends.interface import RowTotals, empty_output
 from ..spec import Band, Dropout, Edits, Logits, Mask, Normalizer, Rule, compute_dtype
+from ..torch_compat import is_transforming
 from . import passes
 
 
@@ -106,7 +107,7 @@ def _forward(arguments: Arguments, rule: Rule | None) -> tuple[Any, ...]:
 
 
 def _is_traced(q: Tensor) -> bool:
-    return transforms.is_building_a_graph() or type(q) is not Tensor or q.is_meta or transforms.is_transforming()
+    return transforms.is_building_a_graph() or type(q) is not Tensor or q.is_meta or is_transforming()
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:

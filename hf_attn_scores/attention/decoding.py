@@ -15,6 +15,7 @@ from ..backends.interface import Plan, RowTotals, has_few_rows
 from ..maps.lazy import Lazy
 from ..maps.tensor import AttentionMap, deferred
 from ..spec import LogitForm, Logits
+from ..torch_compat import is_transforming, version_of
 from .results import factors_of
 
 _MOST_REMEMBERED = 8
@@ -30,7 +31,7 @@ class Step(NamedTuple):
 
     def run(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, AttentionMap]:
         out, totals = self.plan.forward(q, k, v)
-        make = functools.partial(self._lazy, q, k, (q._version, k._version), totals)
+        make = functools.partial(self._lazy, q, k, (version_of(q), version_of(k)), totals)
         return out.transpose(1, 2), deferred(make, self.shape, q.dtype, _CPU)
 
     @torch.inference_mode(False)
@@ -44,7 +45,7 @@ remembered: dict[Hashable, Step] = {}
 
 
 def key_if_repeatable(q: Tensor, k: Tensor, v: Tensor, *options: Hashable) -> Hashable | None:
-    if transforms.is_building_a_graph() or transforms.is_transforming() or not q.is_cpu:
+    if transforms.is_building_a_graph() or is_transforming() or not q.is_cpu:
         return None
     if q.requires_grad or k.requires_grad or v.requires_grad or q.is_inference() or k.is_inference():
         return None

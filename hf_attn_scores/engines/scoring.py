@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from .. import backends
 from ..maps.cells import even_parts
 from ..maps.factors import Factors
 from ..maps.tensor import AttentionMap, map_of
 from ..spec import ALL, Logits, Mask, select_optional
+from ..torch_compat import tree_map
 from .selection import Selection
 
 _PIECE_BYTES = 64 << 20

@@ -14,7 +14,7 @@ from ..backends import plans
 from ..backends.interface import Plan
 from ..maps.keys import Keeper, keeper_for
 from ..spec import Edits, LogitForm, check_factors
-from ..transforms import is_transforming
+from ..torch_compat import is_tracing, is_transforming
 from .keywords import KEYWORDS_WITH_TENSORS, is_causal, logits_of, sinks_of, weights_leave_out_sinks
 from .masks.compact import CompactMask
 from .model_files import warn_if_eager_was_replaced
@@ -84,7 +84,7 @@ def _key_if_repeatable(
     q, k, v = factors
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         return None
-    if torch._C._is_tracing() or is_transforming() or (layout := plans.layout_of(q, k, v)) is None:
+    if is_tracing() or is_transforming() or (layout := plans.layout_of(q, k, v)) is None:
         return None
     for name in KEYWORDS_WITH_TENSORS.intersection(keywords):
         if keywords[name] is not None:

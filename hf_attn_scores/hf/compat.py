@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._dynamo
 import transformers
+
+from ..torch_compat import traced_signatures
 
 NAME = "flash_scores"
 _PAGED_NAME = f"paged|{NAME}"  # what continuous batching asks for in older releases
@@ -80,7 +81,7 @@ def _redirect(function: Any, replacement: Function) -> None:
     function.__code__, function.__defaults__ = trampoline.__code__, None
     function.__kwdefaults__ = {"_replacement": replacement, "_original": original}
     # Dynamo remembers the signature of every function that it has traced.
-    getattr(torch._dynamo.variables.functions, "_spec_cache", {}).pop(function, None)
+    traced_signatures.pop(function, None)
 
 
 def _is_flash_attention(

@@ -14,7 +14,8 @@ from ..backends.interface import RowTotals
 from ..maps.keys import keeper_for
 from ..maps.tensor import map_of
 from ..spec import Logits
-from ..transforms import is_recomputing, is_transforming
+from ..torch_compat import is_transforming
+from ..transforms import is_recomputing
 from .layer_state import Listener, attached, state_of
 
 

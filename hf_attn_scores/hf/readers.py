@@ -10,13 +10,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import _global_forward_hooks
 
 from ..errors import LIBRARY_FOLDERS
+from ..torch_compat import CALL_WITH_HOOKS, forward_hooks_of, global_forward_hooks
 from . import compat
 
-# The part of Module.__call__ that runs only for a module that has hooks.
-_CALL_WITH_HOOKS = next(each for each in nn.Module._call_impl.__code__.co_consts if inspect.iscode(each))
 # Their hooks collect what was asked for, and move tensors between devices.
 _PASSIVE_PACKAGES = ("transformers.", "torch.distributed.", "accelerate.")
 
@@ -49,7 +47,7 @@ def _returns_to_a_reader() -> bool:
 
 def _is_a_reader(frame: FrameType) -> bool:
     code = frame.f_code
-    if code is _CALL_WITH_HOOKS:
+    if code is CALL_WITH_HOOKS:
         return _has_hooks(frame.f_locals["self"])
     if code.co_filename.startswith(LIBRARY_FOLDERS):
         _library_code[id(code)] = code
@@ -61,8 +59,7 @@ def _is_a_reader(frame: FrameType) -> bool:
 
 
 def _has_hooks(module: nn.Module) -> bool:
-    # Dynamo guards on the hooks only if they are reached through vars(). Unguarded, layers would share one graph.
-    return not all(map(_is_passive, (*_global_forward_hooks.values(), *vars(module)["_forward_hooks"].values())))
+    return not all(map(_is_passive, (*global_forward_hooks.values(), *forward_hooks_of(module).values())))
 
 
 def _is_passive(hook: Any) -> bool:

@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..transforms import is_transforming, is_wrapped
+from ..torch_compat import is_transforming, is_wrapped, operator_name, schema_of, tree_leaves, tree_map_only, version_of
 from . import composites, gradients, nodes, ops, views, writes
 from .lazy import COMPOSITES, HANDLERS, Lazy, NeedsDenseError
 from .limits import check_fits, is_small
@@ -85,12 +84,12 @@ def call_below_autograd(function: Any, args: Any, kwargs: dict[str, Any]) -> Any
         function is aten.view.default and tuple(args[1]) == args[0]._held.outer_shape
     ):
         return shell_of(up_to_date(args[0]))
-    for parameter, argument in zip(function._schema.arguments, args):
+    for parameter, argument in zip(schema_of(function).arguments, args):
         is_written = parameter.alias_info and parameter.alias_info.is_write
         if is_written and any(isinstance(each, AttentionMap) for each in tree_leaves(argument)):
-            raise writes.refusal(function._opname)
+            raise writes.refusal(operator_name(function))
     with torch.no_grad():
-        return _call_dense(function, function._opname, args, kwargs, is_watched=False)
+        return _call_dense(function, operator_name(function), args, kwargs, is_watched=False)
 
 
 def _copy_or_alias(name: str, source: AttentionMap, options: dict[str, Any]) -> AttentionMap:
@@ -198,10 +197,10 @@ def _call_dense(function: Function, name: str, args: Any, kwargs: dict[str, Any]
     is_recorded = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(is_recorded):  # an inference tensor has no version
         values = {key: lazy.dense() for key, lazy in maps.items()}
-    versions = [each._version for each in values.values()]
+    versions = [version_of(each) for each in values.values()]
     plain_args, plain_kwargs = tree_map_only(AttentionMap, lambda each: values[id(each)], (args, kwargs))
     result = function(*plain_args, **plain_kwargs)
-    if versions != [each._version for each in values.values()]:
+    if versions != [version_of(each) for each in values.values()]:
         raise writes.refusal(name)
     if is_watched and (name in views.NAMES or views.has_view_of(result, values.values())):
         return views.shared(result, function, name, args, kwargs)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..transforms import is_transforming
+from ..torch_compat import is_transforming
 from . import tensor
 from .lazy import Lazy
 from .sharing import SMALL_COPY_BYTES, History, Memory

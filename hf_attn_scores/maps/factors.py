@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import backends
 from ..backends.interface import Backend
 from ..spec import ALL, Logits, Normalizer
-from ..transforms import is_transforming
+from ..torch_compat import is_transforming, version_of
 from .cells import COLUMNS, Cells, Index, as_array, is_sorted, selector, take
 from .evaluation import Plan
 from .kernel_gradients import differentiable_block
@@ -75,7 +75,7 @@ class Factors(Node):
 
         `versions` are those that they had in the forward pass, if that was a while ago.
         """
-        self._borrowed = list(versions or ((t, t._version) for t in self.tensors() if not t.is_inference()))
+        self._borrowed = list(versions or ((t, version_of(t)) for t in self.tensors() if not t.is_inference()))
         return self
 
     @property
@@ -88,7 +88,7 @@ class Factors(Node):
 
     def held(self) -> tuple[Logits, KeyBuffer]:
         """The logits and the buffer that their keys lie in, together: another thread may swap both with `hold`."""
-        if any(tensor._version != version for tensor, version in self._borrowed):
+        if any(version_of(tensor) != version for tensor, version in self._borrowed):
             raise RuntimeError(
                 "This attention map borrows the inputs of hf_attn_scores.attention, and one of them has since been "
                 "changed in place. Read the map before changing them, or pass copies (k.clone())."

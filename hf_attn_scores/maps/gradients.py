@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from ..torch_compat import DisableTorchFunctionSubclass, backward_hooks_of, is_keeping_graph, version_of
 from ..transforms import refuse_second_derivatives, refuse_transformed_gradients
 from . import nodes
 from .cells import PLANES, Cells, simplify
@@ -48,7 +49,7 @@ class _Link:
     def __init__(self, attention: AttentionMap, v: Tensor) -> None:
         self._map, self._dtype = weakref.ref(attention), attention.dtype
         self._v: Tensor | None = v.detach()
-        self._version = None if v.is_inference() else v._version
+        self._v_version = None if v.is_inference() else version_of(v)
         self.hooks: dict[int, Any] = {}  # the map's own, which outlive it
         self.requests = 0
         self.delivered: nodes.Node | None = None
@@ -66,13 +67,13 @@ class _Link:
     def gradient(self, grad_out: Tensor | None) -> AttentionMap | None:
         """The map's gradient if anyone waits for it, with tensors of its own."""
         v = self._v
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not is_keeping_graph():
             self._v = None
         if grad_out is None or v is None or not self.is_asked_for:
             return None
         refuse_transformed_gradients(grad_out)
         refuse_second_derivatives()
-        if self._version is not None and v._version != self._version:
+        if self._v_version is not None and version_of(v) != self._v_version:
             raise RuntimeError("The values of this attention map were changed in place after the forward pass.")
         self.delivered = nodes.cast(_times_values(grad_out, v), self._dtype)
         return shell_of(Lazy.of_planes(self.delivered, grad_out.shape[:2]))
@@ -125,7 +126,7 @@ def through_map(out: Tensor, attention: AttentionMap, v: Tensor, sinks: Tensor |
     factors, link = attention._held.node, _Link(attention, v)
     assert isinstance(factors, Factors)
     factors.is_whole_softmax = sinks is None or not sinks.requires_grad
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         _, lse = _Source.apply(attention, factors.normalizer.lse, link)
         factors.normalizer = factors.normalizer._replace(lse=lse)
         return _Tap.apply(out, attention, link)
@@ -141,10 +142,10 @@ def _source_of(attention: AttentionMap) -> Any:
 def ask(function: Callable[..., Any], attention: AttentionMap, *args: Any, **kwargs: Any) -> Any:
     """Runs `retain_grad` or `register_hook`."""
     link = _source_of(attention).link
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         result = function(attention, *args, **kwargs)
-        if attention._backward_hooks is not None:
-            link.hooks = attention._backward_hooks
+        if (hooks := backward_hooks_of(attention)) is not None:
+            link.hooks = hooks
     return result
 
 

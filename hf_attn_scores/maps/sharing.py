@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..transforms import is_transforming, outside_inference_mode
+from ..torch_compat import base_of, is_transforming, storage_handle, storage_use_count, version_of
+from ..transforms import outside_inference_mode
 from . import patches
 from .layouts import Frame, compact_strides, extent, offsets_of, place_of
 from .lazy import Lazy
@@ -46,7 +47,7 @@ class Memory:
         self.copies: dict[int, _Copy] = {}
         self.at_hand: tuple[Any, Tensor] | None = None  # a copy that is kept for the next row, and what it is of
         self._counter: Tensor | None = None  # the copies share its version, so one look tells if any was written to
-        self._version = 0
+        self._seen_version = 0
 
     def new_copy(self, values: Tensor, layout: Tensor) -> Tensor:
         with outside_inference_mode():
@@ -60,7 +61,7 @@ class Memory:
         """Brings into the map whatever has been written to its plain copies."""
         if not self.copies or self._counter is None:
             return
-        was_written = self._counter._version != self._version
+        was_written = version_of(self._counter) != self._seen_version
         if not was_written and len(self.copies) > _FEW_COPIES:
             return
         changes = []
@@ -73,7 +74,7 @@ class Memory:
                 self.copies.pop(key, None)
         if changes:
             self._take_in(changes)
-        self._version = self._counter._version
+        self._seen_version = version_of(self._counter)
 
     def _take_in(self, changes: list[tuple[_Copy, np.ndarray, Tensor]]) -> None:
         """Writes the copies' changed cells to the map, and updates the other copies that hold those cells."""
@@ -109,10 +110,10 @@ class Memory:
                 elif is_stale(copy):
                     copy.values.copy_(History(self, copy.track).read(copy.layout))
                     copy.settle()
-        self._version = 0 if self._counter is None else self._counter._version
+        self._seen_version = 0 if self._counter is None else version_of(self._counter)
 
     def drop_unused_copies(self) -> None:
-        if self._counter is not None and self._counter._version == self._version:
+        if self._counter is not None and version_of(self._counter) == self._seen_version:
             for key, copy in list(self.copies.items()):
                 if not copy.is_in_use() and not (copy.values.is_cpu and copy.has_changed()):
                     self.copies.pop(key, None)
@@ -159,7 +160,7 @@ class History(NamedTuple):
     def layout_of(self, plain: Tensor) -> Tensor | None:
         """Where a plain tensor lies in the map, if it is the latest that `watch` gave."""
         copy = next(reversed(self.memory.copies.values()), None)
-        is_latest = copy is not None and copy.track is self.track and plain._base is copy.values
+        is_latest = copy is not None and copy.track is self.track and base_of(plain) is copy.values
         return copy.layout if copy is not None and is_latest and place_of(plain) == place_of(copy.values) else None
 
     def watch(self, values: Tensor, layout: Tensor) -> Tensor:
@@ -199,10 +200,10 @@ class _Copy:
     def __init__(self, track: _Track, values: Tensor, as_read: Tensor, layout: Tensor) -> None:
         self.track, self.values, self.layout, self.extent = track, values, layout, extent(layout)
         self._as_read, self._grad_fn, self._storage = as_read, values.grad_fn, values.untyped_storage()
-        self._own_uses = torch._C._storage_Use_Count(self._storage._cdata)
+        self._own_uses = storage_use_count(storage_handle(self._storage))
 
     def is_in_use(self) -> bool:
-        return torch._C._storage_Use_Count(self._storage._cdata) > self._own_uses
+        return storage_use_count(storage_handle(self._storage)) > self._own_uses
 
     def settle(self) -> None:
         self._as_read, self._grad_fn = self.values.detach().clone(), self.values.grad_fn

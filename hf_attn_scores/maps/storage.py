@@ -11,8 +11,8 @@ from typing import Any
 import safetensors
 import safetensors.torch
 import torch
-from torch.utils._pytree import tree_map_only
 
+from ..torch_compat import tree_map_only
 from . import encoding
 from .lazy import Lazy
 from .tensor import AttentionMap, unwrap, wrap

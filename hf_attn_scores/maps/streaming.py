@@ -13,7 +13,8 @@ from torch import Tensor
 from ..backends.reference import without_autocast
 from ..errors import warn_once
 from ..spec import block_cells, compute_dtype
-from ..transforms import is_transforming, refuse_second_derivatives
+from ..torch_compat import is_transforming
+from ..transforms import refuse_second_derivatives
 from .cells import COLUMNS, PLANES, ROWS, Cells, as_array, even_parts, is_sorted, simplify, take
 from .evaluation import evaluate
 from .factors import Factors

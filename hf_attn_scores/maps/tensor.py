@@ -9,6 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..torch_compat import (
+    DisableTorchFunction,
+    DisableTorchFunctionSubclass,
+    forbid_data_pointer,
+    has_compatible_shallow_copy_type,
+    is_view,
+    make_wrapper_subclass,
+)
 from . import dispatch, elements, encoding, nodes
 from .factors import Factors
 from .layouts import new_layout
@@ -21,9 +29,9 @@ _METADATA_METHODS = frozenset(
     getattr(Tensor, name)
     for name in """
         size dim ndimension numel nelement element_size stride storage_offset is_contiguous is_floating_point
-        is_complex is_signed is_conj is_neg is_inference get_device dim_order _is_view __len__ __dir__
+        is_complex is_signed is_conj is_neg is_inference get_device dim_order __len__ __dir__
     """.split()  # noqa: SIM905
-) | {torch.numel, torch.is_floating_point, torch.is_complex, Tensor.grad.__set__, Tensor.grad.__delete__}  # type: ignore[union-attr]
+) | {is_view, torch.numel, torch.is_floating_point, torch.is_complex, Tensor.grad.__set__, Tensor.grad.__delete__}  # type: ignore[union-attr]
 _GETITEM = Tensor.__getitem__
 _CHANGED_BY_WRITES = {getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf")}
 LOST_GRADIENT = (
@@ -134,7 +142,7 @@ class AttentionMap(Tensor):
         if function in _METADATA_METHODS or (name == "__get__" and function not in HANDLERS):
             if name == "__get__" and args[0]._history is not None and function in _CHANGED_BY_WRITES:
                 up_to_date(args[0])
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
         return dispatch.call(function, name, args, kwargs)
 
@@ -147,8 +155,8 @@ class AttentionMap(Tensor):
 def empty_shell(
     shape: Any, dtype: torch.dtype, device: torch.device, strides: Any = None, offset: Any = None
 ) -> AttentionMap:
-    shell = Tensor._make_wrapper_subclass(AttentionMap, shape, strides, offset, None, dtype, torch.strided, device)
-    torch._C._set_throw_on_mutable_data_ptr(shell)  # or `to_dlpack` would hand out a null pointer
+    shell = make_wrapper_subclass(AttentionMap, shape, strides, offset, None, dtype, torch.strided, device)
+    forbid_data_pointer(shell)  # or `to_dlpack` would hand out a null pointer
     return shell
 
 
@@ -202,12 +210,12 @@ def map_of(factors: Factors) -> AttentionMap:
 
 
 def anchored(shell: AttentionMap, node: nodes.Node) -> AttentionMap:
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         return _Anchor.apply(shell, node.gradient_source())
 
 
 def is_anchored(attention: AttentionMap) -> bool:
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         return attention.requires_grad
 
 
@@ -257,10 +265,10 @@ torch.serialization.add_safe_globals([_unpickle])
 def _may_take_data(target: Tensor, source: Tensor) -> bool:
     if isinstance(source, AttentionMap) and not isinstance(target, AttentionMap):
         raise RuntimeError("An attention map has no memory to give a plain tensor. Write `t.data = a.dense()`.")
-    with torch._C.DisableTorchFunction():
-        return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(target, source)
+    with DisableTorchFunction():
+        return has_compatible_shallow_copy_type.decompose(target, source)
 
 
 # `t.data = a` asks torch this one question, and never asks the map. Only wrapper subclasses have the dispatch key.
 _LIBRARY = torch.library.Library("aten", "IMPL")
-_LIBRARY.impl("_has_compatible_shallow_copy_type", _may_take_data, "PythonTLSSnapshot")
+_LIBRARY.impl(has_compatible_shallow_copy_type, _may_take_data, "PythonTLSSnapshot")

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..torch_compat import share_memory, tree_leaves, tree_map_only
 from . import nodes
 from .lazy import Lazy
 from .sharing import History
@@ -25,7 +25,6 @@ NAMES = frozenset(
     split_with_sizes squeeze swapaxes swapdims t tensor_split transpose unbind unflatten unsqueeze view view_as
     """.split()  # noqa: SIM905
 )
-_share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 _DETACHING = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 
 
@@ -39,7 +38,7 @@ def has_view_of(result: Any, tensors: Iterable[Tensor]) -> bool:
     results = result if isinstance(result, tuple | list) else (result,)
     if not results or not isinstance(results[0], Tensor):
         return False
-    return any(_share_memory(r, tensor) for tensor in tensors for r in results if isinstance(r, Tensor))
+    return any(share_memory(r, tensor) for tensor in tensors for r in results if isinstance(r, Tensor))
 
 
 def _is_permuted(tensor: Any) -> bool:
@@ -100,7 +99,7 @@ def shared(results: Any, function: Function, name: str, args: Any, kwargs: dict[
 
     def share(result: Any, layout: Any) -> Any:
         is_tensor = isinstance(layout, Tensor) and layout.is_meta
-        source = next((each for each in sources if is_tensor and _share_memory(layout, each._layout)), None)
+        source = next((each for each in sources if is_tensor and share_memory(layout, each._layout)), None)
         if source is None:
             return _unshared(result, layout if is_tensor else None)
         if layout is source._layout:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from ..torch_compat import DisableTorchFunctionSubclass, tree_leaves
 from . import nodes, patches
 from .cells import Cells
 from .layouts import extent, place_of
@@ -169,7 +169,7 @@ def _held_like(where: Lazy, value: Tensor) -> Lazy:
 
 def _become(target: AttentionMap, lazy: Lazy, layout: Tensor | None) -> None:
     other = shell_of(lazy, layout)
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         target.data = other
     target._held, target._layout = lazy, other._layout
 
@@ -186,7 +186,7 @@ def _reshape(target: AttentionMap, name: str, args: Any, kwargs: dict[str, Any])
     _become(target, lazy, getattr(target._layout, name)(*args, **kwargs))
     sharing(target, history)
     if name == "detach":
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             target.detach_()
 
 

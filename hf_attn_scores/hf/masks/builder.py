@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...spec import Mask, is_capturing
-from ...transforms import is_building_a_graph, is_transforming, is_wrapped, without_derivatives
+from ...torch_compat import is_transforming, is_wrapped
+from ...transforms import is_building_a_graph, without_derivatives
 from . import intervals
 from .compact import carrying
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ...errors import warn_once
 from ...maps.limits import QUIET_BYTES
 from ...spec import ALL, Band, Mask, Rule
+from ...torch_compat import disabled_torch_function, make_wrapper_subclass, schema_of, to_copy, tree_map_only
 
 aten = torch.ops.aten
 _PARTS = tuple(Mask().tensors())
@@ -37,10 +37,10 @@ class CompactMask(Tensor):
     values: Tensor | None  # type: ignore[assignment]
     slice_of: tuple[CompactMask, tuple[Any, ...]] | None
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     def __new__(cls, tensors: Any, others: Any, shape: Any, dtype: torch.dtype) -> Any:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=tensors[0].device)
+        return make_wrapper_subclass(cls, shape, dtype=dtype, device=tensors[0].device)
 
     def __init__(self, tensors: Any, others: Any, shape: Any, dtype: torch.dtype) -> None:
         self.start, self.end, self.key_valid, self.allowed = tensors
@@ -102,11 +102,11 @@ class CompactMask(Tensor):
             result = None
             if function in (aten.slice.Tensor, aten.alias.default, aten.detach.default):
                 result = first._sliced(*args[1:], **kwargs)
-            elif function in (aten._to_copy.default, aten.clone.default):
+            elif function in (to_copy, aten.clone.default):
                 result = first._converted(**kwargs)
             if result is not None:
                 return result
-        aliases = function._schema.arguments[0].alias_info
+        aliases = schema_of(function).arguments[0].alias_info
         is_traced = isinstance(first, CompactMask) and type(first.start) is not Tensor
         if is_traced and aliases is not None and aliases.is_write:
             raise NotImplementedError(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...spec import ALL, BLOCK_CELLS, Band, Mask, Rule, block_cells, select
+from ...torch_compat import assert_async
 from .. import compat
 
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -63,7 +64,7 @@ def known_band(function: MaskFunction) -> Band | None:
 
 def _holds(condition: Tensor) -> bool:
     if torch.compiler.is_compiling():  # a graph cannot branch on data, so it checks as it runs
-        torch._assert_async(condition.all(), "flash_scores can run this mask only without torch.compile.")
+        assert_async(condition.all(), "flash_scores can run this mask only without torch.compile.")
         return True
     return condition.is_meta or bool(condition.all())
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from ...torch_compat import tree_map_only
 from ..layouts import Frame, new_layout
 from ..lazy import Lazy, NeedsDenseError, composes
 from ..limits import is_small

@@ -1,0 +1,151 @@
+"""The only file that touches torch's private names. Each is checked here, so that a rename is reported by name.
+
+Most are torch's own objects under another name, so they cost nothing to use and torch.compile still recognises them.
+"""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+TESTED_VERSIONS = "2.10 to 2.16"
+
+
+def _unsupported_release(name: str) -> ImportError:
+    return ImportError(
+        f"torch {torch.__version__} has no {name}, which hf_attn_scores relies on. It is tested with "
+        f"torch {TESTED_VERSIONS}: install one of those, or upgrade hf_attn_scores."
+    )
+
+
+def _find(module: str, path: str) -> Any:
+    try:
+        return operator.attrgetter(path)(importlib.import_module(module))
+    except (ModuleNotFoundError, AttributeError) as error:
+        if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] != "torch":
+            raise
+        raise _unsupported_release(f"{module}.{path}") from error
+
+
+def _find_optional_function(module: str, path: str) -> Any:
+    """A function that only some hardware needs. If it is missing, the error waits until it is called."""
+    try:
+        return _find(module, path)
+    except ImportError:
+        return lambda *args, **kwargs: _find(module, path)(*args, **kwargs)
+
+
+def _reader(example: object, name: str) -> Callable[[Any], Any]:
+    """Reads the attribute `name` of objects like `example`, which may be their class."""
+    if not hasattr(example, name):
+        raise _unsupported_release(f"{(example if isinstance(example, type) else type(example)).__name__}.{name}")
+    return operator.attrgetter(name)
+
+
+# Containers
+tree_leaves = _find("torch.utils._pytree", "tree_leaves")
+tree_map = _find("torch.utils._pytree", "tree_map")
+tree_map_only = _find("torch.utils._pytree", "tree_map_only")
+
+# Tensors and their memory
+version_of = _reader(Tensor, "_version")
+base_of = _reader(Tensor, "_base")
+is_view = _find("torch", "Tensor._is_view")
+share_memory = _find("torch", "_C._is_alias_of")
+storage_handle = _reader(torch.UntypedStorage, "_cdata")
+storage_use_count = _find("torch", "_C._storage_Use_Count")
+assert_async = _find("torch", "_assert_async")
+
+# Subclasses of Tensor
+make_wrapper_subclass = _find("torch", "Tensor._make_wrapper_subclass")
+forbid_data_pointer = _find("torch", "_C._set_throw_on_mutable_data_ptr")
+disabled_torch_function = _find("torch", "_C._disabled_torch_function_impl")
+DisableTorchFunction = _find("torch", "_C.DisableTorchFunction")
+DisableTorchFunctionSubclass = _find("torch", "_C.DisableTorchFunctionSubclass")
+
+# Operators
+schema_of = _reader(torch.ops.aten.add.Tensor, "_schema")
+operator_name = _reader(torch.ops.aten.add.Tensor, "_opname")
+to_copy = _find("torch", "ops.aten._to_copy.default")
+has_compatible_shallow_copy_type = _find("torch", "ops.aten._has_compatible_shallow_copy_type.default")
+
+# Autograd
+backward_hooks_of = _reader(Tensor, "_backward_hooks")
+current_graph_task_id = _find("torch", "_C._current_graph_task_id")
+is_keeping_graph = _find("torch", "_C._autograd._get_current_graph_task_keep_graph")
+will_execute = _find("torch", "_C._will_engine_execute_node")
+is_forward_grad_enabled = _find("torch", "_C._is_fwd_grad_enabled")
+BackwardHookNode = _find("torch.nn.modules._functions", "BackwardHookFunction._backward_cls")
+
+# Transforms and tracers
+is_tracing = _find("torch", "_C._is_tracing")
+is_batched = _find("torch", "_C._functorch.is_batchedtensor")
+is_legacy_batched = _find("torch", "_C._functorch.is_legacy_batchedtensor")
+is_grad_tracking = _find("torch", "_C._functorch.is_gradtrackingtensor")
+is_wrapped = _find("torch", "_C._functorch.is_functorch_wrapped_tensor")
+get_unwrapped = _find("torch", "_C._functorch.get_unwrapped")
+interpreter_stack = _find("torch", "_C._functorch.get_interpreter_stack")
+GRAD_TRANSFORM = _find("torch", "_C._functorch.TransformType.Grad")
+_are_transforms_active = _find("torch", "_C._are_functorch_transforms_active")
+_find("torch.autograd.forward_ad", "_current_level")
+
+
+def is_in_dual_level() -> bool:
+    """Whether forward-mode differentiation is at work."""
+    return forward_ad._current_level >= 0
+
+
+def is_transforming() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return forward_ad._current_level >= 0 or _are_transforms_active()
+
+
+# Dynamo
+traced_signatures = _find("torch._dynamo.variables.functions", "_spec_cache")
+_current_translator = _find("torch._dynamo.symbolic_convert", "InstructionTranslator.current_tx")
+
+
+@torch.compiler.assume_constant_result
+def must_stay_in_one_graph() -> bool:
+    """Whether the function that Dynamo is tracing was compiled with fullgraph=True."""
+    translator = _current_translator()
+    return _reader(translator, "one_graph")(translator)
+
+
+# Modules
+global_forward_hooks = _find("torch.nn.modules.module", "_global_forward_hooks")
+_reader(nn.Module(), "_forward_hooks")
+
+
+def forward_hooks_of(module: nn.Module) -> dict[int, Any]:
+    # Dynamo guards on the hooks only if they are reached through vars(). Unguarded, layers would share one graph.
+    return vars(module)["_forward_hooks"]
+
+
+def _call_with_hooks() -> Any:
+    """The code of the part of Module.__call__ that runs only for a module that has hooks."""
+    for constant in _find("torch", "nn.Module._call_impl.__code__").co_consts:
+        if inspect.iscode(constant) and constant.co_name == "inner":
+            return constant
+    raise _unsupported_release("function `inner` in torch.nn.Module._call_impl")
+
+
+CALL_WITH_HOOKS = _call_with_hooks()
+
+# The backends
+EXTENSION_FILE = _find("torch", "_C.__file__")
+fused_sdp_choice = _find_optional_function("torch", "_fused_sdp_choice")
+efficient_attention_forward = _find_optional_function("torch", "ops.aten._efficient_attention_forward")
+flash_attention = _find_optional_function("torch", "ops.aten._scaled_dot_product_flash_attention")
+flash_attention_for_cpu = _find_optional_function("torch", "ops.aten._scaled_dot_product_flash_attention_for_cpu")
+cudnn_attention = _find_optional_function("torch", "ops.aten._scaled_dot_product_cudnn_attention")
+is_amx_tile_supported = _find_optional_function("torch", "cpu._is_amx_tile_supported")
+is_amx_fp16_supported = _find_optional_function("torch", "cpu._is_amx_fp16_supported")
+init_amx = _find_optional_function("torch", "cpu._init_amx")
