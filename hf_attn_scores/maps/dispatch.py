@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from ..torch_compat import is_transforming, is_wrapped, operator_name, schema_of, tree_leaves, tree_map_only, version_of
-from . import composites, gradients, nodes, ops, views, writes
+from . import composites, custom_functions, gradients, nodes, ops, views, writes
 from .lazy import COMPOSITES, HANDLERS, Lazy, NeedsDenseError
 from .limits import check_fits, is_small
-from .tensor import AttentionMap, history_of, sharing, shell_of, unwrap, up_to_date, wrap
+from .tensor import AttentionMap, history_of, shell_of, unwrap, up_to_date, wrap
 
 Function = Callable[..., Any]
 
@@ -32,6 +32,13 @@ _ABOUT_AUTOGRAD = frozenset((*_SETTING_REQUIRES_GRAD, *_ASKING_FOR_A_GRADIENT, *
 
 @torch.compiler.disable
 def call(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = _routed(function, name, args, kwargs)
+    if custom_functions.is_inside_forward() and args and isinstance(args[0], AttentionMap):
+        custom_functions.note_source(result, args[0], is_copy=name == "clone")
+    return result
+
+
+def _routed(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if function in _ABOUT_AUTOGRAD and (result := _for_autograd(function, args, kwargs)) is not _DENSE:
         return result
     if function in _POINTERS:
@@ -42,8 +49,10 @@ def call(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> An
         args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
     if writes.changes_a_map(name, args, kwargs):
         return writes.perform(function, name, args, kwargs)
-    if name == "clone" or (name == "view_as" and args[1] is args[0]):
-        return _copy_or_alias(name, args[0], kwargs)
+    if name == "clone":
+        return wrap(unwrap(args[0]), torch.empty_like(args[0]._layout, **kwargs))
+    if name == "view_as" and args[1] is args[0]:  # as autograd does to an input that a custom function returns
+        return views.shared(unwrap(args[0]), function, name, args, kwargs)
     may_be_lazy = kwargs.get("out") is None and not (is_transforming() and _is_transformed((args, kwargs)))
     if may_be_lazy and (result := _without_going_dense(function, name, args, kwargs)) is not _DENSE:
         return result
@@ -80,23 +89,24 @@ def call_below_autograd(function: Any, args: Any, kwargs: dict[str, Any]) -> Any
     if function is aten.add.Tensor and all(isinstance(each, AttentionMap) for each in args):  # gradients add up
         with torch.no_grad():
             return call(torch.add, "add", args, kwargs)
+    if function is aten.add.Tensor:
+        for grad, other in (args, args[::-1]):
+            if custom_functions.is_placeholder(grad) and custom_functions.is_filled_in(other):
+                return grad
+    if function is aten.isnan.default and custom_functions.is_placeholder(args[0]):  # anomaly detection asks
+        return torch.zeros((), dtype=torch.bool, device=args[0].device)
     if function in (aten.clone.default, aten.detach.default, aten.alias.default) or (
         function is aten.view.default and tuple(args[1]) == args[0]._held.outer_shape
     ):
-        return shell_of(up_to_date(args[0]))
+        result = shell_of(up_to_date(args[0]))
+        custom_functions.note_source(result, args[0], is_copy=True)
+        return result
     for parameter, argument in zip(schema_of(function).arguments, args):
         is_written = parameter.alias_info and parameter.alias_info.is_write
         if is_written and any(isinstance(each, AttentionMap) for each in tree_leaves(argument)):
             raise writes.refusal(operator_name(function))
     with torch.no_grad():
         return _call_dense(function, operator_name(function), args, kwargs, is_watched=False)
-
-
-def _copy_or_alias(name: str, source: AttentionMap, options: dict[str, Any]) -> AttentionMap:
-    layout = torch.empty_like(source._layout, **options) if name == "clone" else source._layout
-    # DDP and backward hooks do this inside an autograd.Function, where the node must keep its history.
-    result = wrap(unwrap(source), layout) if torch.is_grad_enabled() else shell_of(up_to_date(source), layout)
-    return result if name == "clone" else sharing(result, history_of(source))
 
 
 _DENSE: Any = object()

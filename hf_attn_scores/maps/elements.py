@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..torch_compat import is_transforming
-from . import tensor
+from . import custom_functions, tensor
 from .lazy import Lazy
 from .sharing import SMALL_COPY_BYTES, History, Memory
 
@@ -89,7 +89,7 @@ def pick(attention: tensor.AttentionMap, index: Any) -> Tensor | None:
         index = (index,)
     elif type(index) is not tuple or not index or any(type(each) is not int for each in index):
         return None
-    if is_transforming():
+    if is_transforming() or (torch.is_grad_enabled() and custom_functions.has_left_a_function(attention)):
         return None
     own = vars(attention)
     if "_picked" in own and "_held" not in own:

@@ -101,6 +101,10 @@ class Factors(Node):
         held = logits.tensors() | {"k": keys.tensor}
         return [tensor for tensor in (*held.values(), *self.normalizer) if tensor is not None]
 
+    def gradient_source(self) -> Tensor:
+        lse = self.normalizer.lse  # it descends from all the others, so a backward pass to any of them comes by it
+        return lse if lse.requires_grad else super().gradient_source()
+
     def rebuilt(self, children: Sequence[Node], convert: Callable[[Tensor], Tensor]) -> Node:
         logits, buffer = self.held()
         keys = buffer.tensor

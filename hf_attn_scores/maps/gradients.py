@@ -20,6 +20,7 @@ from ..torch_compat import DisableTorchFunctionSubclass, backward_hooks_of, is_k
 from ..transforms import refuse_second_derivatives, refuse_transformed_gradients
 from . import nodes
 from .cells import PLANES, Cells, simplify
+from .custom_functions import is_filled_in
 from .factors import Factors
 from .keys.copies import compact_copy
 from .lazy import Lazy
@@ -102,6 +103,8 @@ class _Source(torch.autograd.Function):
         delivered, link.delivered = link.delivered, None
         if grad_lse is not None and link.is_asked_for:
             raise RuntimeError(_LOSS_ON_THE_MAP)
+        if delivered is None and is_filled_in(grad):
+            grad = None
         if (up_to_date(grad).node if isinstance(grad, AttentionMap) else grad) is not delivered:
             raise RuntimeError(_CHANGED_BY_A_HOOK if link.hooks else LOST_GRADIENT)
         return None, grad_lse, None
@@ -128,6 +131,7 @@ def through_map(out: Tensor, attention: AttentionMap, v: Tensor, sinks: Tensor |
     factors.is_whole_softmax = sinks is None or not sinks.requires_grad
     with DisableTorchFunctionSubclass():
         _, lse = _Source.apply(attention, factors.normalizer.lse, link)
+        attention._edge = attention.grad_fn, _SOURCE_OF_MAP
         factors.normalizer = factors.normalizer._replace(lse=lse)
         return _Tap.apply(out, attention, link)
 

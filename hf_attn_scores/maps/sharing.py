@@ -134,8 +134,9 @@ class History(NamedTuple):
     track: _Track
 
     @staticmethod
-    def starting(memory: Memory, node: Node) -> History:
-        return History(memory, _Track(node, memory.writes))
+    def starting(memory: Memory, node: Node, writes: int | None = None) -> History:
+        """`node` has seen so many of the memory's `writes`, by default all."""
+        return History(memory, _Track(node, memory.writes if writes is None else writes))
 
     @property
     def node(self) -> Node:

@@ -17,7 +17,7 @@ from ..torch_compat import (
     is_view,
     make_wrapper_subclass,
 )
-from . import dispatch, elements, encoding, nodes
+from . import custom_functions, dispatch, elements, encoding, nodes
 from .factors import Factors
 from .layouts import new_layout
 from .lazy import HANDLERS, Lazy
@@ -63,6 +63,8 @@ class AttentionMap(Tensor):
     _picked: tuple[Any, tuple[int, ...], int] | None = None  # where it lies in the map that integers took it from
     _history: History | None = None  # once it has a view, or has been written to
     _writes = 0  # those that `_held` has seen
+    _edge: custom_functions.Edge | None = None  # the place in autograd's graph that `_held` accounts for
+    _source: custom_functions.Source | None = None  # what it repeats, if a custom function's forward made it
 
     @functools.cached_property
     def _held(self) -> Lazy:
@@ -190,7 +192,7 @@ class _Anchor(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, None]:
-        if grad is not None:
+        if grad is not None and not custom_functions.is_filled_in(grad):
             raise RuntimeError(LOST_GRADIENT)
         return None, None
 
@@ -211,7 +213,9 @@ def map_of(factors: Factors) -> AttentionMap:
 
 def anchored(shell: AttentionMap, node: nodes.Node) -> AttentionMap:
     with DisableTorchFunctionSubclass():
-        return _Anchor.apply(shell, node.gradient_source())
+        _Anchor.apply(shell, node.gradient_source())
+        shell._edge = shell.grad_fn, 0
+    return shell
 
 
 def is_anchored(attention: AttentionMap) -> bool:
@@ -221,7 +225,9 @@ def is_anchored(attention: AttentionMap) -> bool:
 
 @torch.compiler.disable
 def up_to_date(attention: AttentionMap) -> Lazy:
-    """What it holds, after every write to it or to its views."""
+    """What it holds, after every write to it or to its views, and every function that it has passed through."""
+    if custom_functions.has_left_a_function(attention):
+        custom_functions.take_up_history(attention)
     if (history := attention._history) is not None:
         history.memory.catch_up()
         if attention._writes != history.memory.writes:
@@ -235,7 +241,8 @@ def up_to_date(attention: AttentionMap) -> Lazy:
 
 
 def unwrap(attention: AttentionMap) -> Lazy:
-    lazy = attention._held if attention._history is None else up_to_date(attention)
+    is_current = attention._history is None and not custom_functions.has_left_a_function(attention)
+    lazy = attention._held if is_current else up_to_date(attention)
     if lazy.node.requires_grad and not is_anchored(attention):
         return lazy.with_node(nodes.detached(lazy.node))
     return lazy

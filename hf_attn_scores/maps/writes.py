@@ -171,7 +171,7 @@ def _become(target: AttentionMap, lazy: Lazy, layout: Tensor | None) -> None:
     other = shell_of(lazy, layout)
     with DisableTorchFunctionSubclass():
         target.data = other
-    target._held, target._layout = lazy, other._layout
+    target._held, target._layout, target._source = lazy, other._layout, None
 
 
 def _reshape(target: AttentionMap, name: str, args: Any, kwargs: dict[str, Any]) -> None:

@@ -3,10 +3,12 @@
 import peft
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 from transformers import DataCollatorWithFlattening, Trainer
 
 import hf_attn_scores as hfa
 
+from ..maps.test_custom_functions import LargestTensor
 from ..memory import GIB, in_a_fresh_process, needs_proc, peak
 from ..models import batch, pair, small
 from ..oracle import assert_close
@@ -76,6 +78,55 @@ def test_under_reentrant_checkpointing_maps_are_detached_as_eager_s_are():
     for model in pair():
         model.train().gradient_checkpointing_enable({"use_reentrant": True})
         assert not model(**batch(), output_attentions=True).attentions[0].requires_grad
+
+
+class Detaching(torch.autograd.Function):
+    """DeepSpeed's ZeRO-3 puts such a function on each output of each module, to learn when backward reaches it."""
+
+    @staticmethod
+    def forward(ctx, output):
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_loss_on_maps_when_every_module_s_outputs_pass_through_a_function(checkpointed):
+    results, inputs = [], collate(sequences(4))
+    for model in pair("gpt_oss"):
+        for module in model.train().modules():
+            module.register_forward_hook(lambda _, __, output: tree_map_only(torch.Tensor, Detaching.apply, output))
+        if checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        results.append(gradients(model, loss_with_attentions(model, inputs)))
+    assert_same_gradients(*results)
+
+
+@pytest.mark.parametrize("reads_maps", [False, True])
+def test_full_backward_hooks_on_attention_make_nothing_dense(reads_maps):
+    results, inputs, seen = [], {"input_ids": batch(600)["input_ids"][1:]}, []
+    for model in reversed(pair()):
+        for layer in model.model.layers:
+            layer.self_attn.register_full_backward_pre_hook(lambda _, grads: seen.append(grads[0]))
+        output = model(**inputs, labels=inputs["input_ids"], output_attentions=True)
+        with LargestTensor() as largest:
+            results.append(
+                gradients(model, output.loss + (hfa.entropy(output.attentions[1]).mean() if reads_maps else 0))
+            )
+    assert_same_gradients(*results)
+    torch.testing.assert_close(seen[2:], seen[:2])
+    assert largest.cells < 600 * 600
+
+
+def test_a_backward_hook_that_changes_a_map_s_gradient_raises():
+    layer = small().model.layers[1].self_attn
+    layer.register_full_backward_pre_hook(lambda _, grads: tuple(None if grad is None else -grad for grad in grads))
+    hidden, rotation = torch.randn(1, 5, 32, requires_grad=True), (torch.ones(1, 5, 8), torch.zeros(1, 5, 8))
+    _, a = layer(hidden, rotation, torch.zeros(1, 1, 5, 5))
+    with pytest.raises(RuntimeError, match=r"BackwardHookFunctionBackward.*a\.dense\(\)"):
+        hfa.entropy(a).sum().backward()
 
 
 def test_autocast_errs_at_most_twice_as_much_as_under_eager():
