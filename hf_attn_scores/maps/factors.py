@@ -219,6 +219,12 @@ class Factors(Node):
         return results
 
 
+def logits_of_rows(rows: Tensor) -> Logits:
+    """Dense logits [B,H,Q,K] in the form that a backend takes: a bias, on queries and keys that have no width."""
+    batch, heads, queries, keys = rows.shape
+    return Logits(rows.new_empty(batch, heads, queries, 0), rows.new_empty(batch, 1, keys, 0), 1.0, bias=rows)
+
+
 def join_planes(results: Sequence[Tensor]) -> Tensor:
     """Results of pieces, each [batches, heads, ...], as [planes, ...]."""
     return results[0].flatten(0, 1) if len(results) == 1 else torch.cat([result.flatten(0, 1) for result in results])

@@ -8,7 +8,7 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -404,6 +404,15 @@ def map_tensors(root: Node, function: Callable[[Tensor], Tensor]) -> Node:
         unchanged = children == node.children and all(convert(tensor) is tensor for tensor in node.tensors())
         rebuilt[id(node)] = node if unchanged else node.rebuilt(children, convert)
     return rebuilt[id(root)]
+
+
+def replaced(root: Node, replacements: Mapping[Node, Node]) -> Node:
+    """Rebuilds an expression with some nodes swapped for others of the same shape."""
+    rebuilt = dict(replacements)
+    for node in walk(root):
+        if any(child in rebuilt for child in node.children):
+            rebuilt[node] = node.rebuilt([rebuilt.get(child, child) for child in node.children], lambda tensor: tensor)
+    return rebuilt.get(root, root)
 
 
 def detached(node: Node) -> Node:

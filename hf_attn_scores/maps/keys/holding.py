@@ -13,7 +13,7 @@ from torch import Tensor
 from ...backends.interface import RowTotals
 from ...spec import LogitForm, Logits
 from ...transforms import outside_inference_mode
-from ..factors import Factors, KeyBuffer
+from ..factors import Factors, KeyBuffer, logits_of_rows
 from ..lazy import Lazy
 from ..nodes import Node
 from ..tensor import AttentionMap, deferred, map_of
@@ -43,11 +43,8 @@ class Holding:
 
     def held(self) -> tuple[Logits, KeyBuffer | None]:
         """The arguments of `Factors.hold`."""
-        if isinstance(rows := self.keys, Tensor):  # they become a bias, on queries and keys that have no width
-            batch, heads, queries, keys = rows.shape
-            return Logits(
-                rows.new_empty(batch, heads, queries, 0), rows.new_empty(batch, 1, keys, 0), 1.0, bias=rows
-            ), None
+        if isinstance(rows := self.keys, Tensor):
+            return logits_of_rows(rows), None
         assert self.q is not None
         q = self.q if isinstance(self.q, Tensor) else self.q()
         return self.form.of(q, rows.tensor[:, :, : self.count]), rows

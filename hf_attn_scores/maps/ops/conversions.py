@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import nodes
 from ..lazy import Lazy, NeedsDenseError, handles
+from ..moving import moved
 
 Function = Callable[..., Any]
 
@@ -33,7 +34,7 @@ def convert(function: Function, a: Lazy | Tensor, *args: Any, **kwargs: Any) -> 
         raise NeedsDenseError
     node = a.node
     if target.device != node.device:
-        node = nodes.map_tensors(node, lambda tensor: tensor.to(target.device))
+        node = moved(node, target.device)
     return a.with_node(nodes.cast(node, target.dtype))
 
 
