@@ -139,6 +139,31 @@ def _call_with_hooks() -> Any:
 
 CALL_WITH_HOOKS = _call_with_hooks()
 
+# DataParallel
+Gather = _find("torch.nn.parallel._functions", "Gather")
+Scatter = _find("torch.nn.parallel._functions", "Scatter")
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether DataParallel made this module, as a copy of another."""
+    return "_is_replica" in vars(module)
+
+
+def identity_of(module: nn.Module) -> int:
+    """A number that a module has in common with its replicas, which are shallow copies."""
+    return id(forward_hooks_of(module))
+
+
+def _check_replicas() -> None:
+    module = nn.Module()
+    replica = _find("torch", "nn.Module._replicate_for_data_parallel")(module)
+    _reader(replica, "_is_replica")
+    if identity_of(replica) != identity_of(module):
+        raise _unsupported_release("Module._forward_hooks that replicas share")
+
+
+_check_replicas()
+
 # The backends
 EXTENSION_FILE = _find("torch", "_C.__file__")
 fused_sdp_choice = _find_optional_function("torch", "_fused_sdp_choice")

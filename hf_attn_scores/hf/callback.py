@@ -18,9 +18,10 @@ from ..maps import readouts
 from ..maps.tensor import AttentionMap
 from ..plots import heat_maps, require_matplotlib
 from . import compat
+from .layer_state import state_of
 from .layers import AttentionLayers, evaluating, transformers_model
 from .listeners import listening
-from .statistics import HeadTotals, real_rows, row_figures
+from .statistics import HeadTotals, by_replica, real_rows, row_figures
 
 _PREFIX = "attention/"
 _HEAT_MAP_SIZE = 128
@@ -125,13 +126,17 @@ class AttentionStatsCallback(TrainerCallback):
         totals, unpadded = HeadTotals(), {}
 
         def note_labels(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-            unpadded["rows"] = None if kwargs.get("labels") is None else kwargs["labels"] != -100
+            share, labels = state_of(module).share, kwargs.get("labels")
+            unpadded[0 if share is None else share.number] = None if labels is None else labels != -100
 
         @torch.no_grad()
         def measure(layer: int, attention: AttentionMap) -> None:
-            attention = attention.detach()  # type: ignore[assignment]
+            for number, part in enumerate(by_replica(attention.detach())):  # type: ignore[arg-type]
+                measure_part(layer, part, unpadded.get(number))
+
+        def measure_part(layer: int, attention: AttentionMap, labelled: Tensor | None) -> None:
             real = real_rows(attention)
-            if (labelled := unpadded.get("rows")) is not None:
+            if labelled is not None:
                 real &= labelled.to(real.device)
             for name, values in {**row_figures(attention, real), "max_logit": readouts.max_logit(attention)}.items():
                 totals.add(layer, name, values, real)

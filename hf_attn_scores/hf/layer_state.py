@@ -7,14 +7,24 @@ import dataclasses
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..maps.keys import LatestKeys
+from ..torch_compat import identity_of, is_replica
+from ..transforms import is_recomputing
 
 Listener = Callable[[Tensor], None]
+
+
+class Share(NamedTuple):
+    """Which slice of the batch a replica of nn.DataParallel runs."""
+
+    number: int
+    replicas: int
+    devices: int  # a small batch leaves some of them without a replica
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -23,10 +33,11 @@ class LayerState:
     listeners: tuple[Listener, ...] = ()  # each is called with every map
     muted_in: tuple[int, ...] = ()  # threads in which it returns no map, even if attentions were asked for
     keys: LatestKeys = dataclasses.field(default_factory=LatestKeys)
+    share: Share | None = None  # if the module is a replica
 
 
 _states: dict[int, LayerState] = {}  # by the module's id, for as long as the module lives
-_open_blocks: list[object] = []
+_open_blocks: list[set[int]] = []  # for each, the `identity_of` every module that it edits or listens to
 _UNTOUCHED = LayerState()
 _lock = threading.Lock()
 
@@ -41,23 +52,49 @@ def state_of(module: nn.Module) -> LayerState:
     except KeyError:
         if not isinstance(module, nn.Module):  # a caller of the bare function may have none to give
             return LayerState()
-        weakref.finalize(module, _states.pop, id(module), None)
-        return _states.setdefault(id(module), LayerState())
+        if is_replica(module):
+            _refuse_if_left_out(module)
+            return LayerState()
+        return _stored(module, LayerState())
+
+
+def _stored(module: nn.Module, state: LayerState) -> LayerState:
+    weakref.finalize(module, _states.pop, id(module), None)
+    return _states.setdefault(id(module), state)
+
+
+def has_open_blocks() -> bool:
+    return len(_open_blocks) > 0
+
+
+def adopt(replica: nn.Module, original: nn.Module, share: Share, listener: Listener) -> None:
+    """Gives a replica the original's edits, for good, and `listener` in place of any that the original has."""
+    state, own = _states.get(id(original), _UNTOUCHED), _stored(replica, LayerState())
+    own.edits, own.listeners, own.share = state.edits, (listener,) if state.listeners else (), share
+
+
+def _refuse_if_left_out(replica: nn.Module) -> None:
+    if any(identity_of(replica) in modules for modules in tuple(_open_blocks)) and not is_recomputing():
+        raise RuntimeError(
+            "This layer is a replica that nn.DataParallel's own `parallel_apply` does not run, so `edit` and `record` "
+            "cannot tell which part of the batch it has. Use nn.DataParallel as it is, or DistributedDataParallel."
+        )
 
 
 @contextlib.contextmanager
 def attached(field: Literal["edits", "listeners", "muted_in"], items: Mapping[nn.Module, Any]) -> Iterator[None]:
     """Adds an item to a field of each module's state, for the length of a block."""
     states = [(state_of(module), item) for module, item in items.items()]
+    modules = set() if field == "muted_in" else set(map(identity_of, items))
     with _lock:
-        _open_blocks.append(None)
+        _open_blocks.append(modules)
         for state, item in states:
             setattr(state, field, (*getattr(state, field), item))
     try:
         yield
     finally:
         with _lock:
-            _open_blocks.pop()
+            _open_blocks.remove(modules)
             for state, item in states:
                 remaining = list(getattr(state, field))
                 remaining.remove(item)

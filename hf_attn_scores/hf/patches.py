@@ -1,4 +1,4 @@
-"""All that importing the package changes in Transformers, so that it accepts "flash_scores"."""
+"""All that importing the package changes in Transformers, so that it accepts "flash_scores", and in DataParallel."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from ..maps.tensor import AttentionMap
-from . import compat, model_files, whisper
+from . import compat, data_parallel, model_files, whisper
 from .forward import flash_scores_attention
 from .masks import intervals
 from .masks.builder import build_mask
@@ -23,6 +23,7 @@ def register() -> None:
     compat.label_compiled_masks()
     compat.intercept_choice(implementation_for)
     compat.intercept_joining_of_batches(_join_batches)
+    data_parallel.register()
     AttentionInterface.register(compat.NAME, flash_scores_attention)
     AttentionMaskInterface.register(compat.NAME, build_mask)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..maps import readouts
 from ..maps.factors import Factors
+from ..maps.nodes import Concat
 from ..maps.tensor import AttentionMap, map_of, unwrap
 
 
@@ -17,6 +18,12 @@ def _factors(attention: AttentionMap) -> Factors:
     node = unwrap(attention).node
     assert isinstance(node, Factors), "only a layer's own map has a mask to read"
     return node
+
+
+def by_replica(attention: AttentionMap) -> list[AttentionMap]:
+    """A layer's own map, or the parts of the batch that it was joined from under DataParallel."""
+    node = unwrap(attention).node
+    return [map_of(cast(Factors, part)) for part in node.children] if isinstance(node, Concat) else [attention]
 
 
 def real_rows(attention: AttentionMap) -> Tensor:

@@ -257,6 +257,5 @@ def test_bad_options(options, error, message):
 
 
 def test_a_model_that_would_ignore_the_edit_is_refused():
-    for model, message in ((small("llama", "sdpa"), "flash_scores"), (torch.nn.DataParallel(small()), "copies")):
-        with pytest.raises(ValueError, match=message), hfa.edit(model, keys=[0]):
-            pass
+    with pytest.raises(ValueError, match="flash_scores"), hfa.edit(small("llama", "sdpa"), keys=[0]):
+        pass

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...engines.selection import check_heads
 from ...spec import Edits
-from ..layer_state import state_of
+from ..layer_state import Share, state_of
 from .places import Place, Places, Role
 from .positions import Bias, Positions
 
@@ -62,6 +62,8 @@ def _tensors_of(layer: LayerEdit, place: Place, batch: int, heads: int, device: 
     edit = layer.edit
 
     def for_batch(name: str, values: Tensor) -> Tensor:
+        if place.share is not None and len(values) > 1:
+            values = _for_replica(name, values, place.share, place.prompts or batch)
         if len(values) in (1, batch):
             return values
         if len(values) != place.prompts or batch % len(values):
@@ -77,3 +79,14 @@ def _tensors_of(layer: LayerEdit, place: Place, batch: int, heads: int, device: 
     if not (bias.requires_grad or (rows.any() and keys.any())):
         return None
     return Edits(rows.to(device), torch.where(keys.to(device), bias, 0)[:, None, None])
+
+
+def _for_replica(name: str, values: Tensor, share: Share, sequences: int) -> Tensor:
+    """Cuts `values` as DataParallel cut the batch. Only if their lengths agree does every replica find its size."""
+    parts = values.chunk(share.devices)
+    if len(parts) != share.replicas or len(parts[share.number]) != sequences:
+        raise ValueError(
+            f"`{name}` is for {len(values)} sequences, but replica {share.number} of nn.DataParallel's "
+            f"{share.replicas} has {sequences}. Give a row for each sequence of the whole batch."
+        )
+    return parts[share.number]

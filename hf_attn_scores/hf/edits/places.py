@@ -16,6 +16,7 @@ from transformers import Cache, PreTrainedModel
 
 from ...transforms import is_recomputing
 from .. import compat
+from ..layer_state import Share, state_of
 from .positions import Stretch
 
 # "text" is self-attention that may follow a cache. "whole" always reads all of its input, as an encoder does.
@@ -26,6 +27,7 @@ class Place(NamedTuple):
     queries: Stretch
     keys: Stretch
     prompts: int | None  # of a running `generate`, which repeats each for its beams or samples
+    share: Share | None  # of the batch, under DataParallel
 
 
 class Places:
@@ -49,7 +51,7 @@ class Places:
         rows = Stretch(read - queries, queries, prompt_length)
         # A sliding cache holds the latest keys. A static one may have more slots than tokens.
         columns = Stretch(0, keys, keys) if role == "cross" else Stretch(max(0, read - keys), keys, prompt_length)
-        return Place(rows, columns, prompts)
+        return Place(rows, columns, prompts, state_of(module).share)
 
     def _generating(self, module: nn.Module, frames: list[FrameType]) -> tuple[int | None, int | None]:
         """The number and the length of the prompts in the outermost `generate` of a model that holds `module`."""

@@ -18,10 +18,6 @@ def targets_of(
 ) -> dict[nn.Module, tuple[Role, tuple[int, ...] | None]]:
     """Each module to edit, with its role and its heads (None for all)."""
     found = AttentionLayers(model)
-    if any(isinstance(module, nn.DataParallel) for module in model.modules()):
-        raise ValueError(
-            "DataParallel runs copies of the layers, which an edit would miss. Use DistributedDataParallel."
-        )
     if heads is not None and found.head_shards > 1:
         raise ValueError("`heads` cannot be edited while they are divided among processes. Load without tp_plan.")
     inner = transformers_model(model)
