@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import backends
 from ..backends.interface import Backend
 from ..spec import ALL, Logits, Normalizer
-from ..transforms import is_transforming
+from ..torch_compat import is_transforming, version_of
 from .cells import COLUMNS, Cells, Index, as_array, is_sorted, selector, take
 from .evaluation import Plan
 from .kernel_gradients import differentiable_block
@@ -75,7 +75,7 @@ class Factors(Node):
 
         `versions` are those that they had in the forward pass, if that was a while ago.
         """
-        self._borrowed = list(versions or ((t, t._version) for t in self.tensors() if not t.is_inference()))
+        self._borrowed = list(versions or ((t, version_of(t)) for t in self.tensors() if not t.is_inference()))
         return self
 
     @property
@@ -88,7 +88,7 @@ class Factors(Node):
 
     def held(self) -> tuple[Logits, KeyBuffer]:
         """The logits and the buffer that their keys lie in, together: another thread may swap both with `hold`."""
-        if any(tensor._version != version for tensor, version in self._borrowed):
+        if any(version_of(tensor) != version for tensor, version in self._borrowed):
             raise RuntimeError(
                 "This attention map borrows the inputs of hf_attn_scores.attention, and one of them has since been "
                 "changed in place. Read the map before changing them, or pass copies (k.clone())."
@@ -100,6 +100,10 @@ class Factors(Node):
         logits, keys = self._state
         held = logits.tensors() | {"k": keys.tensor}
         return [tensor for tensor in (*held.values(), *self.normalizer) if tensor is not None]
+
+    def gradient_source(self) -> Tensor:
+        lse = self.normalizer.lse  # it descends from all the others, so a backward pass to any of them comes by it
+        return lse if lse.requires_grad else super().gradient_source()
 
     def rebuilt(self, children: Sequence[Node], convert: Callable[[Tensor], Tensor]) -> Node:
         logits, buffer = self.held()
@@ -213,6 +217,12 @@ class Factors(Node):
                 self.moments = moments
             results.append((moments, piece.normalizer))
         return results
+
+
+def logits_of_rows(rows: Tensor) -> Logits:
+    """Dense logits [B,H,Q,K] in the form that a backend takes: a bias, on queries and keys that have no width."""
+    batch, heads, queries, keys = rows.shape
+    return Logits(rows.new_empty(batch, heads, queries, 0), rows.new_empty(batch, 1, keys, 0), 1.0, bias=rows)
 
 
 def join_planes(results: Sequence[Tensor]) -> Tensor:

@@ -9,7 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import dispatch, elements, encoding, nodes
+from ..torch_compat import (
+    DisableTorchFunction,
+    DisableTorchFunctionSubclass,
+    forbid_data_pointer,
+    has_compatible_shallow_copy_type,
+    is_view,
+    make_wrapper_subclass,
+)
+from . import custom_functions, dispatch, elements, encoding, nodes
 from .factors import Factors
 from .layouts import new_layout
 from .lazy import HANDLERS, Lazy
@@ -21,9 +29,9 @@ _METADATA_METHODS = frozenset(
     getattr(Tensor, name)
     for name in """
         size dim ndimension numel nelement element_size stride storage_offset is_contiguous is_floating_point
-        is_complex is_signed is_conj is_neg is_inference get_device dim_order _is_view __len__ __dir__
+        is_complex is_signed is_conj is_neg is_inference get_device dim_order __len__ __dir__
     """.split()  # noqa: SIM905
-) | {torch.numel, torch.is_floating_point, torch.is_complex, Tensor.grad.__set__, Tensor.grad.__delete__}  # type: ignore[union-attr]
+) | {is_view, torch.numel, torch.is_floating_point, torch.is_complex, Tensor.grad.__set__, Tensor.grad.__delete__}  # type: ignore[union-attr]
 _GETITEM = Tensor.__getitem__
 _CHANGED_BY_WRITES = {getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf")}
 LOST_GRADIENT = (
@@ -55,6 +63,8 @@ class AttentionMap(Tensor):
     _picked: tuple[Any, tuple[int, ...], int] | None = None  # where it lies in the map that integers took it from
     _history: History | None = None  # once it has a view, or has been written to
     _writes = 0  # those that `_held` has seen
+    _edge: custom_functions.Edge | None = None  # the place in autograd's graph that `_held` accounts for
+    _source: custom_functions.Source | None = None  # what it repeats, if a custom function's forward made it
 
     @functools.cached_property
     def _held(self) -> Lazy:
@@ -134,7 +144,7 @@ class AttentionMap(Tensor):
         if function in _METADATA_METHODS or (name == "__get__" and function not in HANDLERS):
             if name == "__get__" and args[0]._history is not None and function in _CHANGED_BY_WRITES:
                 up_to_date(args[0])
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
         return dispatch.call(function, name, args, kwargs)
 
@@ -147,8 +157,8 @@ class AttentionMap(Tensor):
 def empty_shell(
     shape: Any, dtype: torch.dtype, device: torch.device, strides: Any = None, offset: Any = None
 ) -> AttentionMap:
-    shell = Tensor._make_wrapper_subclass(AttentionMap, shape, strides, offset, None, dtype, torch.strided, device)
-    torch._C._set_throw_on_mutable_data_ptr(shell)  # or `to_dlpack` would hand out a null pointer
+    shell = make_wrapper_subclass(AttentionMap, shape, strides, offset, None, dtype, torch.strided, device)
+    forbid_data_pointer(shell)  # or `to_dlpack` would hand out a null pointer
     return shell
 
 
@@ -182,7 +192,7 @@ class _Anchor(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, None]:
-        if grad is not None:
+        if grad is not None and not custom_functions.is_filled_in(grad):
             raise RuntimeError(LOST_GRADIENT)
         return None, None
 
@@ -202,18 +212,22 @@ def map_of(factors: Factors) -> AttentionMap:
 
 
 def anchored(shell: AttentionMap, node: nodes.Node) -> AttentionMap:
-    with torch._C.DisableTorchFunctionSubclass():
-        return _Anchor.apply(shell, node.gradient_source())
+    with DisableTorchFunctionSubclass():
+        _Anchor.apply(shell, node.gradient_source())
+        shell._edge = shell.grad_fn, 0
+    return shell
 
 
 def is_anchored(attention: AttentionMap) -> bool:
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         return attention.requires_grad
 
 
 @torch.compiler.disable
 def up_to_date(attention: AttentionMap) -> Lazy:
-    """What it holds, after every write to it or to its views."""
+    """What it holds, after every write to it or to its views, and every function that it has passed through."""
+    if custom_functions.has_left_a_function(attention):
+        custom_functions.take_up_history(attention)
     if (history := attention._history) is not None:
         history.memory.catch_up()
         if attention._writes != history.memory.writes:
@@ -227,7 +241,8 @@ def up_to_date(attention: AttentionMap) -> Lazy:
 
 
 def unwrap(attention: AttentionMap) -> Lazy:
-    lazy = attention._held if attention._history is None else up_to_date(attention)
+    is_current = attention._history is None and not custom_functions.has_left_a_function(attention)
+    lazy = attention._held if is_current else up_to_date(attention)
     if lazy.node.requires_grad and not is_anchored(attention):
         return lazy.with_node(nodes.detached(lazy.node))
     return lazy
@@ -257,10 +272,10 @@ torch.serialization.add_safe_globals([_unpickle])
 def _may_take_data(target: Tensor, source: Tensor) -> bool:
     if isinstance(source, AttentionMap) and not isinstance(target, AttentionMap):
         raise RuntimeError("An attention map has no memory to give a plain tensor. Write `t.data = a.dense()`.")
-    with torch._C.DisableTorchFunction():
-        return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(target, source)
+    with DisableTorchFunction():
+        return has_compatible_shallow_copy_type.decompose(target, source)
 
 
 # `t.data = a` asks torch this one question, and never asks the map. Only wrapper subclasses have the dispatch key.
 _LIBRARY = torch.library.Library("aten", "IMPL")
-_LIBRARY.impl("_has_compatible_shallow_copy_type", _may_take_data, "PythonTLSSnapshot")
+_LIBRARY.impl(has_compatible_shallow_copy_type, _may_take_data, "PythonTLSSnapshot")
