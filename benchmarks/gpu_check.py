@@ -29,7 +29,7 @@ def _timing(section: str) -> tuple[str, ...]:
     return "-m", "benchmarks.gpu", section
 
 
-_ON_THE_DEVICE = [f"tests/gpu/test_{name}.py" for name in ("on_cuda", "kernels")]
+_ON_THE_DEVICE = [f"tests/gpu/test_{name}.py" for name in ("on_cuda", "several_devices", "kernels")]
 _PROPERTIES = "tests/backends/test_properties.py", "tests/test_attention.py", "-k", "triton"
 STEPS = {
     "models": Step(

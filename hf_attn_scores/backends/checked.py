@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import warn_once
 from ..spec import Logits, is_capturing
+from ..torch_compat import tree_leaves, tree_map_only
 from . import samples
 from .interface import DEVICE_PRIMITIVES
 from .reference import ReferenceBackend

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .. import torch_compat
 from ..spec import ALL, Band, Dropout, Logits
 from .fused import CAUSAL, with_sinks
 from .interface import Forward, band_of, empty_output
@@ -58,7 +59,7 @@ def _aligned(rows: Tensor) -> Tensor:
 
 def _run(logits: Logits, v: Tensor, bias: Tensor | None, mask_type: int) -> tuple[Tensor, Tensor]:
     inputs = (each.transpose(1, 2) for each in (logits.q, logits.k, v))
-    out, lse, *_ = torch.ops.aten._efficient_attention_forward(
+    out, lse, *_ = torch_compat.efficient_attention_forward(
         *inputs, bias, None, None, None, None, 0.0, mask_type, True, scale=logits.scale
     )
     return out.transpose(1, 2), lse[:, :, : logits.shape[2], None]  # its logsumexp is padded to a multiple of 32

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.backends.cuda import SDPAParams
 from torch.nn.attention import SDPBackend
 
+from .. import torch_compat
 from ..spec import Band, Dropout, Logits, Normalizer
 from .interface import Forward, band_of, empty_output
 
-aten = torch.ops.aten
 CAUSAL = Band(None, 0)
 
 
@@ -80,11 +80,11 @@ class TorchBackend:
         if logits.mask.key_valid is not None:
             results = _padded_on_cpu(q, k, v, logits.mask.key_valid, **options)
         elif q.is_cpu:
-            results = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, **options)
+            results = torch_compat.flash_attention_for_cpu(q, k, v, **options)
         elif _cuda_kernel(logits) == SDPBackend.CUDNN_ATTENTION:
-            results = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, **options)
+            results = torch_compat.cudnn_attention(q, k, v, None, True, **options)
         else:
-            results = aten._scaled_dot_product_flash_attention(q, k, v, **options)
+            results = torch_compat.flash_attention(q, k, v, **options)
         return with_sinks(self.name, logits, results[0], results[1], sinks)
 
 
@@ -95,9 +95,7 @@ def _padded_on_cpu(
     is_padding = ~key_valid.expand(-1, 1, 1, k.shape[2])
     k, v = (each.masked_fill(is_padding.mT, 0) for each in (k, v))  # padding may hold NaN
     bias = q.new_zeros(is_padding.shape).masked_fill_(is_padding, -torch.inf)
-    out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
-        q, k, v, is_causal=is_causal, attn_mask=bias, scale=scale
-    )
+    out, lse = torch_compat.flash_attention_for_cpu(q, k, v, is_causal=is_causal, attn_mask=bias, scale=scale)
     is_blind = is_padding.cummin(3).values if is_causal else is_padding.all(3, keepdim=True)
     return out, lse.masked_fill_(is_blind[:, 0], -torch.inf)  # torch gives such a row 0
 
@@ -115,7 +113,7 @@ def _cuda_kernel(logits: Logits) -> SDPBackend | None:
         return SDPBackend.FLASH_ATTENTION if can_use_flash else None
     if not (can_use_flash or torch.backends.cuda.can_use_cudnn_attention(call)):
         return None  # with the user's other kernels turned off, asking SDPA for its choice would raise
-    choice = SDPBackend(torch._fused_sdp_choice(q, k, k, is_causal=is_causal, enable_gqa=True))
+    choice = SDPBackend(torch_compat.fused_sdp_choice(q, k, k, is_causal=is_causal, enable_gqa=True))
     return choice if choice in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION) else None
 
 

@@ -8,6 +8,7 @@ import sys
 
 import torch
 
+from .. import torch_compat
 from ..spec import Logits
 
 # torch packs its operands for the units from 64 queries and keys, where the products repay it. Its blocks of queries
@@ -25,6 +26,6 @@ def _dtypes() -> frozenset[torch.dtype]:
     if sys.platform == "darwin" and platform.machine() == "arm64":
         return frozenset([torch.float32] if "BLAS_INFO=accelerate" in torch.__config__.show() else [])
     # A virtual machine may show the units and yet refuse them.
-    if not (torch.backends.mkldnn.is_available() and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()):
+    if not (torch.backends.mkldnn.is_available() and torch_compat.is_amx_tile_supported() and torch_compat.init_amx()):
         return frozenset()
-    return frozenset([torch.bfloat16, *[torch.float16] * torch.cpu._is_amx_fp16_supported()])
+    return frozenset([torch.bfloat16, *[torch.float16] * torch_compat.is_amx_fp16_supported()])

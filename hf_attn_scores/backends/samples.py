@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ..spec import Dropout, Edits, Logits, Mask, Normalizer
+from ..torch_compat import tree_map_only
 from .interface import KeptKeys, band_of, has_few_rows
 from .reference import ReferenceBackend
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hf_attn_scores as hfa
-from hf_attn_scores import backends
+from hf_attn_scores import backends, torch_compat
 from hf_attn_scores.backends import efficient, fused
 from hf_attn_scores.backends.checked import Checked
 from hf_attn_scores.backends.triton import TritonBackend
@@ -67,10 +67,10 @@ def gpu(as_cuda, monkeypatch):
             raise RuntimeError("No available kernel. Aborting execution.")
         return SDPBackend.FLASH_ATTENTION if has_flash() else SDPBackend.MATH
 
-    monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_flash_attention", flash_kernel)
-    monkeypatch.setattr(torch.ops.aten, "_efficient_attention_forward", efficient_kernel)
+    monkeypatch.setattr(torch_compat, "flash_attention", flash_kernel)
+    monkeypatch.setattr(torch_compat, "efficient_attention_forward", efficient_kernel)
     monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", has_flash)
-    monkeypatch.setattr(torch, "_fused_sdp_choice", choice)
+    monkeypatch.setattr(torch_compat, "fused_sdp_choice", choice)
     monkeypatch.setattr("hf_attn_scores.backends.triton._compute_capability", torch.cuda.get_device_capability)
     monkeypatch.setitem(backends.BACKENDS, "triton", ReferenceAsTriton())
     vendors = fused.TorchBackend(), efficient.EfficientBackend()

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from ... import torch_compat
 from ..interface import PRIMITIVES
 
 ABI_VERSION = 4
@@ -50,7 +51,7 @@ def _open(instruction_set: str) -> ctypes.CDLL:
 def _torch_parallel_for() -> int:
     try:
         # A look-up through torch's extension module also searches the libraries that it links.
-        function = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+        function = ctypes.CDLL(torch_compat.EXTENSION_FILE).torch_parallel_for
     except (OSError, AttributeError) as error:
         raise UnavailableError(f"torch {torch.__version__} has no torch_parallel_for. Use torch 2.10+.") from error
     return ctypes.cast(function, ctypes.c_void_p).value or 0
