@@ -76,7 +76,7 @@ class Rule(NamedTuple):
         return self.batches, self.rows, self.columns
 
     def evaluate(self) -> Tensor:
-        allowed = self.function(*self.positions)
+        allowed = self.function(self.batches, self.rows, self.columns)
         return allowed[(None,) * (4 - allowed.dim())]
 
 
@@ -172,7 +172,7 @@ class Edits(NamedTuple):
         return Edits(select(self.rows, batches, heads, rows), select(self.bias, batches, ALL, ALL, columns))
 
     def added_to(self, scores: Tensor) -> Tensor:
-        for edit in range(self.number):
+        for edit in range(self.rows.shape[3]):
             scores = scores + torch.where(self.rows[..., edit, None], self.bias[:, :, edit, None], 0)
         return scores
 
@@ -194,12 +194,11 @@ class Logits(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        batch, heads, queries, _ = self.q.shape
-        return batch, heads, queries, self.k.shape[2]
+        return shape_of(self)
 
     @property
     def form(self) -> LogitForm:
-        return LogitForm(self.scale, self.softcap, self.mask, self.bias, self.edits)
+        return form_of(self)
 
     def tensors(self) -> dict[str, Any]:
         """Each tensor that defines the logits, by name, with None for one that is absent."""
@@ -254,6 +253,16 @@ class LogitForm(NamedTuple):
         bias = None if self.bias is None else function(self.bias)
         edits = self.edits and Edits(*map(function, self.edits))
         return self._replace(mask=self.mask.map_tensors(function), bias=bias, edits=edits)
+
+
+# Code that torch.compile traces calls these two directly: under torch 2.10 it cannot read a named tuple's properties.
+def shape_of(logits: Logits) -> tuple[int, int, int, int]:
+    batch, heads, queries, _ = logits.q.shape
+    return batch, heads, queries, logits.k.shape[2]
+
+
+def form_of(logits: Logits) -> LogitForm:
+    return LogitForm(logits.scale, logits.softcap, logits.mask, logits.bias, logits.edits)
 
 
 class Normalizer(NamedTuple):

@@ -54,7 +54,13 @@ def rules_out_lazy_maps() -> bool:
 
 
 def _follows_every_call() -> bool:
-    return is_transforming() or torch.jit.is_tracing() or torch.compiler.is_exporting()
+    return is_transforming() or torch.jit.is_tracing() or _is_exporting()
+
+
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Asks outside the graph, because torch 2.10's compiler answers yes wherever it traces the question."""
+    return torch.compiler.is_exporting()
 
 
 def refuse_transformed_gradients(*gradients: Tensor) -> None:

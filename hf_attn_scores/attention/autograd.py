@@ -45,7 +45,6 @@ class Arguments(NamedTuple):
     edit_rows: Tensor | None = None
     edit_bias: Tensor | None = None
 
-    @property
     def request(self) -> backends.Request:
         return backends.Request(self.v.shape[3], self.backend, bool(self.dropout or self.with_moments))
 
@@ -55,7 +54,7 @@ class Arguments(NamedTuple):
         edits = None if self.edit_rows is None or self.edit_bias is None else Edits(self.edit_rows, self.edit_bias)
         logits = Logits(self.q, self.k, self.scale, self.softcap, mask, self.bias, edits)
         dropout = None if self.seeds is None else Dropout(self.dropout, self.seeds)
-        return passes.Problem(logits, self.v, self.sinks, dropout, self.request)
+        return passes.Problem(logits, self.v, self.sinks, dropout, self.request())
 
 
 _SCHEMA = (
@@ -92,7 +91,7 @@ def attend(
     )
     results: tuple[Any, ...]
     if mask.rule is None and _is_traced(q):
-        results = *_attend_op(*arguments), arguments.request
+        results = *_attend_op(*arguments), arguments.request()
     elif torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in arguments):
         results = _Attend.apply(*arguments, mask.rule)
     else:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..maps.tensor import AttentionMap
-from ..spec import FLOAT_DTYPES, Logits, check_broadcasts, unexpand
+from ..spec import FLOAT_DTYPES, Logits, check_broadcasts, shape_of, unexpand
 
 
 def follow_autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -27,7 +27,7 @@ def with_dense_mask(logits: Logits, name: str, mask: Tensor) -> Logits:
         raise TypeError(f"`{name}` must be boolean (True attends) or additive floats, not {mask.dtype}. Try .bool().")
     if type(mask) is AttentionMap:
         mask = mask.dense()
-    check_broadcasts(name, mask, logits.shape, logits.q.device)
+    check_broadcasts(name, mask, shape_of(logits), logits.q.device)
     mask = mask[(None,) * (4 - mask.dim())] if mask.dim() < 4 else mask
     if not mask.requires_grad:
         mask = unexpand(mask)

@@ -13,7 +13,7 @@ from ..attention.inputs import follow_autocast
 from ..backends import plans
 from ..backends.interface import Plan
 from ..maps.keys import Keeper, keeper_for
-from ..spec import Edits, LogitForm, check_factors
+from ..spec import Edits, LogitForm, check_factors, form_of, shape_of
 from ..torch_compat import is_tracing, is_transforming
 from .keywords import KEYWORDS_WITH_TENSORS, is_causal, logits_of, sinks_of, weights_leave_out_sinks
 from .masks.compact import CompactMask
@@ -65,13 +65,13 @@ def read_call(
     check_factors(q, k, v)
     logits = logits_of(module, q, k, mask, scaling, keywords)._replace(edits=edits)
     if (sinks := sinks_of(logits, keywords)) is not None and weights_leave_out_sinks(module):
-        return Call(logits.form, logits.shape, output_sinks=sinks)
+        return Call(form_of(logits), shape_of(logits), output_sinks=sinks)
     if key is None or (plan := plans.plan_for(logits, v)) is None:
-        return Call(logits.form, logits.shape, sinks)
+        return Call(form_of(logits), shape_of(logits), sinks)
     if len(_remembered) >= _MOST_REMEMBERED:
         _remembered.pop(list(_remembered)[0], None)  # noqa: RUF015 (an iterator would race with other threads)
     keeper = keeper_for(logits, False, plan) if is_wanted else None
-    call = _remembered[key] = Call(logits.form, logits.shape, plan=plan, keeper=keeper)
+    call = _remembered[key] = Call(form_of(logits), shape_of(logits), plan=plan, keeper=keeper)
     if mask is not None:  # another mask may take its id
         weakref.finalize(mask, _remembered.pop, key, None)
     return call

@@ -233,7 +233,8 @@ def recognise_mask(function: Function) -> tuple[str | None, list[Any]]:
                 continue
             if MASK_KINDS[kind] is None:
                 return kind, []
-            if torch.compiler.is_compiling() and hasattr(function, "captured"):
-                return kind, function.captured
+            # Under torch 2.10, hasattr does not see an attribute that was set within the graph.
+            if torch.compiler.is_compiling() and (captured := getattr(function, "captured", None)) is not None:
+                return kind, captured
             return kind, [cell.cell_contents for cell in function.__closure__ or ()]
     return None, []

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..attention.inputs import with_dense_mask
 from ..errors import warn_once
-from ..spec import ALL, Logits, Mask, Rule, check_broadcasts
+from ..spec import ALL, Logits, Mask, Rule, check_broadcasts, shape_of
 from .masks.compact import CompactMask, unpack
 from .masks.intervals import with_rule
 from .model_files import warn_if_eager_was_replaced
@@ -63,7 +63,7 @@ def _model_type(module: nn.Module) -> str:
 
 
 def _masked(logits: Logits, mask: Tensor | None, causal: bool) -> Logits:
-    shape, device = logits.shape, logits.q.device
+    shape, device = shape_of(logits), logits.q.device
     if mask is None:
         return logits._replace(mask=Mask.banded(shape[2], shape[3], causal, None, device))
     if mask.dim() == 4 and mask.shape[3] > shape[3]:
@@ -91,7 +91,7 @@ def _within_sequences(mask: Mask, boundaries: Tensor, q: Tensor) -> Mask:
 
 def _only_chosen_keys(indices: Tensor, logits: Logits) -> Rule:
     """The rule that each query sees only the keys in `indices` [B,Q,n]. One that is out of range stands for none."""
-    batch, _, queries, keys = logits.shape
+    batch, _, queries, keys = shape_of(logits)
     if indices.shape[:-1] != (batch, queries):
         raise NotImplementedError(
             f"This model passes `indices` of shape {list(indices.shape)}, and flash_scores can apply only "
@@ -117,7 +117,7 @@ def sinks_of(logits: Logits, keywords: dict[str, Any]) -> Tensor | None:
     if hasattr(sinks, "to_local"):  # under tensor parallelism: this process's own heads
         sinks = sinks.to_local()
     sinks = sinks.reshape(1, -1, 1, 1) if name == "s_aux" or sinks.dim() == 1 else sinks
-    check_broadcasts(name, sinks, (*logits.shape[:3], 1), logits.q.device)
+    check_broadcasts(name, sinks, (*shape_of(logits)[:3], 1), logits.q.device)
     return sinks
 
 

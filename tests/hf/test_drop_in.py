@@ -119,6 +119,8 @@ def test_a_padded_batch_compiles_as_one_graph(kind):
             assert_close(compiled(**inputs).logits[real], eager(**inputs).logits[real])
 
 
+# By default, torch 2.10 reuses a graph whatever hooks a module has.
+@torch._dynamo.config.patch({"skip_nnmodule_hook_guards": False} if torch.__version__ < "2.13" else {})
 def test_a_compiled_model_gives_maps_to_a_hook_to_record_and_to_its_caller():
     (model, eager), inputs = pair(), batch(padding=0)
     torch.compiler.reset()

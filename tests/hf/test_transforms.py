@@ -95,6 +95,8 @@ GRAPHS = {
 @pytest.mark.parametrize("way", GRAPHS)
 @torch.no_grad()
 def test_a_graph_returns_dense_attentions_at_any_length(way):
+    if way == "trace" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this release of torch has no jit.trace")
     model, eager = map(Embedded, pair("mistral", num_hidden_layers=1))
     results = GRAPHS[way](model, example())(*example(9))
     assert type(results[1]) is torch.Tensor

@@ -58,7 +58,7 @@ def parallel(monkeypatch):
         (torch._C, "_broadcast_coalesced"): lambda tensors, devices, _: [
             [t.detach() for t in tensors] for _ in devices
         ],
-        (comm, "reduce_add_coalesced"): lambda grads, _: [functools.reduce(torch.add, each) for each in zip(*grads)],
+        (comm, "reduce_add_coalesced"): lambda grads, _: tuple(sum(each) for each in zip(*grads)),
         (torch.accelerator, "current_stream"): lambda index=None: contextlib.nullcontext(),
         (torch.accelerator, "device_index"): lambda index: contextlib.nullcontext(),
         (torch.accelerator, "current_accelerator"): lambda check_available=False: DEVICE,
