@@ -13,8 +13,6 @@ import torch
 from hf_attn_scores import torch_compat
 
 PACKAGE = Path(torch_compat.__file__).parent
-LEFT_OUT = ["torch_compat.py"]
-LEFT_OUT += ["backends"]
 
 
 def fresh_copy():
@@ -119,7 +117,7 @@ def test_the_search_finds_each_way_to_a_private_name(source):
 
 
 def test_no_other_module_reaches_for_a_private_name():
-    files = [file for file in PACKAGE.rglob("*.py") if file.relative_to(PACKAGE).parts[0] not in LEFT_OUT]
+    files = [file for file in PACKAGE.rglob("*.py") if file.name != "torch_compat.py"]
     found = {
         str(file.relative_to(PACKAGE)): names for file in files if (names := {*private_names_in(file.read_text())})
     }

@@ -15,7 +15,7 @@ from .interface import Forward, Gradients, KeptKeys, empty_output
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager:
-    enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    enabled = device.type != "meta" and torch.is_autocast_enabled(device.type)
     return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
 
 

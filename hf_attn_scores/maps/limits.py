@@ -7,7 +7,6 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import psutil
 import torch
 
 from ..errors import warn
@@ -45,6 +44,8 @@ def _free_memory(device: torch.device) -> float:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
+    import psutil  # here, so that the GPU check runs in a tree that was never installed
+
     return min(psutil.virtual_memory().available, _free_in_container())
 
 

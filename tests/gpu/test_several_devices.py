@@ -6,9 +6,8 @@ from torch import nn
 
 import hf_attn_scores as hfa
 
-from ..hf.test_generate import held_bytes
 from ..hf.training import collate, sequences
-from ..models import assert_same_maps, batch, generate, pair, small
+from ..models import assert_same_maps, batch, generate, held_bytes, pair, small
 from ..oracle import assert_close
 from .device import needs_a_gpu, on_device
 

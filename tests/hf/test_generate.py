@@ -9,9 +9,8 @@ import torch
 from transformers import DynamicCache
 
 import hf_attn_scores as hfa
-from hf_attn_scores.maps import nodes
 
-from ..models import assert_same_maps, batch, build, generate, pair, small
+from ..models import assert_same_maps, batch, build, generate, held_bytes, pair, small
 from ..oracle import assert_close
 from ..zoo.shrinking import small_config
 
@@ -186,11 +185,6 @@ def test_stitch_names_virtual_tokens_as_the_cause(method, cause):
     model = peft.get_peft_model(small(), method(task_type="CAUSAL_LM", num_virtual_tokens=3))
     with pytest.raises(ValueError, match=cause):
         hfa.stitch(generate(model, batch(padding=0)))
-
-
-def held_bytes(maps):
-    storages = [tensor.untyped_storage() for a in maps for tensor in nodes.tensors_of(a._held.node)]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 @pytest.mark.parametrize("mode", ["greedy", "static"])

@@ -13,8 +13,7 @@ from hf_attn_scores import backends
 from hf_attn_scores.maps.keys import device as device_keys
 
 from ..conftest import examples
-from ..hf.test_generate import held_bytes
-from ..models import assert_same_maps, batch, generate, small
+from ..models import assert_same_maps, batch, generate, held_bytes, small
 from .device import DEVICE, watching
 
 pytestmark = pytest.mark.filterwarnings("ignore:Attention is running in plain torch")

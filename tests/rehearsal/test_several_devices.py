@@ -17,9 +17,8 @@ from transformers.trainer_callback import CallbackHandler
 import hf_attn_scores as hfa
 from hf_attn_scores import backends
 
-from ..hf.test_generate import held_bytes
 from ..hf.training import collate, sequences
-from ..models import assert_same_maps, batch, generate, pair, small
+from ..models import assert_same_maps, batch, generate, held_bytes, pair, small
 from ..oracle import assert_close
 from .device import DEVICE, watching
 
