@@ -23,6 +23,7 @@ from .nodes import Node
 from .operators import with_values_of
 
 FEW_ROWS = 12  # with so few, a block is small and the kernels' lanes would be mostly empty
+_SPARE_KEYS = 32  # a growing cache copies its keys at every step; this copies them at every 32nd, or less often
 
 
 @dataclass(eq=False)
@@ -30,6 +31,26 @@ class KeyBuffer:
     """Keys [B,Hkv,capacity,D] that many decoding steps may share. Growing it replaces `tensor` for all of them."""
 
     tensor: Tensor
+
+
+def room_for(slots: int) -> int:
+    return slots + max(_SPARE_KEYS, slots // 32)
+
+
+def with_room(per_key: Tensor, slots: int) -> Tensor:
+    """A copy with zeros added along axis 2."""
+    roomy = per_key.new_empty(*per_key.shape[:2], slots, *per_key.shape[3:])
+    roomy[:, :, : per_key.shape[2]] = per_key
+    roomy[:, :, per_key.shape[2] :] = 0
+    return roomy
+
+
+def keys_in_use(logits: Logits) -> int:
+    """How many keys there are, less the unused slots of a static cache, which no query sees."""
+    _, _, queries, slots = logits.shape
+    if logits.mask.end is None or logits.mask.band is not None or not 0 < queries < slots:
+        return slots
+    return max(0, min(slots, int(logits.mask.end.max())))
 
 
 class Piece(NamedTuple):

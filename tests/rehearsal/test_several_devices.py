@@ -5,6 +5,7 @@ torch's own scatter, replicate, parallel_apply and gather run here. Only their c
 
 import contextlib
 import functools
+import random
 
 import pytest
 import torch
@@ -204,34 +205,70 @@ def split(model):
     return add_hook_to_module(model, AlignDevicesHook(HOST, io_same_device=True, skip_keys="past_key_values"))
 
 
-def long_prompt():
-    return {"input_ids": batch(2048)["input_ids"][1:]}
-
-
 def dense_bytes(maps):
     return sum(a.numel() * a.element_size() for a in maps)
 
 
 STATIC = {"cache_implementation": "static", "disable_compile": True}
+WAYS = ["device_map", "cpu", "cpu as each is made", "cpu from a static cache", "cpu but the prompt", "to the device"]
 
 
-@pytest.mark.parametrize("way", ["device_map", "cpu", "cpu from a static cache", "to the device"])
-def test_moved_steps_take_no_more_memory_than_eager_s(way):
-    model, eager = pair(head_dim=64)
-    options = STATIC if "static" in way else {}
+def moved_steps(way, model, prompt, steps):
+    """The second layer's maps, each moved by itself."""
     if way == "device_map":
-        maps = [step[1] for step in generate(split(model), long_prompt(), 41).attentions]
-    elif way == "to the device":
-        maps = [step[1].to(DEVICE) for step in generate(model, long_prompt(), 41).attentions]
-    else:
-        maps = here(step[1] for step in generate(model.to(DEVICE), there(long_prompt()), 41, **options).attentions)
-    expected = [step[1] for step in generate(eager, long_prompt(), 41, **options).attentions]
-    print(f"{way}: {held_bytes(maps[1:])} for eager's {dense_bytes(expected[1:])} in the steps", end=", ")
-    print(f"and {held_bytes(maps)} for {dense_bytes(expected)} with the prompt")
+        return [step[1] for step in generate(split(model), prompt, steps).attentions]
+    if way == "to the device":
+        return [step[1].to(DEVICE) for step in generate(model, prompt, steps).attentions]
+    if way == "cpu as each is made":
+        with hfa.record(model.to(DEVICE), lambda a: a.cpu(), layers=[1]) as seen:
+            generate(model, there(prompt), steps, output_attentions=False)
+        return seen[1]
+    output = generate(model.to(DEVICE), there(prompt), steps, **(STATIC if "static" in way else {}))
+    return here(step[1] for step in output.attentions[way == "cpu but the prompt" :])
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("dtype", "tokens", "steps"), [(torch.float32, 2048, 41), (torch.bfloat16, 16, 250)], ids=str)
+def test_moved_steps_take_no_more_memory_than_eager_s(way, dtype, tokens, steps):
+    (model, eager), prompt = pair(head_dim=64), {"input_ids": batch(tokens)["input_ids"][1:]}
+    maps = moved_steps(way, model.to(dtype), prompt, steps)
+    expected = generate(eager.to(dtype), prompt, steps, **(STATIC if "static" in way else {})).attentions
+    expected = [step[1] for step in expected]
     assert {a.device for a in maps} == {DEVICE if way == "to the device" else HOST}
-    assert held_bytes(maps) <= dense_bytes(expected)
-    assert held_bytes(maps[1:]) <= 1.01 * dense_bytes(expected[1:])  # each row also has its logsumexp
-    assert_same_maps(here(maps[1:]), expected[1:])
+    assert held_bytes(maps) <= dense_bytes(expected[-len(maps) :])
+    assert held_bytes(maps[1 - steps :]) <= dense_bytes(expected[1:])
+    if dtype == torch.float32:  # in bf16 the two models may choose different tokens
+        assert_same_maps(here(maps[1 - steps :]), expected[1:])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("llama", {}), ("llama", STATIC), ("llama", {"num_beams": 2}), ("gpt_oss", {}), ("t5", {})],
+    ids=str,
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_steps_of_two_sequences_that_move_in_any_order_keep_their_values(kind, options, seed):
+    model, order, maps = small(kind).to(DEVICE), random.Random(seed), []
+    for _ in range(2):  # they start alike, and then part
+        output = generate(model, there(batch(20)), 10, do_sample=True, **options)
+        steps = output.decoder_attentions + output.cross_attentions if kind == "t5" else output.attentions
+        maps += [step[0] for step in steps]
+    places = sorted(range(len(maps)), key=lambda place: place % 10 + order.uniform(0, 2 * seed))
+    chosen = [maps[place] for place in places + places[::3]]
+    for a, moved in zip(chosen, here(chosen)):
+        assert_close(moved.dense(), a.dense().cpu())
+
+
+def test_a_step_that_follows_the_prompt_sends_one_key_and_their_checksums():
+    steps = generate(small(head_dim=64).to(DEVICE), there(batch(300, padding=0)), 6).attentions
+    earlier = here(step[0] for step in steps[:2])
+    weights = torch.ones(301, requires_grad=True)
+    loss = (earlier[1] * weights).sum()
+    with watching() as seen:
+        later = steps[2][0].cpu()
+    assert sum(each.bytes for each in seen.transfers) < dense_bytes([later])
+    loss.backward()
+    assert_close(weights.grad, steps[1][0].sum((0, 1, 2)).cpu())
 
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "gemma2"])
@@ -240,7 +277,7 @@ def test_a_moved_step_keeps_its_readouts_and_only_its_rows_travel(kind):
     for a in steps[1]:
         with watching() as seen:
             moved = a.cpu()
-        assert sum(each.bytes for each in seen.transfers) <= dense_bytes([a]) + 100
+        assert sum(each.bytes for each in seen.transfers) <= dense_bytes([a]) + 8 * a.shape[3] + 100  # and checksums
         for readout in (hfa.entropy, hfa.max_logit, hfa.sink_mass, hfa.AttentionMap.dense):
             assert_close(readout(moved), readout(a).cpu())
 

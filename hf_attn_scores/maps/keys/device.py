@@ -20,8 +20,8 @@ from torch import Tensor
 from ... import backends
 from ...backends.interface import DevicePlan, KeptKeys, RowTotals
 from ...spec import LogitForm, Logits
-from ..factors import Factors, KeyBuffer
-from .holding import Holding, LatestKeys, room_for, rows_are_smaller, with_room
+from ..factors import Factors, KeyBuffer, room_for, with_room
+from .holding import Holding, LatestKeys, rows_are_smaller
 
 _MOST_VERDICTS = 256
 

@@ -21,8 +21,6 @@ from .copies import compact_copy
 
 Queries = Tensor | Callable[[], Tensor]
 
-_SPARE_KEYS = 32  # a growing cache copies its keys at every step; this copies them at every 32nd, or less often
-
 
 @dataclasses.dataclass(eq=False, slots=True)
 class LatestKeys:
@@ -86,18 +84,6 @@ class CopyingKeeper:
 
     def __call__(self, latest: LatestKeys, q: Tensor, k: Tensor, totals: RowTotals) -> Holding:
         return Holding(compact_copy(q), self._form, k.shape[2], KeyBuffer(compact_copy(k)))
-
-
-def room_for(slots: int) -> int:
-    return slots + max(_SPARE_KEYS, slots // 32)
-
-
-def with_room(per_key: Tensor, slots: int) -> Tensor:
-    """A copy with zeros added along axis 2."""
-    roomy = per_key.new_empty(*per_key.shape[:2], slots, *per_key.shape[3:])
-    roomy[:, :, : per_key.shape[2]] = per_key
-    roomy[:, :, per_key.shape[2] :] = 0
-    return roomy
 
 
 def rows_are_smaller(rows: int, bytes_of_a_key: int) -> bool:

@@ -18,9 +18,9 @@ from ...backends.interface import HostPlan, RowTotals
 from ...spec import LogitForm, Logits
 from .. import nodes
 from ..cells import COLUMNS
-from ..factors import Factors, KeyBuffer
+from ..factors import Factors, KeyBuffer, keys_in_use, room_for, with_room
 from .copies import compact_copy
-from .holding import Holding, LatestKeys, Queries, room_for, rows_are_smaller, with_room
+from .holding import Holding, LatestKeys, Queries, rows_are_smaller
 
 _LEAST_BYTES_FOR_A_CHECKSUM = 1 << 16  # fewer are compared in no time
 _lock = threading.Lock()
@@ -48,7 +48,7 @@ class HostKeeper:
 
     def __init__(self, logits: Logits, plan: HostPlan | None) -> None:
         (_, heads, queries, self._slots), k = logits.shape, logits.k
-        self._form, self._count = logits.form, _keys_in_use(logits)
+        self._form, self._count = logits.form, keys_in_use(logits)
         self._earlier = max(0, self._count - queries)
         self._kind = len(k), k.shape[1], k.shape[3], k.dtype
         self._copy_queries = compact_copy if plan is None else plan.copy_queries
@@ -149,14 +149,6 @@ class _BranchHolding(Holding):
 def _dense_logits(logits: Logits) -> Tensor:
     logits = logits.without_rule()
     return backends.choose(logits).block(logits, None)
-
-
-def _keys_in_use(logits: Logits) -> int:
-    """How many keys there are, less the unused slots of a static cache, which no query sees."""
-    _, _, queries, slots = logits.shape
-    if logits.mask.end is None or logits.mask.band is not None or not 0 < queries < slots:
-        return slots
-    return max(0, min(slots, int(logits.mask.end.max())))
 
 
 def _extend_by_torch(kept: Tensor, k: Tensor, first: int, known: int, held: int, count: int) -> int:
