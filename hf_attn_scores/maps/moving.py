@@ -93,7 +93,7 @@ def _moved_step(step: Factors, device: torch.device, send: Send) -> Factors:
             earlier = count
         else:  # only one step may continue a sequence
             arrivals = _by_checksum.pop((kind, before), None) or _Arrivals()
-        buffer = arrivals.buffer and arrivals.buffer()
+        buffer = arrivals.buffer() if arrivals.buffer else None
         if buffer is not None:
             if k.shape[2] > buffer.tensor.shape[2]:
                 buffer.tensor = with_room(buffer.tensor, room_for(k.shape[2]))

@@ -34,7 +34,7 @@ class TritonBackend:
         if not any(map(shutil.which, [named] if named else ["gcc", "clang"])):
             found = f"CC names {named!r}, which is no program" if named else "there is none"
             return f"Triton builds its launcher with a C compiler, and {found}. Install gcc, or set CC."
-        headers = Path(sysconfig.get_path("include", "posix_prefix"))
+        headers = sysconfig.get_path("include", "posix_prefix")
         searched = [headers, *os.environ.get("CPATH", "").split(":"), *os.environ.get("C_INCLUDE_PATH", "").split(":")]
         if not any(Path(folder, "Python.h").exists() for folder in searched):
             package = f"python{sysconfig.get_python_version()}-dev"

@@ -139,6 +139,11 @@ def by_rule(kernel: str, chip: Chip, work: Work) -> Tiling:
         rows, keys = _DENSE_TILES.get(kernel, (min(rows, 64), 32))
         if chip.is_cramped and not chip.is_amd and work.padded_size > 64:
             rows, keys = _CRAMPED_DENSE_TILES.get(kernel, (rows, keys))
+        # These two would spill registers.
+        if kernel == "query_gradients" and chip.multiplies_in_registers:
+            keys = 16
+        if kernel == "key_gradients" and chip.architecture == "sm_100":
+            stages = 1
     # fp32 is multiplied as three products of split operands, which take twice the room again.
     row_bytes = work.padded_size * (2 if work.itemsize == 2 else 8)
     shrink = max(1, row_bytes // 256)
