@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -66,7 +67,7 @@ def _sees_a_gpu() -> bool:
 
 def main() -> int:
     parser = _parser()
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     if unknown := [name for name in options.steps if name not in STEPS]:
         parser.error(f"there is no step {unknown[0]!r}. The steps are {', '.join(STEPS)}.")
     if not 0 < options.patience <= 1000:
@@ -77,6 +78,7 @@ def main() -> int:
     if not (options.small or _sees_a_gpu()):
         parser.error("torch sees no GPU. --small runs the same steps in Triton's interpreter.")
     os.environ["TRITON_INTERPRET"] = str(int(options.small))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the step stops too, and frees the GPU
     report = Report("gpu-check", options.report)
     patience = options.patience * (_SLOWDOWN_OF_THE_INTERPRETER if options.small else 1)
     for name in options.steps or STEPS:

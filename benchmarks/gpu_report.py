@@ -14,6 +14,7 @@ from typing import TextIO
 
 _PACKAGES = ("torch", "triton", "transformers", "accelerate", "flash-attn", "flash-attn-4")
 _SECONDS_FOR_LAST_WORDS = 2
+_INTERRUPTED = "INTERRUPTED"
 
 
 class Report:
@@ -21,6 +22,10 @@ class Report:
 
     def __init__(self, title: str, path: Path) -> None:
         self.path, self.failures = path, []
+        try:
+            path.open("a").close()
+        except OSError as error:
+            sys.exit(f"The report cannot be written to {path}: {error.strerror}. Name another file with --report.")
         installed = {each.name.replace("_", "-"): each for each in reversed(list(importlib.metadata.distributions()))}
         versions = ", ".join(f"{name} {installed[name].version}" for name in _PACKAGES if name in installed)
         self.say(
@@ -49,12 +54,16 @@ class Report:
             outcome = f"FAILED with status {status}" if (status := process.wait(budget)) else "done"
         except subprocess.TimeoutExpired:
             outcome = "OUT OF TIME (--patience gives it more)"
+        except KeyboardInterrupt:
+            outcome = _INTERRUPTED
         finally:
             process.kill()
         copier.join(_SECONDS_FOR_LAST_WORDS)  # a killed step's workers hold the pipe until they notice
         if outcome != "done":
             self.failures.append(name)
         self.say(f"\n{name}: {outcome} after {time.monotonic() - start:.0f} s of {budget:.0f}")
+        if outcome == _INTERRUPTED:
+            sys.exit(self.finish())
 
     def _copy_lines(self, output: TextIO) -> None:
         with output:

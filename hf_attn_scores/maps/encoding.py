@@ -15,7 +15,7 @@ from torch import Tensor
 from ..spec import Edits, Logits, Mask, Normalizer, check_broadcasts, check_factors
 from . import nodes, patches, row_nodes
 from .cells import Cells, simplify
-from .factors import Factors, KeyBuffer
+from .factors import Factors, KeyBuffer, keys_in_use, with_room
 from .lazy import Lazy
 from .limits import check_fits
 from .nodes import Child, Node
@@ -46,6 +46,7 @@ def encode(value: Any) -> tuple[str, dict[str, Tensor]]:
     """The description and tensors of a Lazy, a tensor, None, or lists, tuples and dicts of them."""
     encoder = _Encoder()
     root = encoder.value(value)
+    encoder.leave_out_others_keys()
     return json.dumps({"version": VERSION, "nodes": encoder.nodes, "root": root}), encoder.tensors
 
 
@@ -65,6 +66,12 @@ class _Encoder:
         self.tensors: dict[str, Tensor] = {}
         self._numbers: dict[int, int] = {}
         self._alive: list[Any] = []  # so that no id is used twice
+        self._open_keys: dict[str, list[Logits]] = {}  # those who read each, by its name
+
+    def leave_out_others_keys(self) -> None:
+        for name, readers in self._open_keys.items():
+            seen = self.tensors[name][:, :, : max(map(keys_in_use, readers))]
+            self.tensors[name] = with_room(seen, max(each.k.shape[2] for each in readers))
 
     def value(self, value: Any) -> Any:
         if isinstance(value, Child):
@@ -117,13 +124,15 @@ class _Encoder:
         if logits.mask.rule is not None:
             shape = (len(logits.q), 1, *node.shape[1:])
             check_fits(shape, torch.bool, node.device, "saving a mask that is only a function")
-        tensors = logits.without_rule().tensors()
+        tensors, k = logits.without_rule().tensors(), keys.tensor
+        if keys.is_open:
+            self._open_keys.setdefault(self._tensor(k), []).append(logits)
         if logits.edits is None:
             del tensors["edit_rows"], tensors["edit_bias"]
         # A kind of its own, so that a release that knows no edits refuses the file, and does not leave them out.
         return "factors" if logits.edits is None else "edited_factors", {
             **tensors,
-            **{"k": keys.tensor, "key_count": logits.k.shape[2], "scale": logits.scale, "softcap": logits.softcap},
+            **{"k": k, "key_count": logits.k.shape[2], "scale": logits.scale, "softcap": logits.softcap},
             **{**node.normalizer._asdict(), "dtype": node.dtype, "backend": node.backend},
         }
 

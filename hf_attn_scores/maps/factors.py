@@ -31,6 +31,7 @@ class KeyBuffer:
     """Keys [B,Hkv,capacity,D] that many decoding steps may share. Growing it replaces `tensor` for all of them."""
 
     tensor: Tensor
+    is_open: bool = False  # any call's step may add its keys, if its earlier ones are the same
 
 
 def room_for(slots: int) -> int:

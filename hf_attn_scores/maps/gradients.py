@@ -30,7 +30,7 @@ from .tensor import LOST_GRADIENT, AttentionMap, shell_of, up_to_date
 NOT_A_LAYERS_MAP = (
     "Gradients exist only with respect to a map just as its layer returned it, from a forward pass that tracked "
     "gradients. Ask for that map's gradient, and slice or reduce it afterwards. For the gradients of your own "
-    "calculation, start it from a.dense()."
+    "calculation, start it from a.dense(). To checkpoint a function of a map, set use_reentrant=False."
 )
 _LOSS_ON_THE_MAP = (
     "The gradient with respect to an attention map was asked for, but the loss reads that same map, and flash_scores "

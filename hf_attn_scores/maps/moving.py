@@ -89,10 +89,9 @@ def _moved_step(step: Factors, device: torch.device, send: Send) -> Factors:
     place = torch.accelerator.current_stream(device) if device.type == "cuda" else device
     kind = place, len(k), k.shape[1], k.shape[3], k.dtype, torch.is_inference_mode_enabled()
     with _lock:
-        if (arrivals := _by_checksum.get((kind, after))) is not None:  # as in each step of cross-attention
-            earlier = count
-        else:  # only one step may continue a sequence
-            arrivals = _by_checksum.pop((kind, before), None) or _Arrivals()
+        arrivals = _by_checksum.pop((kind, before), None)  # only one step may continue a sequence
+        if arrivals is None:  # all its keys may be there, as in cross-attention
+            arrivals, earlier = _by_checksum.get((kind, after)) or _Arrivals(), count
         buffer = arrivals.buffer() if arrivals.buffer else None
         if buffer is not None:
             if k.shape[2] > buffer.tensor.shape[2]:
@@ -100,7 +99,7 @@ def _moved_step(step: Factors, device: torch.device, send: Send) -> Factors:
             # Through `data`, since autograd may have saved the buffer for the earlier steps, which see none of this.
             buffer.tensor.data[:, :, earlier:count] = k[:, :, earlier:count].to(device)
         elif not _follows_a_cache(step) or arrivals.row_bytes + _row_bytes(step) >= k.nbytes:
-            buffer = KeyBuffer(k.to(device))
+            buffer = KeyBuffer(k.to(device), is_open=True)
             _share(buffer, arrivals)
         result = (_as_rows(step) if buffer is None else _holding(step, logits, buffer)).rebuilt((), send)
         assert isinstance(result, Factors)

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
-import psutil
 import torch
 
 from ..maps import storage
@@ -28,6 +27,8 @@ class Ledger(Generic[OwnLayer]):
     layers: Mapping[int, OwnLayer]
 
     def __init__(self, workers: int) -> None:
+        import psutil  # here, so that the package imports in a tree that was never installed
+
         self._limit = int(size_setting(_LIMIT) or psutil.virtual_memory().total / 4) // workers
         self._sequences: dict[str, CapturedSequence] = {}
         self.layers = {}

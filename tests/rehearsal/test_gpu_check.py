@@ -24,8 +24,13 @@ def test_a_report_goes_on_after_a_step_that_crashes_and_one_that_hangs(tmp_path)
         assert words in report.path.read_text()
 
 
-@pytest.mark.parametrize("workers", ["0", "1"])
-def test_a_killed_run_has_already_named_each_failure_and_the_test_that_hung(tmp_path, workers):
+def test_a_report_that_cannot_be_written_is_refused_at_once(tmp_path):
+    with pytest.raises(SystemExit, match=r"Is a directory.*Name another file"):
+        Report("gpu-check", tmp_path)
+
+
+@pytest.mark.parametrize(("workers", "how"), [("0", signal.SIGKILL), ("1", signal.SIGKILL), ("0", signal.SIGTERM)])
+def test_a_killed_run_has_already_named_each_failure_and_the_test_that_hung(tmp_path, workers, how):
     (tmp_path / "test_broken.py").write_text("import no_such_package")
     (tmp_path / "test_faults.py").write_text(
         "import time\ndef test_fails(): assert 1 + 1 == 3\ndef test_hangs(): time.sleep(3600)"
@@ -39,9 +44,11 @@ def test_a_killed_run_has_already_named_each_failure_and_the_test_that_hung(tmp_
     options = {"cwd": ROOT, "env": environment, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen(command, **options) as run:
         has_hung = any("test_hangs" in line for line in run.stdout)
-        os.killpg(run.pid, signal.SIGKILL)
+        (os.killpg if how == signal.SIGKILL else os.kill)(run.pid, how)
+        run.communicate()
     report = (tmp_path / "report").read_text()
-    assert has_hung and report.endswith("test_faults.py::test_hangs\n")
+    assert has_hung and "test_faults.py::test_hangs\n" in report
+    assert ("INTERRUPTED" in report) == (how == signal.SIGTERM)
     assert all(words in report for words in ("FAILED to import", "no_such_package", "assert (1 + 1) == 3"))
 
 

@@ -5,6 +5,7 @@ torch's own scatter, replicate, parallel_apply and gather run here. Only their c
 
 import contextlib
 import functools
+import pickle
 import random
 
 import pytest
@@ -257,6 +258,30 @@ def test_steps_of_two_sequences_that_move_in_any_order_keep_their_values(kind, o
     chosen = [maps[place] for place in places + places[::3]]
     for a, moved in zip(chosen, here(chosen)):
         assert_close(moved.dense(), a.dense().cpu())
+
+
+@pytest.mark.parametrize("options", [{}, STATIC], ids=str)
+def test_a_saved_map_holds_no_key_that_another_call_added(tmp_path, options):
+    model, prompt = small().to(DEVICE), there(batch(20, padding=0))
+    a = generate(model, prompt, 30, **options).attentions[0][0].cpu()
+    other = generate(model, prompt, 30, do_sample=True, **options)
+    steps = here(step[0] for step in other.attentions)
+    assert held_bytes([a, *steps]) < held_bytes([a]) + held_bytes(steps)
+    secret = other.past_key_values.layers[0].keys.cpu()[0, 0, 25].numpy().tobytes()
+    hfa.save(a, tmp_path / "alone")
+    hfa.save(steps, tmp_path / "steps")
+    assert secret in (tmp_path / "steps").read_bytes()
+    assert secret not in (tmp_path / "alone").read_bytes() + pickle.dumps(a)
+    assert_same_maps([hfa.load(tmp_path / "alone"), pickle.loads(pickle.dumps(a))], [a.dense()] * 2)
+    assert_same_maps(hfa.load(tmp_path / "steps"), [each.dense() for each in steps])
+
+
+def test_a_repeated_generate_holds_none_of_the_earlier_one_s_keys():
+    model, sizes = split(small()), set()
+    for _ in range(3):
+        maps = [step[1] for step in generate(model, batch(20, padding=0), 6).attentions]
+        sizes.add(held_bytes(maps))
+    assert len(sizes) == 1
 
 
 def test_a_step_that_follows_the_prompt_sends_one_key_and_their_checksums():

@@ -86,7 +86,7 @@ def _for_replica(name: str, values: Tensor, share: Share, sequences: int) -> Ten
     parts = values.chunk(share.devices)
     if len(parts) != share.replicas or len(parts[share.number]) != sequences:
         raise ValueError(
-            f"`{name}` is for {len(values)} sequences, but replica {share.number} of nn.DataParallel's "
-            f"{share.replicas} has {sequences}. Give a row for each sequence of the whole batch."
+            f"`{name}` is for {len(values)} sequences, which is not the batch that nn.DataParallel divided among "
+            f"{share.replicas} replicas. Give a row for each sequence of the whole batch."
         )
     return parts[share.number]
