@@ -7,6 +7,7 @@ OLDEST_TRANSFORMERS = 5.17.0
 OTHER_TORCH ?= 2.10 2.14
 TRITON ?= 3.9.0
 SHARE ?= 0.1
+REHEARSED ?= tests/rehearsal
 MAMBA ?= micromamba
 LLAMA_CPP ?= conda-forge current
 CURRENT_LLAMA_CPP = 0.3.38
@@ -47,6 +48,7 @@ test-oldest: $(OLDEST)
 # The tests that lean on torch's dispatch, autograd and compiler, on other releases of it.
 CORE_TESTS = tests/test_attention.py tests/test_torch_compat.py tests/backends/test_fused.py tests/maps \
   $(patsubst %,tests/hf/test_%.py,drop_in edit generate map_gradients masks record short_calls transforms)
+test-torch: export HF_ATTN_SCORES_TEST_SHARE = $(SHARE)
 test-torch: $(OTHER_TORCH:%=$(VENV)/torch-%/.ready) $(VENV)/.dev
 	$(foreach each,$(OTHER_TORCH),$(VENV)/torch-$(each)/bin/python -m pytest -q $(IN_PARALLEL) $(CORE_TESTS) &&) true
 
@@ -67,7 +69,7 @@ test-compile: $(VENV)/triton-$(TRITON) $(VENV)/flash-attn/.ready
 
 # With no GPU: the GPU path on a strict second device, and through Triton's compiler and launcher to a recording driver.
 test-rehearsal: $(VENV)/triton-$(TRITON)
-	PYTHONPATH=$(abspath $<) $(BIN)/pytest -q tests/rehearsal
+	PYTHONPATH=$(abspath $<) $(BIN)/pytest -q $(REHEARSED)
 
 # Each engine has an environment of its own. The current llama.cpp takes ten minutes to compile.
 test-engines bench-engines: export HF_ATTN_SCORES_TEST_ENGINES = $(ENGINES)

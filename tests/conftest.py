@@ -25,9 +25,13 @@ _NAMED = os.environ.get("HF_ATTN_SCORES_TEST_BACKENDS", "").split()
 UNDER_TEST = _NAMED or [*library.runnable_instruction_sets(), "reference"]
 
 
+def share_of(count):
+    """A GPU compiles kernels for nearly every example, and other releases repeat the suite, so they take a share."""
+    return max(1, int(count * float(os.environ.get("HF_ATTN_SCORES_TEST_SHARE", 1))))
+
+
 def examples(count):
-    """On a GPU nearly every example compiles kernels of its own, so that check takes a share of them."""
-    return settings(max_examples=max(1, int(count * float(os.environ.get("HF_ATTN_SCORES_TEST_SHARE", 1)))))
+    return settings(max_examples=share_of(count))
 
 
 def pytest_collectstart():

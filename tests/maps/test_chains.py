@@ -5,11 +5,12 @@ import random
 
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import hf_attn_scores as hfa
 
+from ..conftest import examples
 from .twins import assert_same, twins
 
 
@@ -86,14 +87,14 @@ def run_chain(seed, lazy, dense, avoid=()):
 seeds = st.integers(0, 2**32)
 
 
-@settings(max_examples=600)
+@examples(600)
 @given(seed=seeds)
 def test_values(small_blocks, seed):
     lazy, dense, _ = twins(queries=15, keys=18, sinks=True, mask="left padding", seed=seed)
     assert_same(*run_chain(seed, lazy, dense), 1e-4)
 
 
-@settings(max_examples=200)
+@examples(200)
 @given(seed=seeds)
 def test_gradients(small_blocks, seed):
     lazy, dense, inputs = twins(torch.float64, requires_grad=True, queries=7, keys=9, sinks=True, seed=seed)
@@ -102,7 +103,7 @@ def test_gradients(small_blocks, seed):
     assert_same(*(torch.autograd.grad((result * weights).sum(), leaves) for result in results), 1e-9)
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(seed=seeds)
 def test_saving(tmp_path, seed):
     lazy, dense = run_chain(seed, *twins(queries=15, keys=18, mask="holes", seed=seed)[:2])

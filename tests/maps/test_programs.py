@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import hf_attn_scores as hfa
 
+from ..conftest import share_of
 from .test_chains import random_index
 from .twins import assert_same, twins
 
@@ -137,7 +138,7 @@ def either_size(request):
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
 def test_values(either_size, mode, capsys):
     first = either_size + 1000 * (mode is torch.inference_mode)
-    for seed in range(first, first + 500):
+    for seed in range(first, first + share_of(500)):
         capsys.readouterr()
         with mode():
             for ours, twin in run_program(seed, *small_twins(seed)[:2]):
@@ -145,7 +146,7 @@ def test_values(either_size, mode, capsys):
 
 
 def test_gradients(either_size, capsys):
-    for seed in range(either_size, either_size + 100):
+    for seed in range(either_size, either_size + share_of(100)):
         capsys.readouterr()
         lazy, dense, inputs = small_twins(seed, requires_grad=True)
         # These write to what they also save, or give a cell twice, and so have no gradient under eager.
@@ -159,7 +160,7 @@ def test_gradients(either_size, capsys):
 
 @pytest.mark.filterwarnings("ignore:A map that was sorted", "ignore:Attention is running in plain torch")
 def test_saving(tmp_path, either_size, small_blocks, capsys):
-    for seed in range(either_size, either_size + 50):
+    for seed in range(either_size, either_size + share_of(50)):
         capsys.readouterr()
         ours, expected = zip(*run_program(seed, *small_twins(seed)[:2]))
         hfa.save(ours, tmp_path / "variables")
