@@ -26,6 +26,16 @@ def run(llama, ids, steps=4):
     return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(llama.ctx, -1), (llama.n_vocab(),)).copy()
 
 
+def assert_captures(llama, name, tolerance):
+    """Reads batches on both sides of 32 tokens, and then single tokens."""
+    ids = tokens(100)
+    plain = run(llama, ids)
+    llama.reset()
+    with capture(llama) as attentions:
+        assert np.array_equal(run(llama, ids), plain)
+    assert_like_eager(attentions, name, ids, tolerance)
+
+
 @pytest.mark.parametrize(
     ("name", "options", "tolerance"),
     [
@@ -41,12 +51,7 @@ def run(llama, ids, steps=4):
     ],
 )
 def test_maps_are_eager_s_and_logits_are_untouched(load, name, options, tolerance):
-    llama, ids = load(name, n_batch=48, n_ubatch=32, **options), tokens(100)
-    plain = run(llama, ids)
-    llama.reset()
-    with capture(llama) as attentions:
-        assert np.array_equal(run(llama, ids), plain)
-    assert_like_eager(attentions, name, ids, tolerance)
+    assert_captures(load(name, n_batch=48, n_ubatch=32, **options), name, tolerance)
 
 
 @pytest.mark.parametrize("flash_attn", [False, True])

@@ -3,17 +3,16 @@
 from ctypes import CFUNCTYPE, c_bool, c_void_p
 
 import llama_cpp
-import numpy as np
 import pytest
 
 from hf_attn_scores.llama_cpp import capture, ggml, graph_filter
 from hf_attn_scores.llama_cpp.tap import tap_of
 
 from ...texts import SMOLLM
-from ..checkpoints import MINILM, assert_like_eager, tokens
+from ..checkpoints import MINILM, assert_like_eager
 from .conftest import F32
 from .devices import call, gpu, plug_in
-from .test_capture import run
+from .test_capture import assert_captures
 
 TWO = [("GPU0",), ("GPU1",)]
 # Each has the arguments of `gpu` for its devices, and those of Llama.
@@ -37,16 +36,6 @@ def load_on(load, monkeypatch):
         return load(name, **{"n_threads": 1, "n_threads_batch": 1, **placing, **options})
 
     return load_llama
-
-
-def assert_captures(llama, name, tolerance):
-    """Reads batches on both sides of 32 tokens, and then single tokens."""
-    ids = tokens(100)
-    plain = run(llama, ids)
-    llama.reset()
-    with capture(llama) as attentions:
-        assert np.array_equal(run(llama, ids), plain)
-    assert_like_eager(attentions, name, ids, tolerance)
 
 
 @pytest.mark.parametrize("flash_attn", [False, True])
