@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..maps import readouts
+from ..maps.cells import PLANES
 from ..maps.factors import Factors
 from ..maps.nodes import Concat
 from ..maps.tensor import AttentionMap, map_of, unwrap
@@ -23,7 +24,8 @@ def _factors(attention: AttentionMap) -> Factors:
 def by_replica(attention: AttentionMap) -> list[AttentionMap]:
     """A layer's own map, or the parts of the batch that it was joined from under DataParallel."""
     node = unwrap(attention).node
-    return [map_of(cast(Factors, part)) for part in node.children] if isinstance(node, Concat) else [attention]
+    is_joined = isinstance(node, Concat) and node.axis == PLANES
+    return [map_of(cast(Factors, part)) for part in node.children] if is_joined else [attention]
 
 
 def real_rows(attention: AttentionMap) -> Tensor:
