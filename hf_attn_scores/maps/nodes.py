@@ -19,6 +19,7 @@ from ..spec import block_cells, compute_dtype
 from .cells import COLUMNS, PLANES, ROWS, Cells, Index, as_array, even_parts, hull, simplify, take
 from .evaluation import Plan, apart, evaluate, in_parts
 from .operators import COMPARISONS, ELEMENTWISE, PLANE_REDUCTIONS
+from .origins import LateOrigin
 
 Shape = tuple[int, int, int]
 _HALF = (torch.float16, torch.bfloat16)
@@ -33,6 +34,7 @@ class Node:
     reductions = 0  # the most `Reduced` nodes on one path down from here
     has_product = False
     whole_axes: frozenset[int] = frozenset()  # a cell needs all the others along these
+    origin: LateOrigin | None = None  # if the node has a record of its own, and not just its children's
 
     def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device, requires_grad: bool) -> None:
         self.shape, self.dtype, self.device, self.requires_grad = shape, dtype, device, requires_grad
@@ -402,17 +404,23 @@ def map_tensors(root: Node, function: Callable[[Tensor], Tensor]) -> Node:
     for node in walk(root):
         children = tuple(rebuilt[id(child)] for child in node.children)
         unchanged = children == node.children and all(convert(tensor) is tensor for tensor in node.tensors())
-        rebuilt[id(node)] = node if unchanged else node.rebuilt(children, convert)
+        rebuilt[id(node)] = node if unchanged else _in_place_of(node, node.rebuilt(children, convert))
     return rebuilt[id(root)]
 
 
 def replaced(root: Node, replacements: Mapping[Node, Node]) -> Node:
     """Rebuilds an expression with some nodes swapped for others of the same shape."""
-    rebuilt = dict(replacements)
+    rebuilt = {old: _in_place_of(old, new) for old, new in replacements.items()}
     for node in walk(root):
         if any(child in rebuilt for child in node.children):
-            rebuilt[node] = node.rebuilt([rebuilt.get(child, child) for child in node.children], lambda tensor: tensor)
+            children = [rebuilt.get(child, child) for child in node.children]
+            rebuilt[node] = _in_place_of(node, node.rebuilt(children, lambda tensor: tensor))
     return rebuilt.get(root, root)
+
+
+def _in_place_of(old: Node, new: Node) -> Node:
+    new.origin = old.origin
+    return new
 
 
 def detached(node: Node) -> Node:
