@@ -8,7 +8,8 @@ from __future__ import annotations
 import importlib
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from types import FrameType, GeneratorType
 from typing import Any
 
 import torch
@@ -84,6 +85,35 @@ will_execute = _find("torch", "_C._will_engine_execute_node")
 is_forward_grad_enabled = _find("torch", "_C._is_fwd_grad_enabled")
 BackwardHookNode = _find("torch.nn.modules._functions", "BackwardHookFunction._backward_cls")
 
+# Checkpoints of the kind that is not reentrant
+_CheckpointFrame = _find("torch.utils.checkpoint", "_CheckpointFrame")
+_CHECKPOINT_FILE = _CheckpointFrame.__init__.__code__.co_filename
+_saved_tensors_hooks = _find("torch", "_C._autograd._top_saved_tensors_default_hooks")
+
+
+def _checkpoint_among(values: Iterable[Any]) -> Any:
+    return next((value for value in values if type(value) is _CheckpointFrame), None)
+
+
+def checkpoint_in(frame: FrameType) -> tuple[Any, bool] | None:
+    """The checkpoint that this frame runs, if any, and whether it is being recomputed."""
+    if frame.f_code.co_filename != _CHECKPOINT_FILE:
+        return None
+    values = list(frame.f_locals.values())
+    if (recomputed := _checkpoint_among(values)) is not None:
+        return recomputed, True
+    paused = (each.gi_frame for each in values if type(each) is GeneratorType)  # around the forward pass
+    running = _checkpoint_among(value for each in paused if each for value in each.f_locals.values())
+    return None if running is None else (running, False)
+
+
+def checkpoint_that_is_saving() -> Any:
+    """The checkpoint that takes the tensors which autograd saves at present, if any does."""
+    pack = (_saved_tensors_hooks(True) or (None,))[0]
+    is_torchs = getattr(getattr(pack, "__code__", None), "co_filename", None) == _CHECKPOINT_FILE
+    return _checkpoint_among(cell.cell_contents for cell in pack.__closure__ or ()) if pack and is_torchs else None
+
+
 # Transforms and tracers
 is_tracing = _find("torch", "_C._is_tracing")
 is_batched = _find("torch", "_C._functorch.is_batchedtensor")
@@ -122,6 +152,14 @@ def must_stay_in_one_graph() -> bool:
 # Modules
 global_forward_hooks = _find("torch.nn.modules.module", "_global_forward_hooks")
 _reader(nn.Module(), "_forward_hooks")
+_reader(nn.Module(), "_modules")
+
+
+def submodule_at(model: nn.Module | None, steps: Iterable[str]) -> nn.Module | None:
+    """`get_submodule`, at a tenth of its cost, and None where there is none."""
+    for step in steps:
+        model = None if model is None else model._modules.get(step)
+    return model
 
 
 def forward_hooks_of(module: nn.Module) -> dict[int, Any]:

@@ -3,15 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import threading
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from torch import nn
+
 from ..engines.interface import Engine, Figures, Watcher, is_instance
 from ..hf.engine import transformers_engine
+from ..hf.layers import transformers_model
 from ..hf.watcher import TransformersWatcher
 from ..llama_cpp.engine import LlamaEngine
 from ..llama_cpp.watcher import LlamaWatcher
 from ..vllm.engine import VllmEngine
+
+_turns: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDictionary()
+
+
+def turn_on(model: Any) -> contextlib.AbstractContextManager[Any]:
+    """A lock for one analysis at a time on a model, whose mode, cache or context each of them changes for a while."""
+    owner = transformers_model(model) or model if isinstance(model, nn.Module) else model
+    is_engine = is_instance(model, "vllm", "LLM") or is_instance(model, "llama_cpp", "Llama")
+    is_model = is_engine or isinstance(model, nn.Module)  # anything else is refused, by name, in a moment
+    return _turns.setdefault(owner, threading.RLock()) if is_model else contextlib.nullcontext()
 
 
 def engine_for(model: Any, tokenizer: Any, rereads: bool = False) -> Engine:

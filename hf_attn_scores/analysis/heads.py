@@ -18,6 +18,7 @@ from ..hf.statistics import HeadTotals, mass_at, row_figures
 from ..induction import induction_targets
 from ..maps.tensor import AttentionMap
 from ..plots import heat_maps
+from .adapters import turn_on
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -144,7 +145,7 @@ def profile_heads(
     limit = min(limit, tokenizer.model_max_length)
     rows = tqdm(dataset, total=len(dataset) if isinstance(dataset, Sized) else None, unit="text", disable=not progress)
     totals, texts = HeadTotals(), _texts(rows, column)
-    with torch.no_grad(), evaluating(model):
+    with turn_on(model), torch.no_grad(), evaluating(model):
         while batch := list(itertools.islice(texts, batch_size)):
             sequences = tokenizer(batch, truncation=True, max_length=limit)["input_ids"]
             ids, real, targets = (

@@ -35,7 +35,7 @@ class Observation(NamedTuple):
     positions: range
     is_windowed: bool  # the layer is known to lose sight of the first tokens
     mask_kind: Hashable = None  # equal for layers that see equally far back, where `is_windowed` may not tell
-    first_key: int = 0  # a sliding cache holds only the latest keys
+    first_key: int = 0  # above 0 if a sliding cache holds only the latest keys, and below if virtual tokens come first
 
     def rows_from(self, position: int, heads: list[int] | None = None) -> Tensor:
         """Returns the lazy map [heads, rows, keys] of the rows from `position` on, by default for all heads."""

@@ -61,16 +61,27 @@ class Selection(NamedTuple):
 
 
 def _integer(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value.tolist() if hasattr(value, "tolist") else value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"`{name}` takes whole numbers, not {value!r:.60}.")
     return operator.index(value)
 
 
-def _listed(name: str, value: Any) -> list[Any]:
+def refuse_flags(name: str, items: list[Any], way_out: str) -> None:
+    """Raises for a mask of 0 and 1 that was given in place of numbers, since it would be read as numbers 0 and 1."""
+    if len(items) > 2 and all(type(item) is int and item in (0, 1) for item in items):
+        raise ValueError(
+            f"`{name}` has {len(items)} entries, each 0 or 1, so it looks like a mask. {way_out}. "
+            "If it does mean those numbers, give each once."
+        )
+
+
+def listed(name: str, value: Any) -> list[Any]:
+    """Reads an option that takes one item or several."""
     value = value.tolist() if hasattr(value, "tolist") else value
     items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not items:
         raise ValueError(f"`{name}` is empty. Name at least one, or leave it out.")
+    refuse_flags(name, items, "Give the numbers that it marks")
     return items
 
 
@@ -93,7 +104,7 @@ def check_heads(heads: Iterable[int], count: int) -> None:
 def head_pairs(heads: Any) -> list[Head]:
     """Reads an option that takes nothing but (layer, head) pairs."""
     try:
-        pairs = [(int(layer), int(head)) for layer, head in heads]
+        pairs = [(_integer("heads", layer), _integer("heads", head)) for layer, head in heads]
     except (TypeError, ValueError):
         pairs = []
     if not pairs:
@@ -122,9 +133,9 @@ def chosen_heads(
     layers: Any, heads: Any, find: Callable[[Any, str], Layer], by_default: Callable[[], Iterable[Layer]]
 ) -> dict[Layer, list[int] | None]:
     """Reads `layers` and `heads` together. None is every head. ``find(layer, option)`` resolves a layer's name."""
-    asked = None if heads is None else _listed("heads", heads)
+    asked = None if heads is None else listed("heads", heads)
     if not asked or not any(isinstance(each, tuple | list) for each in asked):
-        named = by_default() if layers is None else [find(layer, "layers") for layer in _listed("layers", layers)]
+        named = by_default() if layers is None else [find(layer, "layers") for layer in listed("layers", layers)]
         return {layer: asked and [_integer("heads", head) for head in asked] for layer in named}
     if layers is not None or not all(isinstance(each, tuple | list) and len(each) == 2 for each in asked):
         raise TypeError("`heads` is either numbers, for each of `layers`, or (layer, head) pairs with no `layers`.")
@@ -158,7 +169,7 @@ def _rows(rows: Any) -> slice | None:
 def _readout(readout: Any) -> str | list[str] | None:
     if readout is None:
         return None
-    names = _listed("readout", readout)
+    names = listed("readout", readout)
     for name in names:
         if not isinstance(name, str) or name not in READOUTS:
             raise ValueError(f"`readout` is {name!r:.60}; the choices are {', '.join(map(repr, READOUTS))}.")

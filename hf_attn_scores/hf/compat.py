@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib
 import inspect
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -45,7 +45,8 @@ def unsupported_release(problem: str) -> ImportError:
 _COLLECTOR = find("utils.output_capturing", "_active_collector")
 COLLECTING_CALL = find("utils.output_capturing", "capture_outputs")(lambda model: None).__code__
 GENERATE = inspect.unwrap(find("generation.utils", "GenerationMixin.generate")).__code__
-CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+PREFILL = inspect.unwrap(find("generation.utils", "GenerationMixin._prefill")).__code__
+DEFAULT_GENERATION_OPTIONS = find("generation.configuration_utils", "GenerationConfig._get_default_generation_params")()
 
 
 def implementation_of(owner: Any) -> str | None:
@@ -59,12 +60,28 @@ def is_collecting_attentions() -> bool | None:
     return None if collected is None else bool(collected) and any("attention" in key for key in collected)
 
 
-def prompt_of(generate: types.FrameType) -> tuple[Any, int, int | None]:
-    """From a running `generate`: its model, its number of prompts, and their length in the decoder once it knows it."""
+class Generation(NamedTuple):
+    """A running `generate`."""
+
+    model: Any
+    config: Any  # a copy that this run alone has
+    prompts: int
+    prompt_length: int | None  # in the decoder, with what a cache held at the start. None while the encoder runs
+    reads_prompt_at_once: bool  # in one pass, with no guessed tokens after it
+
+
+def generation_in(generate: types.FrameType) -> Generation:
     names = generate.f_locals
-    model, inputs, length = names["self"], names["inputs_tensor"], names.get("input_ids_length")
-    is_embedded = names["model_input_name"] == "inputs_embeds" and not model.config.is_encoder_decoder
-    return model, len(inputs), inputs.shape[1] if is_embedded else length
+    model, config, inputs = names["self"], names["generation_config"], names["inputs_tensor"]
+    length, has_encoder = names.get("input_ids_length"), model.config.is_encoder_decoder
+    if names["model_input_name"] == "inputs_embeds" and not has_encoder:
+        length = inputs.shape[1]
+    # After a cache, `generate` takes the new tokens alone if the mask covers all of them.
+    mask = names["kwargs"].get("decoder_attention_mask" if has_encoder else "attention_mask")
+    if length is not None and mask is not None:
+        length = max(length, mask.shape[-1])
+    at_once = config.prefill_chunk_size is None and names["generation_mode"] != "assisted_generation"
+    return Generation(model, config, len(inputs), length, at_once)
 
 
 def _redirect(function: Any, replacement: Function) -> None:
@@ -134,6 +151,30 @@ def intercept_requests(requested: Callable[[Any, Any], Any], assigned: Callable[
 
     _redirect(find("modeling_utils", "PreTrainedModel.get_correct_attn_implementation"), choose)
     _redirect(find("configuration_utils", "PreTrainedConfig._attn_implementation.fset"), assign)
+
+
+def guard_changes_of_implementation(check: Callable[[], None]) -> None:
+    """Undoes any change of attention after which `check()` raises a ValueError."""
+
+    def change(original: Function, owner: Any, *args: Any, **kwargs: Any) -> None:
+        parts = owner.modules() if isinstance(owner, torch.nn.Module) else ()
+        configs = _with_sub_configs([owner, *(vars(part).get("config") for part in parts)])
+        before = [(config, vars(config).get("_attn_implementation_internal")) for config in configs]
+        try:
+            original(owner, *args, **kwargs)
+            check()
+        except ValueError:
+            for config, name in before:
+                config._attn_implementation_internal = name
+            raise
+
+    _redirect(find("modeling_utils", "PreTrainedModel.set_attn_implementation"), change)
+    _redirect(find("configuration_utils", "PreTrainedConfig._attn_implementation.fset"), change)
+
+
+def _with_sub_configs(values: Iterable[Any]) -> list[Any]:
+    configs = {id(value): value for value in values if isinstance(value, transformers.PreTrainedConfig)}.values()
+    return [each for config in configs for each in (config, *_with_sub_configs(vars(config).values()))]
 
 
 def ignore_changes_of_implementation(config_class: type, when: Callable[[], bool]) -> None:

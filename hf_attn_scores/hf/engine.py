@@ -8,6 +8,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -17,16 +18,21 @@ from transformers import DynamicCache
 
 from ..engines.interface import Observation, Observer, Request, common_length, without
 from ..engines.selection import heads_by_layer
+from ..maps.describing import origin_of
 from ..maps.limits import limit_for
-from ..maps.tensor import AttentionMap
-from .edits.block import edit
-from .edits.targets import roles_of
+from ..maps.tensor import AttentionMap, unwrap
+from . import compat
+from .edits.block import editing
+from .edits.layer_edits import Edit
+from .edits.positions import Bias, Positions
 from .growing_cache import growing_cache
-from .layers import AttentionLayers, evaluating, transformers_model
+from .layers import AttentionLayers, evaluating, transformers_model, virtual_tokens
 from .listeners import listening
 from .statistics import is_windowed
 
-_ONE_ROW_A_STEP = {"do_sample": False, "num_beams": 1, "use_cache": True, "output_attentions": False}
+_ONE_ROW_A_STEP = {"use_cache": True, "output_attentions": False, "return_dict_in_generate": False}
+# These say where a reply starts and ends, and in which language. All else in a generation config is a way to decode.
+_PART_OF_THE_MODEL = ("bos_token_id", "eos_token_id", "decoder_start_token_id", "forced_bos_token_id")
 _PLAIN_CACHE_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 _LOGITS_AT_ONCE = 256
 
@@ -58,6 +64,7 @@ class _ModelEngine:
         self._model, self._modules = model, {number: layers.modules[path] for number, path in paths.items()}
         self.name, self.tokenizer = model.name_or_path or type(model).__name__, tokenizer
         self.context_length = self.longest_input = context_length_of(model)
+        self._virtual_tokens = virtual_tokens(model)
         self.heads: dict[int, int | None] = dict.fromkeys(self._modules)  # a config does not tell for every model
 
     def _batch(self, ids: list[int]) -> Tensor:
@@ -65,9 +72,12 @@ class _ModelEngine:
 
     @contextlib.contextmanager
     def _observed(self, request: Request, observe: Observer) -> Iterator[None]:
+        request = request._replace(prompt_length=request.prompt_length or len(request.ids))
         layers = self._modules if request.heads is None else heads_by_layer(request.heads)
         listeners = {
-            self._modules[layer]: functools.partial(self._show, observe, layer, itertools.count(len(request.ids)))
+            self._modules[layer]: functools.partial(
+                self._show, observe, request, layer, itertools.count(len(request.ids))
+            )
             for layer in layers
         }
         bar = _progress_bar(list(self._modules.values()), len(request.ids))
@@ -75,24 +85,35 @@ class _ModelEngine:
         with torch.no_grad(), evaluating(self._model), listening(listeners), shown:
             yield
 
-    def _show(self, observe: Observer, layer: int, lengths: Iterator[int], attention: AttentionMap) -> None:
+    def _show(
+        self, observe: Observer, request: Request, layer: int, lengths: Iterator[int], attention: AttentionMap
+    ) -> None:
         """Shows one forward pass of a layer. `lengths` gives the tokens read so far, of which each pass adds one."""
-        (_, heads, rows, keys), length = attention.shape, next(lengths)
+        (_, heads, rows, keys), length, origin = attention.shape, next(lengths), origin_of(unwrap(attention).node)
+        if origin is None or origin.columns[0] < 0:
+            raise ValueError(f"Layer {layer}'s keys fit neither its mask nor its cache, so their tokens are unknown.")
+        added = 0 if self.has_encoder else self._virtual_tokens
+        read, tokens = (keys, request.prompt_length or 0) if self.has_encoder else (origin.rows[-1] + 1, length)
+        if read != tokens + added:
+            raise ValueError(
+                f"Layer {layer} has read {read} positions for {tokens} tokens, so the two cannot be matched. The model "
+                "prunes its cache, runs a layer more than once, or adds positions, as an encoder's virtual tokens do."
+            )
         seen = Observation(layer, attention, range(heads), range(length - rows, length), is_windowed(attention))
-        observe(seen if self.has_encoder else seen._replace(first_key=max(0, length - keys)))
+        observe(seen._replace(first_key=int(origin.columns[0]) - added))
 
     def _generate(self, ids: list[int], most: int, **options: Any) -> list[int]:
         batch = self._batch(ids)
-        options |= {"pad_token_id": self.tokenizer.pad_token_id or 0, "return_dict_in_generate": True}
-        output = self._model.generate(
-            batch, attention_mask=torch.ones_like(batch), max_new_tokens=most, **_ONE_ROW_A_STEP, **options
-        )
-        return output.sequences[0].tolist()
+        options = _greedy_options(self._model.generation_config) | options
+        options |= {"max_new_tokens": most, "pad_token_id": self.tokenizer.pad_token_id or 0}
+        return self._model.generate(input_ids=batch, attention_mask=torch.ones_like(batch), **options)[0].tolist()
 
     def _scores_of(self, reply: list[int], hidden: Sequence[range], **inputs: Any) -> Tensor:
         """Runs the model with some keys hidden, and reads the reply's log-probabilities from its last rows."""
         keys = [position for stretch in hidden for position in stretch]
-        with torch.no_grad(), evaluating(self._model), edit(self._model, keys) if keys else contextlib.nullcontext():
+        asked = Edit(Positions("keys", keys), Positions("queries", None), Bias(-math.inf), get_ident())
+        hiding = editing(self._model, asked) if keys else contextlib.nullcontext()
+        with torch.no_grad(), evaluating(self._model), hiding:
             logits = self._model(**inputs, output_attentions=False).logits[0, -len(reply) :]
         parts = zip(logits.split(_LOGITS_AT_ONCE), self._batch(reply)[0].to(logits.device).split(_LOGITS_AT_ONCE))
         return torch.cat([rows.float().log_softmax(1).gather(1, own[:, None])[:, 0] for rows, own in parts]).cpu()
@@ -111,11 +132,32 @@ class DecoderEngine(_ModelEngine):
         # A recurrent or a convolutional layer can neither go back nor have a token hidden from it. Its cache tells,
         # or in older releases of Transformers, a flag.
         kinds = {"stateful"} if getattr(model, "_is_stateful", False) else _cache_layers_of(model)
-        self.reuses_prefixes = rereads and kinds <= _PLAIN_CACHE_LAYERS
-        # Otherwise the model's own cache is the better one where it forgets, or where the user has chosen it.
-        self._has_default_cache = kinds == {"DynamicLayer"} and model.generation_config.cache_implementation is None
+        is_plain = kinds <= _PLAIN_CACHE_LAYERS and not self._virtual_tokens
+        slides = "DynamicSlidingWindowLayer" in kinds
+        self.reuses_prefixes = rereads and is_plain and (not slides or self._masks_its_windows())
+        # Otherwise the model's own cache is the better one where it forgets, or where the user has offloaded it.
+        self._has_default_cache = is_plain and not slides and not _is_offloaded(model.generation_config)
         self._kept_ids: list[int] = []
         self._kept: Any = None
+
+    def _masks_its_windows(self) -> bool:
+        """Whether a window holds with a cache that keeps every key. Moshi's is kept by its cache alone."""
+        found: list[bool] = []
+        listeners = dict.fromkeys(self._modules.values(), lambda attention: found.append(is_windowed(attention)))
+        with torch.no_grad(), evaluating(self._model), listening(listeners):
+            self._read([0, 0], use_cache=False)
+        return any(found) or bool(getattr(self._model.config.get_text_config(), "attention_chunk_size", None))
+
+    def _read(self, ids: list[int], **options: Any) -> None:
+        """Runs the layers, with as few logits as it can. PEFT's virtual tokens are added outside the base model."""
+        model = self._model if self._virtual_tokens else self._model.base_model
+        if self._virtual_tokens and "logits_to_keep" in self._parameters:
+            options["logits_to_keep"] = 1
+        model(**self._inputs(ids), output_attentions=False, **options)
+
+    def _inputs(self, ids: list[int]) -> dict[str, Tensor]:
+        batch = self._batch(ids)
+        return {"input_ids": batch} | ({"attention_mask": torch.ones_like(batch)} if self._virtual_tokens else {})
 
     def _resumed(self, ids: list[int], most: int) -> tuple[int, dict[str, Any]]:
         """How many of `ids`, up to `most`, need not be read again, and the keyword with a cache that holds them."""
@@ -130,8 +172,7 @@ class DecoderEngine(_ModelEngine):
         self._kept_ids, self._kept = [], cache.get(self._cache_keyword)
         with self._observed(request._replace(progress=request.progress and not known), observe):
             if request.new_tokens is None:
-                options = {"use_cache": bool(cache), "output_attentions": False, **cache}
-                self._model.base_model(input_ids=self._batch(ids[known:]), **options)
+                self._read(ids[known:], use_cache=bool(cache), **cache)
             else:
                 cache = cache or ({self._cache_keyword: growing_cache()} if self._has_default_cache else {})
                 own_cache = {**cache, "cache_implementation": None} if cache else {}
@@ -148,7 +189,7 @@ class DecoderEngine(_ModelEngine):
         inputs["use_cache"] = bool(inputs)
         if "logits_to_keep" in self._parameters:
             inputs["logits_to_keep"] = len(reply)
-        return self._scores_of(reply, hidden, input_ids=self._batch(ids[known:]), **inputs)
+        return self._scores_of(reply, hidden, **self._inputs(ids[known:]), **inputs)
 
 
 class EncoderDecoderEngine(_ModelEngine):
@@ -157,7 +198,7 @@ class EncoderDecoderEngine(_ModelEngine):
     has_encoder = True
 
     def __init__(self, model: Any, tokenizer: Any, layers: AttentionLayers) -> None:
-        paths = [path for path, role in roles_of(layers, transformers_model(model)).items() if role == "cross"]
+        paths = [path for path, role in layers.roles.items() if role == "cross"]
         super().__init__(model, tokenizer, layers, dict(enumerate(paths)))
         starts = (model.generation_config.decoder_start_token_id, model.generation_config.bos_token_id, 0)
         self._start = next(each for each in starts if each is not None)
@@ -183,6 +224,19 @@ def transformers_engine(model: Any, tokenizer: Any, rereads: bool) -> DecoderEng
     if model.config.is_encoder_decoder:
         return EncoderDecoderEngine(model, tokenizer, layers)
     return DecoderEngine(model, tokenizer, layers, rereads)
+
+
+def _is_offloaded(generation_config: Any) -> bool:
+    return generation_config.cache_implementation == "offloaded"
+
+
+def _greedy_options(generation_config: Any) -> dict[str, Any]:
+    """Arguments for `generate` that put every way of decoding in this config back to its default."""
+    kept = {*_PART_OF_THE_MODEL, "transformers_version"}
+    kept |= {"cache_implementation"} if _is_offloaded(generation_config) else set()
+    names = [name for name in generation_config.to_diff_dict() if name not in kept and not name.startswith("_")]
+    defaults = {name: compat.DEFAULT_GENERATION_OPTIONS.get(name) for name in names}
+    return defaults | _ONE_ROW_A_STEP | {"max_length": None}
 
 
 def _cache_layers_of(model: Any) -> set[str]:

@@ -18,6 +18,7 @@ from . import listeners
 from .calls import Call, in_one_dtype, read_call
 from .edits.layer_edits import edits_of
 from .layer_state import state_of
+from .origins import origin_of_call
 from .readers import may_be_read
 
 
@@ -33,11 +34,12 @@ def flash_scores_attention(
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the output [B,Q,H,Dv], and the map [B,H,Q,K] if anything may read it."""
     layer, is_compiling = state_of(module), torch.compiler.is_compiling()
-    is_recorded, is_wanted = len(layer.listeners) > 0, may_be_read(module, keywords)
+    is_recorded = len(layer.listeners) > 0 and (is_compiling or len(layer.listeners_here()) > 0)
+    is_wanted = may_be_read(module, keywords)
     dropout = float(dropout) if dropout and getattr(module, "training", True) else 0.0
 
     q, k, v = factors = in_one_dtype(query, key, value)
-    edits = edits_of(module, q, k) if layer.edits else None
+    edits = edits_of(module, q, k, attention_mask) if layer.edits else None
     may_plan = not (is_recorded or dropout or is_compiling)
     call = read_call(module, factors, attention_mask, scaling, keywords, edits, may_plan, is_wanted)
 
@@ -50,7 +52,8 @@ def flash_scores_attention(
             listeners.show(module, weights)
     elif is_wanted or is_recorded:
         hand_out = _hand_out_past_dynamo if call.plan is None else _hand_out
-        out, weights = hand_out(module, call, factors, out, totals, query.dtype, is_wanted, is_compiling)
+        given = module, call, factors, attention_mask
+        out, weights = hand_out(*given, out, totals, query.dtype, is_wanted, is_compiling)
 
     if call.output_sinks is not None:
         out = out * torch.sigmoid(totals.normalizer.lse - call.output_sinks).to(out.dtype).transpose(1, 2)
@@ -74,6 +77,7 @@ def _hand_out(
     module: nn.Module,
     call: Call,
     factors: tuple[Tensor, Tensor, Tensor],
+    mask: Tensor | None,
     out: Tensor,
     totals: RowTotals,
     dtype: torch.dtype,
@@ -85,15 +89,16 @@ def _hand_out(
     is_wanted = is_wanted and not (layer.muted_in and threading.get_ident() in layer.muted_in)
     if not (is_wanted or listeners.of(module)):
         return out, None
+    origin = origin_of_call(module, layer, mask, call.shape)
     if keeper is None:
         logits = call.form.of(q, k)
         logits, totals = copied_out_of_graph(logits, totals) if is_from_graph else (logits, totals)
         totals = with_backend_named(logits, totals)
         if not (is_wanted or totals.requires_grad):  # autograd may save any part of a map
-            listeners.lend(module, logits, totals, dtype)
+            listeners.lend(module, logits, totals, dtype, origin)
             return out, None
         keeper = keeper_for(logits, totals.requires_grad)
-    weights = keeper(layer.keys, q, k, totals).as_map(totals, call.shape, dtype, q.device)
+    weights = keeper(layer.keys, q, k, totals).as_map(totals, call.shape, dtype, q.device, origin)
     if totals.requires_grad:
         out = through_map(out.transpose(1, 2), weights, v, call.sinks).transpose(1, 2)
     if layer.listeners:

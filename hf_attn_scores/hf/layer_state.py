@@ -13,10 +13,22 @@ import torch
 from torch import Tensor, nn
 
 from ..maps.keys import LatestKeys
+from ..maps.origins import LayerName
 from ..torch_compat import identity_of, is_replica
 from ..transforms import is_recomputing
 
 Listener = Callable[[Tensor], None]
+
+
+class Listening(NamedTuple):
+    listener: Listener
+    thread: int | None  # the only one whose calls it is shown, if not all
+
+
+class Naming(NamedTuple):
+    name: LayerName | None
+    model: weakref.ref[nn.Module]
+    steps: tuple[str, ...]  # from the model to the layer
 
 
 class Share(NamedTuple):
@@ -30,16 +42,22 @@ class Share(NamedTuple):
 @dataclasses.dataclass(eq=False, slots=True)
 class LayerState:
     edits: tuple[Any, ...] = ()  # each a `LayerEdit`, outermost block first
-    listeners: tuple[Listener, ...] = ()  # each is called with every map
+    listeners: tuple[Listening, ...] = ()
     muted_in: tuple[int, ...] = ()  # threads in which it returns no map, even if attentions were asked for
     keys: LatestKeys = dataclasses.field(default_factory=LatestKeys)
     share: Share | None = None  # if the module is a replica
+    naming: Naming | None = None  # once it has handed out a map
+
+    def listeners_here(self) -> list[Listener]:
+        """The listeners to the calls of this thread."""
+        here = threading.get_ident()
+        return [listener for listener, thread in self.listeners if thread is None or thread == here]
 
 
 _states: dict[int, LayerState] = {}  # by the module's id, for as long as the module lives
 _open_blocks: list[set[int]] = []  # for each, the `identity_of` every module that it edits or listens to
 _UNTOUCHED = LayerState()
-_lock = threading.Lock()
+_lock = threading.RLock()  # the garbage collector may end a block, at any moment
 
 
 def state_of(module: nn.Module) -> LayerState:
@@ -70,7 +88,8 @@ def has_open_blocks() -> bool:
 def adopt(replica: nn.Module, original: nn.Module, share: Share, listener: Listener) -> None:
     """Gives a replica the original's edits, for good, and `listener` in place of any that the original has."""
     state, own = _states.get(id(original), _UNTOUCHED), _stored(replica, LayerState())
-    own.edits, own.listeners, own.share = state.edits, (listener,) if state.listeners else (), share
+    own.edits, own.share = state.edits, share
+    own.listeners = (Listening(listener, None),) if state.listeners_here() else ()
 
 
 def _refuse_if_left_out(replica: nn.Module) -> None:

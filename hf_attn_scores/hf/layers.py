@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import operator
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,8 +13,7 @@ from transformers import PreTrainedModel
 
 from ..engines.selection import LayerError, layer_number
 from . import compat
-
-_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+from .stacks import structure_of
 
 
 @functools.cache
@@ -25,9 +22,22 @@ def _is_attention(module_class: type) -> bool:
     return not issubclass(module_class, PreTrainedModel) and any(map(compat.routes_attention, methods))
 
 
+def attention_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that go through AttentionInterface, by path."""
+    return {path: module for path, module in model.named_modules() if _is_attention(type(module))}  # type: ignore[arg-type]
+
+
 def transformers_model(model: nn.Module) -> PreTrainedModel | None:
     """Returns `model` itself, or the model that PEFT, DDP or torch.compile has wrapped."""
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+
+
+def virtual_tokens(model: Any) -> int:
+    """How many positions a PEFT model puts before the prompt, by prompt tuning, prefix tuning or their like."""
+    config = getattr(model, "active_peft_config", None)
+    # `disable_adapter` leaves the config as it is.
+    is_on = getattr(config, "is_prompt_learning", False) and model.forward != model.base_model.forward
+    return config.num_virtual_tokens if config is not None and is_on else 0
 
 
 @contextlib.contextmanager
@@ -43,28 +53,26 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 class AttentionLayers:
-    """Lists a model's attention modules: `modules` by path, and in `numbered` the main stack's paths by layer."""
+    """Lists a model's attention modules: `modules` and `roles` by path, and in `numbered` the main stack's paths."""
 
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"`model` must be a model, not {type(model).__name__}. For a pipeline, pass its .model.")
         self._model_name = type(model).__name__
-        self.modules = {path: module for path, module in model.named_modules() if _is_attention(type(module))}  # type: ignore[arg-type]
+        self.modules = attention_modules(model)
         if not self.modules:
             raise ValueError(
                 f"{self._model_name} has no layer that goes through Transformers' AttentionInterface, so flash_scores "
                 "cannot see its attention. Use output_attentions=True, which gives eager's dense maps."
             )
-        stack = self._main_stack(model)
-        self.numbered = _number(stack)
-        self.head_shards = _head_shards(model, stack[0])
+        self.structure = structure_of(model, transformers_model(model), self.modules)
+        self.roles = self.structure.roles
+        self.head_shards = _head_shards(model, next(iter(self.structure.numbered.values() or self.modules)))
 
-    def _main_stack(self, model: nn.Module) -> list[str]:
-        """Finds the decoder's self-attention, or the only stack. A layer creates it before its cross-attention."""
-        inner = transformers_model(model)
-        in_decoder = set(inner.get_decoder().modules()) if inner is not None and inner.get_decoder() else set()
-        paths = [path for path, module in self.modules.items() if module in in_decoder] or list(self.modules)
-        return [path for path in paths if _NUMBER.sub("#", path) == _NUMBER.sub("#", paths[0])]
+    @property
+    def numbered(self) -> dict[int, str]:
+        """Raises if this model's layers have no numbers."""
+        return checked_numbers(self.structure.numbered, self.structure.why_unnumbered)
 
     def path_of(self, layer: Any) -> str:
         """Returns the path of a layer that a user has named by its number or by its path."""
@@ -93,13 +101,17 @@ class AttentionLayers:
         return running
 
 
+def checked_numbers(numbered: dict[int, str], why_unnumbered: str) -> dict[int, str]:
+    if not numbered:
+        raise LayerError(f"This model's layers have no numbers: {why_unnumbered}.")
+    return numbered
+
+
 def layer_path(numbered: dict[int, str], layer: Any) -> str:
     """Returns the path that `numbered` has for a layer number, which may count from the end."""
-    try:
-        number = operator.index(layer)
-    except TypeError:
-        raise TypeError(f"A layer is a number or a module's path, not {layer!r}.") from None
-    return numbered[layer_number(numbered, number)]
+    if not hasattr(layer, "__index__"):
+        raise TypeError(f"A layer is a number or a module's path, not {layer!r}.")
+    return numbered[layer_number(numbered, layer)]
 
 
 def _head_shards(model: nn.Module, path: str) -> int:
@@ -109,11 +121,3 @@ def _head_shards(model: nn.Module, path: str) -> int:
         return 1
     is_divided = any(f".{name}." in key and style == "colwise" for key, style in inner.tp_plan.items())
     return inner.tp_size if is_divided else 1
-
-
-def _number(paths: list[str]) -> dict[int, str]:
-    """Numbers layers as their paths do, since a hybrid model has attention in only some. Stages are counted through."""
-    for numbers in zip(*(map(int, _NUMBER.findall(path)) for path in paths)):
-        if len(set(numbers)) == len(paths):
-            return dict(zip(numbers, paths))
-    return dict(enumerate(paths))

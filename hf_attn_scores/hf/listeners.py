@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Mapping
 
@@ -12,21 +13,25 @@ from torch import Tensor, nn
 from ..attention.results import factors_of
 from ..backends.interface import RowTotals
 from ..maps.keys import keeper_for
+from ..maps.origins import LateOrigin
 from ..maps.tensor import map_of
 from ..spec import Logits
 from ..torch_compat import is_transforming
 from ..transforms import is_recomputing
-from .layer_state import Listener, attached, state_of
+from .layer_state import Listener, Listening, attached, state_of
 
 
-def listening(listeners: Mapping[nn.Module, Listener]) -> contextlib.AbstractContextManager[None]:
-    """A block within which each module's maps are shown to its listener."""
-    return attached("listeners", listeners)
+def listening(
+    listeners: Mapping[nn.Module, Listener], to_every_thread: bool = False
+) -> contextlib.AbstractContextManager[None]:
+    """A block within which each module's maps are shown to its listener: by default, those of this thread's calls."""
+    thread = None if to_every_thread else threading.get_ident()
+    return attached("listeners", {module: Listening(listener, thread) for module, listener in listeners.items()})
 
 
-def of(module: nn.Module) -> tuple[Listener, ...]:
-    """Those to be shown the map of the present call."""
-    return () if is_recomputing() else state_of(module).listeners
+def of(module: nn.Module) -> list[Listener]:
+    """The listeners to be shown the map of the present call: none while a checkpoint is recomputed."""
+    return [] if is_recomputing() else state_of(module).listeners_here()
 
 
 @torch.compiler.disable
@@ -39,9 +44,10 @@ def show(module: nn.Module, weights: Tensor) -> None:
             listener(weights)
 
 
-def lend(module: nn.Module, logits: Logits, totals: RowTotals, dtype: torch.dtype) -> None:
+def lend(module: nn.Module, logits: Logits, totals: RowTotals, dtype: torch.dtype, origin: LateOrigin) -> None:
     """Calls the module's listeners with a map of the layer's own tensors, which are copied only if it is kept."""
     factors = factors_of(logits, totals, dtype)
+    factors.origin = origin
     survivor, weights = weakref.ref(factors), map_of(factors)
     try:
         show(module, weights)

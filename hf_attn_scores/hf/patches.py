@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from ..maps.tensor import AttentionMap
-from . import compat, data_parallel, model_files, whisper
+from . import compat, data_parallel, model_files, origins, whisper
 from .forward import flash_scores_attention
 from .masks import intervals
 from .masks.builder import build_mask
@@ -31,6 +31,7 @@ def register() -> None:
 def implementation_for(model: PreTrainedModel, requested: str) -> str:
     """What `model` runs when it is given our name. This also readies what that kind of model needs."""
     chosen = model_files.implementation_for(model, requested)
+    origins.models.add(model)
     if chosen == compat.NAME and model.config.model_type == "whisper":
         whisper.keep_flash_scores_for_timestamps()
     return chosen

@@ -8,20 +8,24 @@ from typing import Any
 
 from torch import nn
 
+from ..engines.selection import listed
 from .layer_state import Listener
-from .layers import AttentionLayers, layer_path
+from .layers import AttentionLayers, checked_numbers, layer_path
 from .listeners import listening
 
 
 class Results(Mapping[str, list[Any]]):
     """For each recorded module's path, a list with one result a forward pass. A layer's number works as a key too."""
 
+    _why_unnumbered = ""
+
     def __init__(self, layers: AttentionLayers, paths: list[str]) -> None:
-        self._numbered = layers.numbered
+        _, self._numbered, self._why_unnumbered = layers.structure
         self._lists: dict[str, list[Any]] = {path: [] for path in paths}
 
     def __getitem__(self, layer: str | int) -> list[Any]:
-        path = layer if isinstance(layer, str) else layer_path(self._numbered, layer)
+        is_path = isinstance(layer, str)
+        path = str(layer) if is_path else layer_path(checked_numbers(self._numbered, self._why_unnumbered), layer)
         if path not in self._lists:
             raise KeyError(f"{layer!r} was not recorded. These were: {', '.join(self._lists)}.")
         return self._lists[path]
@@ -56,7 +60,7 @@ def record(
         each forward pass.
 
     Raises:
-        KeyError: The model has no attention at one of `layers`.
+        KeyError: The model has no attention at one of `layers`, or a number could mean several of its stacks.
         TypeError: `model` is not a model, `fn` is not a function, or a layer is neither a number nor a path.
         ValueError: The model runs another attention than flash_scores.
 
@@ -69,12 +73,12 @@ def record(
     if not callable(fn):
         raise TypeError(f"`fn` must be a function of an attention map, such as hf_attn_scores.entropy, not {fn!r}.")
     found = AttentionLayers(model)
-    chosen = [layers] if isinstance(layers, int | str) else layers
+    chosen = None if layers is None else listed("layers", layers)
     paths = found.running_flash_scores(None if chosen is None else list(dict.fromkeys(map(found.path_of, chosen))))
     results = Results(found, paths)
 
     def listener(path: str) -> Listener:
         return lambda attention: results[path].append(fn(attention))
 
-    with listening({found.modules[path]: listener(path) for path in paths}):
+    with listening({found.modules[path]: listener(path) for path in paths}, to_every_thread=True):
         yield results

@@ -11,20 +11,26 @@ from torch import Tensor
 
 from ..maps import nodes
 from ..maps.cells import COLUMNS, PLANES, ROWS, Cells, simplify
+from ..maps.describing import origin_of
 from ..maps.lazy import Lazy
 from ..maps.nodes import Node
+from ..maps.origins import NO_TOKEN, LateOrigin, Origin
 from ..maps.readouts import as_lazy
 from ..maps.tensor import AttentionMap, wrap
 
 _INSTEAD = "To get every row, run the model once on output.sequences with output_attentions=True."
 _THE_STEPS = "Read the steps themselves, output.attentions[step][layer]."
+_LOST_KEYS = (
+    "Layer {}'s cache lost keys during generate (it was cut, pruned or compressed), so the positions of its columns "
+    "are unknown"
+)
 
 
 def stitch(output: Any) -> tuple[Tensor, ...]:
     """Joins the steps of `generate` into one square map for each layer, at absolute positions.
 
-    It follows padding, beams, sliding windows and static caches. Rows after the end of a beam are zero. For an
-    encoder-decoder it joins the decoder's self-attention.
+    It follows padding, beams, sliding windows and static caches. Rows after the end of a beam are zero. Only
+    self-attention is joined: an encoder-decoder gives its decoder's, and layers of cross-attention are left out.
 
     Args:
         output: The result of ``model.generate(..., output_attentions=True, return_dict_in_generate=True)``.
@@ -48,12 +54,14 @@ def stitch(output: Any) -> tuple[Tensor, ...]:
     if beams is not None:
         steps, beams = steps[: beams.shape[1]], beams.numpy(force=True)
     ends = _positions_reached(steps)
-    _check_no_keys_were_lost(steps, ends, _cache_of(output))
     _check_rows_are_tokens(output, ends[-1], len(steps))
+    for number, layer in enumerate(zip(*steps)):
+        _check_keys_are_tokens(number, layer, ends, steps[0], _cache_of(output))
     return tuple(_stitch_layer(layer, ends, beams) for layer in zip(*steps))
 
 
 def _steps_of(output: Any) -> Sequence[Sequence[Tensor]]:
+    """Each step's maps of self-attention."""
     steps = None
     if isinstance(output, Mapping) and "sequences" in output:
         steps = output.get("attentions") or output.get("decoder_attentions")
@@ -67,7 +75,18 @@ def _steps_of(output: Any) -> Sequence[Sequence[Tensor]]:
             "These attentions were sliced after the model made them, as assisted and prompt-lookup decoding do, and "
             f"there generate returns the wrong rows for some tokens. {_INSTEAD}"
         )
-    return steps
+    return [[each for each in step if not _is_cross_attention(each)] for step in steps]
+
+
+def _record_of(attention: Tensor) -> Origin | None:
+    """The map's own word on what it is. Eager's tensors have none."""
+    origin = origin_of(as_lazy(attention).node) if isinstance(attention, AttentionMap) else None
+    return origin if origin is not None and all(origin.layers) else None
+
+
+def _is_cross_attention(attention: Tensor) -> bool:
+    origin = _record_of(attention)
+    return origin is not None and all(layer and layer.is_cross for layer in origin.layers)
 
 
 def _is_slice(attention: Tensor) -> bool:
@@ -91,21 +110,39 @@ def _cache_of(output: Any) -> Any:
     return getattr(cache, "self_attention_cache", cache)
 
 
-def _check_no_keys_were_lost(steps: Sequence[Sequence[Tensor]], ends: list[int], cache: Any) -> None:
-    """Raises if a step had fewer keys than tokens.
-
-    A step does not say which keys it had, so only a sliding window can explain that.
-    """
-    for number, layer in enumerate(zip(*steps)):
-        counts = [min(step.shape[3], end) for step, end in zip(layer, ends)]
-        is_whole, window = counts == ends and not _was_packed_down(layer[-1], ends[-1], cache), counts[-1]
-        is_a_window = window < ends[-1] and counts == [ends[0], *(min(window, end) for end in ends[1:])]
-        if not (is_whole or (is_a_window and _slides(window, number, steps[0], cache))):
+def _check_keys_are_tokens(
+    number: int, layer: Sequence[Tensor], ends: list[int], prompt: Sequence[Tensor], cache: Any
+) -> None:
+    """Raises unless each step of one layer has the latest tokens for its keys, with none left out between them."""
+    origins = [origin for step in layer if (origin := _record_of(step)) is not None]
+    if len(origins) < len(layer):
+        if not _seems_to_have_kept_its_keys(number, layer, ends, prompt, cache):
             unless = "" if cache is not None else "If it only has a sliding window, keep past_key_values in `output`. "
-            raise ValueError(
-                f"Layer {number}'s cache lost keys during generate (it was cut, pruned or compressed), so the "
-                f"positions of its columns are unknown. {unless}{_THE_STEPS}"
-            )
+            raise ValueError(f"{_LOST_KEYS.format(number)}, unless it is cross-attention. {unless}{_THE_STEPS}")
+        return
+    unseen = {int(origin.rows[-1]) + 1 - end for origin, end in zip(origins, ends)}
+    if len(unseen) > 1 or not all(_ends_on_its_own_key(origin) for origin in origins):
+        raise ValueError(f"{_LOST_KEYS.format(number)}. {_THE_STEPS}")
+    if unseen != {0}:
+        raise ValueError(
+            f"The model had read {unseen.pop()} positions that generate returned no rows for, as with prefix tuning, "
+            f"a cache that was passed in, or a prompt of embeddings that was read in parts. {_THE_STEPS}"
+        )
+
+
+def _ends_on_its_own_key(origin: Origin) -> bool:
+    tokens = origin.columns[origin.columns != NO_TOKEN]
+    return len(tokens) > 0 and tokens[0] >= 0 and tokens[-1] == origin.rows[-1] and bool((np.diff(tokens) == 1).all())
+
+
+def _seems_to_have_kept_its_keys(
+    number: int, layer: Sequence[Tensor], ends: list[int], prompt: Sequence[Tensor], cache: Any
+) -> bool:
+    """A step with no record does not say which keys it had, so only a sliding window can explain fewer than tokens."""
+    counts = [min(step.shape[3], end) for step, end in zip(layer, ends)]
+    is_whole, window = counts == ends and not _was_packed_down(layer[-1], ends[-1], cache), counts[-1]
+    is_a_window = window < ends[-1] and counts == [ends[0], *(min(window, end) for end in ends[1:])]
+    return is_whole or (is_a_window and _slides(window, number, prompt, cache))
 
 
 def _was_packed_down(last_step: Tensor, end: int, cache: Any) -> bool:
@@ -161,17 +198,31 @@ def _stitch_layer(steps: Sequence[Tensor], ends: list[int], beams: np.ndarray | 
         )
         parts.append(nodes.concat([*before, node, *after], COLUMNS))
     node = nodes.concat(parts, ROWS)
+    if len(parts) > 1:
+        node.origin = _stitched_origin(_record_of(steps[0]), node.shape[PLANES], total)
     lazy = Lazy.of_planes(node, (node.shape[PLANES] // heads, heads))
     return wrap(lazy) if isinstance(steps[0], AttentionMap) else lazy.dense()
 
 
+def _stitched_origin(first: Origin | None, planes: int, total: int) -> LateOrigin | None:
+    """Batch items are those of `output.sequences`."""
+    if first is None:
+        return None
+    heads, positions = first.heads[first.items == first.items[0]], np.arange(total)
+    items, places = np.divmod(np.arange(planes), len(heads))
+    origin = Origin(first.layers[:1] * planes, items, heads[places], positions, positions, first.is_shares)
+    return lambda: origin
+
+
 def _own_rows(step: Tensor, rows: int, end: int) -> Tensor:
-    if step.shape[3] > end and step[:, :, -1:, end:].amax() > 0:  # a static cache's unused slots are zero
+    origin = _record_of(step)
+    tokens = min(step.shape[3], end) if origin is None else int((origin.columns != NO_TOKEN).sum())
+    if step.shape[3] > tokens and step[:, :, -1:, tokens:].amax() > 0:  # a static cache's unused slots are zero
         raise ValueError(
-            f"A step attends to more keys than the {end} tokens so far, so its columns are not token positions, as "
-            f"with prefix tuning, compressed keys, or a prompt of embeddings that was read in parts. {_THE_STEPS}"
+            "A step attends to keys that are not among the tokens so far, so its columns are not token positions, as "
+            f"with compressed keys, cross-attention, prefix tuning, or embeddings that were read in parts. {_THE_STEPS}"
         )
-    return step if step.shape[2] == rows and step.shape[3] <= end else step[:, :, -rows:, :end]
+    return step if step.shape[2:] == (rows, tokens) else step[:, :, -rows:, :tokens]
 
 
 def _follow_beams(node: Node, beams: np.ndarray, heads: int) -> Node:

@@ -30,7 +30,8 @@ class TransformersWatcher:
         def note(path: str, attention: Tensor) -> None:
             vars(latest)[path] = figures(attention)
 
-        stack.enter_context(listening({found.modules[path]: functools.partial(note, path) for path in paths}))
+        listeners = {found.modules[path]: functools.partial(note, path) for path in paths}
+        stack.enter_context(listening(listeners, to_every_thread=True))
 
     def process(self, reshape: Reshape, input_ids: Any, scores: Tensor) -> Tensor:
         noted = vars(self._latest)

@@ -73,7 +73,7 @@ def test_no_map_outlives_its_layer(tokenizer, overview):
 
     with hfa.record(model, count_and_note) as counts:
         hfa.trace(model, tokenizer, FACT, QUESTION, max_new_tokens=3, overview=overview)
-    assert counts[0] == counts[1] == [0] * 4  # one pass finds the heads
+    assert counts[0] == counts[1] == [0] * 5  # two passes are for finding the heads
 
 
 @pytest.mark.parametrize("overview", [False, True])

@@ -41,7 +41,8 @@ def test_effects_are_what_eager_loses(tokenizer, kind, options, is_stateful):
         effects = [source.effect for source in statement.sources]
         assert effects == pytest.approx([losses(*each[1:3])[own].sum().item() for each in statement.sources], abs=1e-3)
         assert effects == sorted(effects, reverse=True)
-    assert is_stateful or max(read[1:]) <= len(ids) - prompt.ids.index(tokenizer(" Two").input_ids[0])
+    after_the_whole = read[read.index(len(ids) - 1) + 1 :]
+    assert is_stateful or max(after_the_whole) <= len(ids) - prompt.ids.index(tokenizer(" Two").input_ids[0])
 
 
 def test_a_sentence_that_only_repeats_the_name_does_not_lead(model, tokenizer):

@@ -70,18 +70,17 @@ def test_the_prompt_of_a_running_generate_is_where_we_look():
     model, seen = small(), []
 
     def look(*_):
-        frame = next(each.frame for each in inspect.stack(0) if each.frame.f_code is compat.GENERATE)
-        seen.append(compat.prompt_of(frame))
+        frames = [each.frame for each in inspect.stack(0)]
+        run = compat.generation_in(next(frame for frame in frames if frame.f_code is compat.GENERATE))
+        is_prefill = any(frame.f_code is compat.PREFILL for frame in frames)
+        seen.append((run.model, run.prompts, run.prompt_length, run.reads_prompt_at_once, is_prefill))
 
     model.register_forward_hook(look)
     model.generate(torch.ones(2, 5, dtype=torch.long), max_new_tokens=2, min_new_tokens=2, num_beams=3)
-    assert seen == [(model, 2, 5)] * 2
-
-
-def test_checkpointed_layers_keep_their_function_where_we_look():
-    model = small()
-    model.gradient_checkpointing_enable()
-    assert callable(vars(model.model.layers[0])[compat.CHECKPOINT_FUNCTION])
+    assert seen == [(model, 2, 5, True, True), (model, 2, 5, True, False)]
+    for option in ("prompt_lookup_num_tokens", "prefill_chunk_size"):
+        model.generate(torch.ones(1, 5, dtype=torch.long), max_new_tokens=1, **{option: 2})
+        assert seen[-1][:4] == (model, 1, 5, False)
 
 
 def test_routing_is_recognised():

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, overload
 from ...engines.interface import Engine
 from ...engines.selection import Head, head_pairs, numbered_heads
 from ...errors import warn
-from ..adapters import engine_for
+from ..adapters import engine_for, turn_on
 from . import prompts, ranking, replies
 from .context import Context
 from .conversations import Chat, chat_of, chats_about
@@ -54,6 +54,8 @@ def trace(  # type: ignore[misc]
 ) -> Trace | list[Trace]:
     """Answer `question` about `context`, greedily, and find where each statement of the answer was read from.
 
+    Threads that trace with one model take turns. Of the generation config, only the start and end tokens count.
+
     Args:
         model: A causal or an encoder-decoder language model that was loaded with
             ``attn_implementation="flash_scores"``, a ``vllm.LLM`` with our worker extension, or a ``llama_cpp.Llama``.
@@ -66,7 +68,7 @@ def trace(  # type: ignore[misc]
         verify: Hide each leading source in turn, and rank them by what the statement loses. That takes at most six
             forward passes for a statement.
         answer: Trace this answer instead of generating one. For several questions, a list.
-        heads: The ``(layer, head)`` pairs to read. By default the 8 that copy most, found once for each model.
+        heads: The ``(layer, head)`` pairs to read. By default the 8 that copy most, found again if the weights change.
         max_new_tokens: The longest reply, thinking included.
         overview: Also keep every other head's rows of the answer, for the page.
         progress: Show a progress bar, for a Transformers model.
@@ -93,16 +95,18 @@ def trace(  # type: ignore[misc]
     if not hasattr(max_new_tokens, "__index__") or max_new_tokens < 1:
         raise ValueError(f"`max_new_tokens` must be a whole number of 1 or more, not {max_new_tokens!r}.")
     chats = chats_about(context, question, system, answer) if messages is None else [chat_of(messages, answer)]
-    engine = engine_for(model, tokenizer, rereads=verify or len(chats) > 1)
-    prompts.refuse_far_too_long(engine.tokenizer, (each.text for each in chats[0].documents), engine.context_length)
-    jobs = [_job_for(engine, chat, operator.index(max_new_tokens)) for chat in chats]
-    if len(jobs) > 1 and not engine.reuses_prefixes:
-        warn(f"{engine.name} cannot go back to the end of the context here, so it reads it again for each question.")
-    named = None if heads is None else head_pairs(heads)
-    own = None if named is None else list(dict.fromkeys(numbered_heads(engine.heads, named)))
-    found = induction_heads(model, engine) if overview or own is None else None
-    choice = _Heads(named, own or (found.best if found else []), found.scores if found and overview else {})
-    results = [_traced(engine, job, choice, verify, progress) for job in jobs]
+    with turn_on(model):
+        engine = engine_for(model, tokenizer, rereads=verify or len(chats) > 1)
+        prompts.refuse_far_too_long(engine.tokenizer, (each.text for each in chats[0].documents), engine.context_length)
+        jobs = [_job_for(engine, chat, operator.index(max_new_tokens)) for chat in chats]
+        if len(jobs) > 1 and not engine.reuses_prefixes:
+            cause = f"{engine.name} cannot go back to the end of the context here"
+            warn(f"{cause}, so it reads it again for each question.")
+        named = None if heads is None else head_pairs(heads)
+        own = None if named is None else list(dict.fromkeys(numbered_heads(engine.heads, named)))
+        found = induction_heads(model, engine) if overview or own is None else None
+        choice = _Heads(named, own or (found.best if found else []), found.scores if found and overview else {})
+        results = [_traced(engine, job, choice, verify, progress) for job in jobs]
     return results[0] if question is None or isinstance(question, str) else results
 
 

@@ -13,7 +13,7 @@ from ...engines.interface import Engine, Observation, Request
 from ...engines.selection import Head
 
 COUNT = 8
-_PERIOD = 100
+_PERIOD, _PROBED_TOKENS = 100, 12
 
 
 class InductionHeads(NamedTuple):
@@ -21,22 +21,27 @@ class InductionHeads(NamedTuple):
     scores: dict[Head, float]  # of every head
 
 
-_found: weakref.WeakKeyDictionary[Any, InductionHeads] = weakref.WeakKeyDictionary()
+_found: weakref.WeakKeyDictionary[Any, tuple[list[float], InductionHeads]] = weakref.WeakKeyDictionary()
 
 
 def induction_heads(model: Any, engine: Engine) -> InductionHeads:
-    """Runs the search once for each `model`, which `engine` wraps."""
-    if model not in _found:
-        _found[model] = _search(engine)
-    return _found[model]
+    """Runs the search on `model`, which `engine` wraps, unless the model still behaves as it did at the last one.
+
+    Weights and adapters can change without a trace, so one short pass is compared instead.
+    """
+    ids = _repeated_tokens(len(engine.tokenizer), engine.longest_input)
+    probe = ids[:_PROBED_TOKENS]
+    behaviour = engine.log_probabilities(probe[:1], probe[1:]).tolist()
+    if model not in _found or _found[model][0] != behaviour:
+        _found[model] = behaviour, _search(engine, ids)
+    return _found[model][1]
 
 
-def _search(engine: Engine) -> InductionHeads:
+def _search(engine: Engine, ids: list[int]) -> InductionHeads:
     """On random tokens repeated, an induction head looks at the token that followed the current one the first time.
 
     So short a text may not show which kind of mask is a window, and a window would not reach across a document.
     """
-    ids = _repeated_tokens(len(engine.tokenizer), engine.longest_input)
     period = len(ids) // 2
     scores: dict[Head, float] = {}
     mask_kinds: dict[int, Hashable] = {}
@@ -44,7 +49,7 @@ def _search(engine: Engine) -> InductionHeads:
 
     def score(seen: Observation) -> None:
         mask_kinds[seen.layer], is_windowed[seen.layer] = seen.mask_kind, seen.is_windowed
-        masses = seen.rows_from(period).float().diagonal(1, -2, -1).mean(-1).tolist()
+        masses = seen.rows_from(period).float().diagonal(1 - seen.first_key, -2, -1).mean(-1).tolist()
         scores.update({(seen.layer, head): mass for head, mass in zip(seen.heads, masses)})
 
     engine.run(Request(ids, first_row=period, prompt_length=period), score)

@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from .. import compat
-from ..layer_state import attached, state_of
+from ..layer_state import attached
+from .checkpoints import Lease, Scope
 from .layer_edits import Edit, LayerEdit
 from .positions import Bias, Positions
 from .targets import targets_of
+
+_being_edited: dict[Scope, list[nn.Module]] = {}
 
 
 @contextlib.contextmanager
@@ -32,7 +35,8 @@ def edit(
     head with every key hidden outputs zero. Calls from every thread are edited.
 
     Positions are those of `input_ids`, padding included, and stay absolute through `generate`. Negative ones count
-    back from the end of the prompt, and a slice with no end takes in the tokens that are generated.
+    back from the end of the prompt, and a slice with no end takes in the tokens that are generated. Tokens in a cache
+    that is passed in, and PEFT's virtual tokens, come first.
 
     Args:
         model: A model that was loaded with ``attn_implementation="flash_scores"``.
@@ -48,10 +52,10 @@ def edit(
         Nothing. The model is as it was once the block ends, by an exception too.
 
     Raises:
-        KeyError: The model has no attention at one of `layers`.
+        KeyError: The model has no attention at one of `layers`, or a number could mean several of its stacks.
         TypeError: `model` is not a model, or an option is of the wrong kind.
         ValueError: The model runs another attention than flash_scores, or a head, a position or a shape does not fit.
-            What depends on the input is raised by the model's call.
+            What depends on the input is raised by the model's call, as is a key whose token cannot be known.
 
     Example:
         >>> inputs = tokenizer("The capital of France is", return_tensors="pt")
@@ -60,36 +64,37 @@ def edit(
         >>> float(torch.stack(attentions)[..., -1, 3].detach().max())
         0.0
     """
-    asked = Edit(Positions("keys", keys), Positions("queries", queries), Bias(bias))
-    names_keys = not asked.keys.is_all or asked.bias.is_for_each_key
-    targets = targets_of(model, layers, heads, names_keys, not asked.queries.is_all)
-    edits = {module: LayerEdit(asked, *target) for module, target in targets.items()}
-    with attached("edits", edits), _kept_by_checkpoints(model, edits):
+    with editing(model, Edit(Positions("keys", keys), Positions("queries", queries), Bias(bias)), layers, heads):
         yield
 
 
 @contextlib.contextmanager
-def _kept_by_checkpoints(model: nn.Module, edits: Mapping[nn.Module, LayerEdit]) -> Iterator[None]:
-    """Has a checkpointed layer repeat its edits when it is recomputed, which may be after the block has ended."""
-
-    def edited(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        ended = {module: each for module, each in edits.items() if each not in state_of(module).edits}
-        with attached("edits", ended):
-            return function(*args, **kwargs)
-
-    def checkpoint(original: Callable[..., Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return original(functools.partial(edited, function) if is_open else function, *args, **kwargs)
-
-    name, is_open = compat.CHECKPOINT_FUNCTION, True
-    wrappers = {
-        module: functools.partial(checkpoint, vars(module)[name]) for module in model.modules() if name in vars(module)
-    }
-    for module, wrapper in wrappers.items():
-        setattr(module, name, wrapper)
+def editing(model: nn.Module, asked: Edit, layers: Any = None, heads: Any = None) -> Iterator[None]:
+    """Does the work of `edit`, for options that have been read."""
+    targets = targets_of(model, layers, heads, asked.names_keys, not asked.queries.is_all)
+    _guard_implementations()
+    attachment = contextlib.ExitStack()
+    lease = Lease(attachment.close)
+    scope = Scope(lease)
+    edits = {module: LayerEdit(asked, scope, *target) for module, target in targets.items()}
+    attachment.enter_context(attached("edits", edits))
+    _being_edited[scope] = list(targets)
     try:
         yield
     finally:
-        is_open = False
-        for module, wrapper in wrappers.items():
-            if getattr(module, name) is wrapper:  # otherwise another thread's block has wrapped it in turn
-                setattr(module, name, wrapper.args[0])
+        scope.is_open = False
+        del _being_edited[scope], lease
+
+
+@functools.cache
+def _guard_implementations() -> None:
+    compat.guard_changes_of_implementation(_refuse_to_lose_edits)
+
+
+def _refuse_to_lose_edits() -> None:
+    names = {compat.implementation_of(module) for modules in list(_being_edited.values()) for module in modules}
+    if others := names - {compat.NAME, None}:
+        raise ValueError(
+            f"This model is inside an `edit` block, and {others.pop()!r} attention would ignore the edit. It stays on "
+            f"{compat.NAME!r}: change it once the block has ended."
+        )

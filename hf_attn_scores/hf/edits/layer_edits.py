@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -11,7 +12,10 @@ from torch import Tensor, nn
 from ...engines.selection import check_heads
 from ...spec import Edits
 from ..layer_state import Share, state_of
-from .places import Place, Places, Role
+from ..placement import offsets_of
+from ..stacks import Role
+from .checkpoints import Scope, enclosing_checkpoints
+from .places import Place, Places
 from .positions import Bias, Positions
 
 _MOST_REMEMBERED = 8
@@ -20,25 +24,34 @@ _MOST_REMEMBERED = 8
 class Edit:
     """What one block of `edit` asks of all its layers."""
 
-    def __init__(self, keys: Positions, queries: Positions, bias: Bias) -> None:
+    def __init__(self, keys: Positions, queries: Positions, bias: Bias, thread: int | None = None) -> None:
         self.keys, self.queries, self.bias = keys, queries, bias
-        self.places = Places()
+        self.thread = thread  # the only one whose calls are edited, if not all
+        self.names_keys = not keys.is_all or bias.is_for_each_key
+        self.places = Places(not queries.is_all, self.names_keys)
         self.remembered: dict[Hashable, Edits | None] = {}  # so that the layers of a pass share tensors, and a plan
 
 
 class LayerEdit(NamedTuple):
     edit: Edit
+    scope: Scope
     role: Role
     heads: tuple[int, ...] | None
 
 
 @torch.compiler.disable(reason="hf_attn_scores.edit needs a break in the graph. Compile without fullgraph=True.")
-def edits_of(module: nn.Module, q: Tensor, k: Tensor) -> Edits | None:
+def edits_of(module: nn.Module, q: Tensor, k: Tensor, mask: Tensor | None) -> Edits | None:
     """All the edits of this call, or None if none reaches its queries and keys."""
     batch, heads, queries, _ = q.shape
-    attached: tuple[LayerEdit, ...] = state_of(module).edits
-    placed = tuple((each, each.edit.places.of(module, each.role, queries, k.shape[2])) for each in attached)
-    if not placed or not all(each.edit.bias.is_constant for each in attached):
+    checkpoints, here = enclosing_checkpoints(), (None, threading.get_ident())
+    attached: list[LayerEdit] = [
+        each for each in state_of(module).edits if each.edit.thread in here and each.scope.covers(checkpoints)
+    ]
+    if not attached:
+        return None
+    offsets = offsets_of(module, attached[0].role == "cross", mask, queries, k.shape[2])
+    placed = tuple((each, each.edit.places.of(module, each.role, offsets)) for each in attached)
+    if not all(each.edit.bias.is_constant for each in attached):
         return _joined(placed, batch, heads, q.device)
     remembered, key = attached[-1].edit.remembered, (placed, batch, heads, q.device, torch.is_inference_mode_enabled())
     try:

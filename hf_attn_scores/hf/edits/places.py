@@ -1,26 +1,32 @@
-"""Where a call's queries and keys lie in the sequence.
-
-Transformers tells an attention function neither of its cache nor of `generate`, so both are found on the stack.
-"""
+"""Turns where a call lies in its sequence into what an edit's positions need: above all, the end of the prompt."""
 
 from __future__ import annotations
 
-import sys
+import dataclasses
 import weakref
-from collections.abc import Iterator
 from types import FrameType
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
-from transformers import Cache, PreTrainedModel
+from transformers import LogitsProcessor
 
 from ...transforms import is_recomputing
 from .. import compat
 from ..layer_state import Share, state_of
+from ..layers import virtual_tokens
+from ..masks.compact import Offsets
+from ..placement import callers, nearest_cache
+from ..stacks import Role
 from .positions import Stretch
 
-# "text" is self-attention that may follow a cache. "whole" always reads all of its input, as an encoder does.
-Role = Literal["text", "cross", "whole"]
+_UNKNOWN = (
+    "`edit` cannot tell which token each {0} of {1} is: its {2} keys fit neither its mask nor its cache. "
+    "Pass use_cache=False, or name no positions."
+)
+_LOST_KEYS = (
+    "The cache lost keys during generate (it was cut, pruned or compressed), so a position no longer means the token "
+    "that it meant in the prompt. Prune the cache before generate, and give `edit` the columns that are left."
+)
 
 
 class Place(NamedTuple):
@@ -30,61 +36,87 @@ class Place(NamedTuple):
     share: Share | None  # of the batch, under DataParallel
 
 
+@dataclasses.dataclass
+class _Progress:
+    """How far one layer has come in one run of `generate`."""
+
+    prompt_length: int
+    offsets: Offsets
+    end: int
+
+
 class Places:
     """Places the calls that are made within one block."""
 
-    def __init__(self) -> None:
+    def __init__(self, names_queries: bool, names_keys: bool) -> None:
+        self._names_queries, self._names_keys = names_queries, names_keys
         self._prompt_lengths: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by cache
+        self._progress: dict[int, dict[int, _Progress]] = {}  # by the ids of a run's config and of a layer
         self._modules_of: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
 
-    def of(self, module: nn.Module, role: Role, queries: int, keys: int) -> Place:
-        frames = [] if is_recomputing() else list(_callers())
-        cache = None if role == "whole" else _cache_in(frames)
-        read = max(queries, _tokens_in(cache) if cache is not None else 0 if role == "cross" else keys)
-        prompts, prompt_length = self._generating(module, frames)
-        if role == "whole" or not prompt_length:
-            prompt_length = read
-            if cache is not None:  # a loop of the user's own: the prompt is what the cache first held
-                if read == queries or cache not in self._prompt_lengths:
-                    self._prompt_lengths[cache] = read
-                prompt_length = self._prompt_lengths[cache]
-        rows = Stretch(read - queries, queries, prompt_length)
-        # A sliding cache holds the latest keys. A static one may have more slots than tokens.
-        columns = Stretch(0, keys, keys) if role == "cross" else Stretch(max(0, read - keys), keys, prompt_length)
-        return Place(rows, columns, prompts, state_of(module).share)
+    def of(self, module: nn.Module, role: Role, offsets: Offsets) -> Place:
+        first_row, first_key, queries, keys, is_one_sequence = offsets
+        if first_key is None and self._names_keys:
+            raise ValueError(_UNKNOWN.format("key", type(module).__name__, keys))
+        if first_row is None and self._names_queries:
+            raise ValueError(_UNKNOWN.format("query", type(module).__name__, keys))
+        first_row, first_key = 0 if first_row is None else int(first_row), first_key or 0
+        end, (run, is_prefill) = first_row + queries, self._generating(module)
+        if role in ("encoder", "other"):  # it always reads the whole of its input
+            prompt_length = end
+        elif run is not None and run.prompt_length is not None:
+            prompt_length = self._prompt_length_in(run, is_prefill, module, offsets, end)
+        else:
+            prompt_length = self._prompt_length_in_a_loop(first_row, end)
+        tokens = min(keys, end - first_key) if is_one_sequence and self._names_keys else keys
+        rows = Stretch(first_row, queries, prompt_length, queries)
+        columns = Stretch(first_key, keys, prompt_length if is_one_sequence else keys, tokens)
+        return Place(rows, columns, run and run.prompts, state_of(module).share)
 
-    def _generating(self, module: nn.Module, frames: list[FrameType]) -> tuple[int | None, int | None]:
-        """The number and the length of the prompts in the outermost `generate` of a model that holds `module`."""
-        for frame in reversed(frames):
+    def _prompt_length_in(
+        self, run: compat.Generation, is_prefill: bool, module: nn.Module, offsets: Offsets, end: int
+    ) -> int:
+        """The prompt's own pass shows its length, whatever the model adds to it. Otherwise `generate` must be asked."""
+        if id(run.config) not in self._progress:
+            self._progress[id(run.config)] = {}
+            weakref.finalize(run.config, self._progress.pop, id(run.config), None)
+        layers = self._progress[id(run.config)]
+        if is_prefill and run.reads_prompt_at_once:
+            layers[id(module)] = _Progress(end, offsets, end)
+        if (progress := layers.get(id(module))) is None:
+            peft_model = getattr(run.model.prepare_inputs_for_generation, "__self__", None)
+            return (run.prompt_length or 0) + virtual_tokens(peft_model)
+        # A looped model calls a layer again with the same mask.
+        is_behind = end <= progress.end and offsets is not progress.offsets and not is_prefill
+        if is_behind and offsets.first_row and (self._names_keys or self._names_queries):
+            raise ValueError(_LOST_KEYS)
+        progress.offsets, progress.end = offsets, end
+        return progress.prompt_length
+
+    def _prompt_length_in_a_loop(self, first_row: int, end: int) -> int:
+        """In a loop of the user's own, the prompt ends with the first call that the block sees with that cache."""
+        if (cache := nearest_cache()) is None:
+            return end
+        if first_row == 0 or cache not in self._prompt_lengths:
+            self._prompt_lengths[cache] = end
+        return self._prompt_lengths[cache]
+
+    def _generating(self, module: nn.Module) -> tuple[compat.Generation | None, bool]:
+        """The outermost `generate` of a model that holds `module`, and whether a prompt is being read."""
+        found, is_prefill = None, False
+        for frame in () if is_recomputing() else callers():
+            if _is_guidance(frame):
+                break
+            is_prefill = is_prefill or frame.f_code is compat.PREFILL
             if frame.f_code is compat.GENERATE:
-                model, prompts, length = compat.prompt_of(frame)
-                if model not in self._modules_of:
-                    self._modules_of[model] = set(map(id, model.modules()))
-                if id(module) in self._modules_of[model]:
-                    return prompts, length
-        return None, None
+                run = compat.generation_in(frame)
+                if run.model not in self._modules_of:
+                    self._modules_of[run.model] = set(map(id, run.model.modules()))
+                found = run if id(module) in self._modules_of[run.model] else found
+        return found, is_prefill
 
 
-def _callers() -> Iterator[FrameType]:
-    frame = sys._getframe(2).f_back
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _cache_in(frames: list[FrameType]) -> Any:
-    """The nearest cache, within the innermost model."""
-    for frame in frames:
-        values = list(frame.f_locals.values())
-        if (cache := next((each for each in values if issubclass(type(each), Cache)), None)) is not None:
-            return cache
-        if isinstance(frame.f_locals.get("self"), PreTrainedModel):
-            break
-    return None
-
-
-def _tokens_in(cache: Any) -> int:
-    """How many tokens the model has read. The first layer with keys has already taken in the present ones."""
-    cache = getattr(cache, "self_attention_cache", cache)
-    with_keys = (layer for layer in getattr(cache, "layers", ()) if getattr(layer, "keys", None) is not None)
-    return int(next(with_keys, cache).get_seq_length())
+def _is_guidance(frame: FrameType) -> bool:
+    """Whether a logits processor is running the model, as `guidance_scale` does, on a sequence of its own."""
+    is_candidate = frame.f_code.co_name == "__call__" and frame.f_code.co_argcount == 3
+    return is_candidate and isinstance(frame.f_locals.get("self"), LogitsProcessor)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...engines.selection import refuse_flags
 from ...spec import describe
 
 _FORMS = "None, a slice, a list of positions, or booleans [N] or [B, N]"
@@ -23,6 +24,7 @@ class Stretch(NamedTuple):
     first: int
     size: int
     prompt_length: int  # where negative positions count back from
+    tokens: int  # how many have a position. The rest are compressed keys, or unused slots
 
 
 class Positions:
@@ -34,7 +36,7 @@ class Positions:
 
     def within(self, stretch: Stretch) -> Tensor:
         """Whether each position of the stretch is chosen: [B or 1, count], on the CPU."""
-        chosen, (first, count, prompt_length) = self._chosen, stretch
+        chosen, (first, count, prompt_length, tokens) = self._chosen, stretch
         if isinstance(chosen, Tensor) and chosen.dtype == torch.bool:
             return _part_of(chosen, stretch)
         flags = np.zeros((1, count), dtype=bool)
@@ -48,6 +50,7 @@ class Positions:
                 raise ValueError(f"`{self.name}` has position {listed.min()}, but the input has only {prompt_length}.")
             places = np.where(listed < 0, listed + prompt_length, listed) - first
             flags[:, places[(places >= 0) & (places < count)]] = True
+        flags[:, tokens:] = False
         return torch.from_numpy(flags)
 
 
@@ -85,7 +88,7 @@ class Bias:
 
 
 def _part_of(values: Tensor, stretch: Stretch) -> Tensor:
-    part = values[:, stretch.first : stretch.first + stretch.size]
+    part = values[:, stretch.first : stretch.first + stretch.tokens]
     return F.pad(part, (0, stretch.size - part.shape[1]))
 
 
@@ -114,4 +117,5 @@ def _as_tensor(name: str, given: Any) -> Tensor:
         raise ValueError(f"`{name}` must be {_FORMS}, not {describe(chosen)}.{hint}")
     if chosen.numel() and (chosen.is_floating_point() or chosen.is_complex()):
         raise TypeError(f"`{name}` must be {_FORMS}, not {describe(chosen)}. Call .long() or .bool().")
+    refuse_flags(name, chosen.flatten().tolist(), "If it marks positions with 0 and 1, call .bool()")
     return chosen.long().flatten()

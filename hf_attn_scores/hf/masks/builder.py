@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...spec import Mask, is_capturing
+from ...spec import Band, Mask, is_capturing
 from ...torch_compat import is_transforming, is_wrapped
 from ...transforms import is_building_a_graph, without_derivatives
 from . import intervals
-from .compact import carrying
+from .compact import Offsets, carrying
 
 
 def build_mask(
@@ -38,7 +38,8 @@ def build_mask(
     if sees_everything and getattr(config, "is_causal", True):
         return None
     ends_on_last_key = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
-    band = intervals.known_band(mask_function) if ends_on_last_key else None
+    pattern = intervals.known_band(mask_function)
+    band = pattern if ends_on_last_key else None
     if band is not None and q_length == 1 and not is_building_a_graph():
         first = 0 if band.behind is None else max(0, kv_length - 1 - band.behind)
         start, end = (torch.full((1, 1, 1, 1), key, dtype=torch.int32, device=device) for key in (first, kv_length))
@@ -56,7 +57,11 @@ def build_mask(
         mask = mask.map_tensors(without_derivatives)
         if mask.rule is not None or any(part is not None and is_wrapped(part) for part in mask.tensors().values()):
             return carrying(mask, shape, dtype)._dense(keep=False)
-    return carrying(mask, shape, dtype)
+    carrier = carrying(mask, shape, dtype)
+    if not is_building_a_graph() and pattern != Band(None, None):  # which may be for cross-attention
+        first_row = queries[0, 0] if isinstance(q_offset, Tensor) else q_offset  # the cache counts on in its own tensor
+        carrier.offsets = Offsets(first_row, kv_offset, q_length, kv_length)
+    return carrier
 
 
 def _valid_keys(padding: Tensor, first: int, count: int) -> Tensor | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,22 @@ from ...torch_compat import disabled_torch_function, make_wrapper_subclass, sche
 
 aten = torch.ops.aten
 _PARTS = tuple(Mask().tensors())
+
+
+class Offsets(NamedTuple):
+    """Where the queries and keys of a call begin in their sequence. None is not known."""
+
+    first_row: int | Tensor | None  # a static cache keeps its length on the device
+    first_key: int | None
+    queries: int
+    keys: int
+    is_one_sequence: bool = True
+
+    def token_columns(self) -> int:
+        """How many keys are tokens. Any after the last query's own are unused slots, or were added by the model."""
+        if self.first_row is None or self.first_key is None or not self.is_one_sequence:
+            return self.keys
+        return min(self.keys, int(self.first_row) + self.queries - self.first_key)
 
 
 def carrying(mask: Mask, shape: Any, dtype: torch.dtype) -> CompactMask:
@@ -36,6 +52,7 @@ class CompactMask(Tensor):
     band: tuple[int | None, int | None] | None
     values: Tensor | None  # type: ignore[assignment]
     slice_of: tuple[CompactMask, tuple[Any, ...]] | None
+    offsets: Offsets | None = None  # outside compiled code, for a mask of self-attention that may follow a cache
 
     __torch_function__ = disabled_torch_function
 
@@ -105,6 +122,8 @@ class CompactMask(Tensor):
             elif function in (to_copy, aten.clone.default):
                 result = first._converted(**kwargs)
             if result is not None:
+                if first.offsets is not None and result.shape[2:] == first.shape[2:]:
+                    result.offsets = first.offsets
                 return result
         aliases = schema_of(function).arguments[0].alias_info
         is_traced = isinstance(first, CompactMask) and type(first.start) is not Tensor
@@ -116,8 +135,19 @@ class CompactMask(Tensor):
         def dense(mask: CompactMask) -> Tensor:
             return mask._dense(keep=aliases is not None and mask is first and not is_traced)
 
-        args, kwargs = tree_map_only(CompactMask, dense, (args, kwargs))
-        return function(*args, **kwargs)
+        plain_args, plain_kwargs = tree_map_only(CompactMask, dense, (args, kwargs))
+        result = function(*plain_args, **plain_kwargs)
+        if isinstance(start := _extended_mask(function, args), CompactMask) and start.offsets is not None:
+            is_wider = result.shape[:3] == start.shape[:3] and result.shape[3] >= start.shape[3]
+            result.offsets = start.offsets._replace(keys=result.shape[3]) if is_wider else None
+        return result
+
+
+def _extended_mask(function: Any, args: Any) -> Any:
+    """The mask that this call may give more columns at its end, as a model does for keys that follow the tokens."""
+    if function is aten.cat.default:
+        return args[0][0]
+    return args[0] if function is aten.constant_pad_nd.default and args[1][0] == 0 else None
 
 
 def _description(mask: CompactMask) -> Mask:

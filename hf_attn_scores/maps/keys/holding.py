@@ -16,6 +16,7 @@ from ...transforms import outside_inference_mode
 from ..factors import Factors, KeyBuffer, logits_of_rows
 from ..lazy import Lazy
 from ..nodes import Node
+from ..origins import LateOrigin
 from ..tensor import AttentionMap, deferred, map_of
 from .copies import compact_copy
 
@@ -52,12 +53,13 @@ class Holding:
         factors.hold(*self.held())
 
     def as_map(
-        self, totals: RowTotals, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+        self, totals: RowTotals, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, origin: LateOrigin
     ) -> AttentionMap:
         """The map. Unless autograd must see it now, its nodes are made when it is first read."""
         if totals.requires_grad:
-            return map_of(self._factors(totals, dtype))
-        return deferred(functools.partial(self._lazy, totals, shape, dtype), shape, dtype, device)
+            (factors := self._factors(totals, dtype)).origin = origin
+            return map_of(factors)
+        return deferred(functools.partial(self._lazy, totals, shape, dtype, origin), shape, dtype, device)
 
     def _factors(self, totals: RowTotals, dtype: torch.dtype) -> Factors:
         assert isinstance(totals.backend, str)
@@ -67,9 +69,10 @@ class Holding:
     def _node(self, totals: RowTotals, dtype: torch.dtype) -> Node:
         return self._factors(totals, dtype)
 
-    def _lazy(self, totals: RowTotals, shape: tuple[int, ...], dtype: torch.dtype) -> Lazy:
+    def _lazy(self, totals: RowTotals, shape: tuple[int, ...], dtype: torch.dtype, origin: LateOrigin) -> Lazy:
         with outside_inference_mode():  # whatever the first reader's mode, a later one may need gradients
-            return Lazy.of_planes(self._node(totals, dtype), shape[:2])
+            (node := self._node(totals, dtype)).origin = origin
+            return Lazy.of_planes(node, shape[:2])
 
 
 # Given a layer's `LatestKeys`, and a call's queries, keys and totals, it returns copies for a map.

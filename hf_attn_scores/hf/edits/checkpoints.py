@@ -1,0 +1,80 @@
+"""Gives a pass that a checkpoint recomputes the edits that its forward pass had, wherever `backward` is called."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.function import FunctionCtx
+
+from ...torch_compat import checkpoint_in, checkpoint_that_is_saving
+from ..placement import callers
+
+_APPLY = torch.autograd.Function.apply.__code__
+_MOST_DECORATORS = 3
+_LEASES = "hf_attn_scores_edits"
+
+
+class Checkpoint(NamedTuple):
+    """Something that may run a part of the forward pass again."""
+
+    owner: Any  # an object of autograd's that lives for as long as that may happen
+    is_recomputing: bool
+
+
+def enclosing_checkpoints() -> list[Checkpoint]:
+    """Innermost first. Any autograd.Function counts, since that is how DeepSpeed, Unsloth and others checkpoint."""
+    found = list(_on_the_stack())
+    saving = checkpoint_that_is_saving()  # a checkpoint that works through a module's hooks is on no stack
+    return found if saving is None else [Checkpoint(saving, False), *found]
+
+
+def _on_the_stack() -> Iterator[Checkpoint]:
+    inner: list[FrameType] = []
+    for frame in callers():
+        if frame.f_code is _APPLY:  # `forward` is just inside, under any decorators
+            yield Checkpoint(next(filter(None, map(_context_in, inner[: -_MOST_DECORATORS - 2 : -1])), None), False)
+        elif frame.f_code.co_filename == _APPLY.co_filename and isinstance(frame.f_locals.get("self"), FunctionCtx):
+            yield Checkpoint(frame.f_locals["self"], True)
+        elif (found := checkpoint_in(frame)) is not None:
+            yield Checkpoint(*found)
+        inner.append(frame)
+
+
+def _context_in(frame: FrameType) -> FunctionCtx | None:
+    first = frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+    return first if isinstance(first, FunctionCtx) else None
+
+
+class Lease:
+    """Keeps a block's edits on their layers for as long as the block, or any checkpoint within it, holds on to it."""
+
+    def __init__(self, release: Callable[[], object]) -> None:
+        weakref.finalize(self, release).atexit = False
+
+
+class Scope:
+    """Says which calls a block edits: those within it, and their recomputations."""
+
+    def __init__(self, lease: Lease) -> None:
+        self._lease, self.is_open = weakref.ref(lease), True
+        self._around = {id(each.owner) for each in enclosing_checkpoints()}  # these open the block again themselves
+
+    def covers(self, checkpoints: list[Checkpoint]) -> bool:
+        """Whether a call within these checkpoints is edited. If it is, each of them will remember that."""
+        lease = self._lease()
+        within = [each for each in checkpoints if not (self.is_open and id(each.owner) in self._around)]
+        recomputed = next((each.owner for each in within if each.is_recomputing), None)
+        if not (self.is_open if recomputed is None else lease in vars(recomputed).get(_LEASES, ())):
+            return False
+        for owner, _ in within:
+            if owner is None:
+                raise RuntimeError(
+                    "This layer runs inside an autograd.Function whose `forward` takes no `ctx`, so `edit` could not "
+                    "repeat itself if the backward pass ran the layer again. Use torch.utils.checkpoint."
+                )
+            vars(owner).setdefault(_LEASES, set()).add(lease)
+        return True

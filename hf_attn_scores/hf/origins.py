@@ -1,0 +1,72 @@
+"""Makes the record of what a map is, at the moment that its layer hands it out."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import numpy as np
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..maps.origins import NO_TOKEN, UNKNOWN, LateOrigin, LayerName, Origin
+from ..torch_compat import is_replica, submodule_at
+from . import compat
+from .layer_state import LayerState, Naming, state_of
+from .layers import AttentionLayers
+from .masks.compact import Offsets
+from .placement import callers, offsets_of
+
+# A layer's path starts at the outermost of these, even when only a part of that model is called.
+models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+# To read any other frame's variables would keep them alive after the user's `del`.
+_ENTRIES = (nn.Module.__call__.__code__, compat.GENERATE)
+
+
+def origin_of_call(module: nn.Module, layer: LayerState, mask: Any, shape: tuple[int, int, int, int]) -> LateOrigin:
+    """The record of the map [B,H,Q,K] of the call that is running."""
+    name = _name_of(module, layer)
+    offsets = None if name is None else offsets_of(module, name.is_cross, mask, shape[2], shape[3])
+    return functools.partial(_origin, name, offsets, shape)
+
+
+def _origin(name: LayerName | None, offsets: Offsets | None, shape: tuple[int, ...]) -> Origin:
+    batch, heads, queries, keys = shape
+    items, own_heads = np.divmod(np.arange(batch * heads), max(heads, 1))
+    rows, columns = np.full(queries, UNKNOWN), np.full(keys, UNKNOWN)
+    if offsets is not None and offsets.first_row is not None:
+        rows = np.arange(queries) + int(offsets.first_row)
+    if offsets is not None and offsets.first_key is not None:
+        columns = np.arange(keys) + offsets.first_key
+        columns[offsets.token_columns() :] = NO_TOKEN
+    if name is None:  # it may be a replica, with a part of the batch
+        items = np.full_like(items, UNKNOWN)
+    return Origin((name,) * (batch * heads), items, own_heads, rows, columns, True)
+
+
+def _name_of(module: nn.Module, layer: LayerState) -> LayerName | None:
+    # Blocks may have been moved or removed since it was named.
+    if (naming := layer.naming) is not None and submodule_at(naming.model(), naming.steps) is module:
+        return naming.name
+    if not isinstance(module, nn.Module) or is_replica(module):
+        return None
+    # A copy of a model never chose its attention, so it is found only among the callers.
+    running = (frame.f_locals["self"] for frame in callers() if frame.f_code in _ENTRIES)
+    candidates = {*models, *(each for each in running if isinstance(each, PreTrainedModel))}
+    owners = [(len(parts), model) for model in candidates if module in (parts := set(model.modules()))]
+    layer.naming = Naming(None, weakref.ref(module), ())
+    if owners:
+        _name_layers(max(owners, key=lambda each: each[0])[1])
+    return layer.naming.name
+
+
+def _name_layers(model: nn.Module) -> None:
+    try:
+        layers = AttentionLayers(model)
+    except ValueError:  # its code calls the attention function in a way of its own
+        return
+    numbers = {path: number for number, path in layers.structure.numbered.items()}
+    for path, module in layers.modules.items():
+        name = LayerName(path, numbers.get(path), layers.roles[path] == "cross")
+        state_of(module).naming = Naming(name, weakref.ref(model), tuple(path.split(".")))

@@ -1,0 +1,95 @@
+"""Where the queries and keys of one call lie in the sequence. Edits and the record of a map both start from this.
+
+Transformers tells the mask function, and the mask carries that to the layer. A layer that is given another mask is told
+nothing, so there its cache is looked for among its callers.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedModel
+
+from ..transforms import is_recomputing
+from .masks.compact import CompactMask, Offsets
+
+
+def offsets_of(module: nn.Module, is_cross: bool, mask: Any, queries: int, keys: int) -> Offsets:
+    """What cannot be known is None."""
+    stated: Offsets | None = getattr(mask, "offsets", None)
+    if is_cross:
+        return Offsets(_first_row_of_decoder(module, queries), 0, queries, keys, False)
+    if stated is not None and stated.queries == queries and stated.keys == keys:
+        return stated
+    if queries == keys:
+        return Offsets(0, 0, queries, keys)
+    if (cache := nearest_cache()) is not None:
+        return _offsets_in(cache, module, queries, keys)
+    if getattr(module, "is_causal", False):
+        return Offsets(None, None, queries, keys)
+    return Offsets(0, 0, queries, keys, False)  # it pools its queries or its keys
+
+
+def callers() -> Iterator[FrameType]:
+    """The frames above the caller's own, innermost first."""
+    frame = sys._getframe(1).f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _callers_values() -> Iterator[Any]:
+    """The local variables of the callers, nearest first, up to those of the innermost model."""
+    for frame in () if is_recomputing() else callers():
+        if frame.f_globals is not globals():
+            names = frame.f_locals
+            yield from list(names.values())
+            if isinstance(names.get("self"), PreTrainedModel):
+                return
+
+
+def nearest_cache() -> Any:
+    """The cache of the running model's self-attention, if it has one."""
+    cache = next((each for each in _callers_values() if issubclass(type(each), Cache)), None)
+    return getattr(cache, "self_attention_cache", cache)
+
+
+def _first_row_of_decoder(module: nn.Module, queries: int) -> int | Tensor | None:
+    """Cross-attention has the queries of the self-attention beside it."""
+    has_cache = False
+    for value in _callers_values():
+        for each in value.values() if type(value) is dict else (value,):
+            if type(each) is CompactMask and each.offsets is not None and each.offsets.queries == queries:
+                return each.offsets.first_row
+        if issubclass(type(value), Cache):
+            if hasattr(value, "self_attention_cache"):  # here self-attention comes first, so it has taken them in
+                layer = _layer_in(value.self_attention_cache, module)
+                return 0 if layer is None else layer.get_seq_length() - queries
+            has_cache = True
+    return None if has_cache else 0
+
+
+def _layer_in(cache: Any, module: nn.Module) -> Any:
+    """The module's own layer of the cache, or else the first, which has taken in the present tokens too."""
+    layers, number = getattr(cache, "layers", ()), getattr(module, "layer_idx", None)
+    own = layers[number : number + 1] if isinstance(number, int) else ()
+    return next((layer for layer in (*own, *layers) if getattr(layer, "keys", None) is not None), None)
+
+
+def _offsets_in(cache: Any, module: nn.Module, queries: int, keys: int) -> Offsets:
+    read = (_layer_in(cache, module) or cache).get_seq_length()
+    layers = getattr(cache, "layers", ())
+    has_slots = any(vars(layer).get("max_cache_len") == keys for layer in layers)
+    if isinstance(read, Tensor) and has_slots:  # to read a static cache's length would wait for the device
+        return Offsets(read - queries, 0, queries, keys)
+    read = int(read)
+    windows = (vars(each).get("max_cache_len") or vars(each).get("sliding_window") for each in layers)
+    if keys == read or (keys > read and has_slots):
+        return Offsets(read - queries, 0, queries, keys)
+    if keys < read and keys - queries + 1 in windows:  # a sliding cache holds the latest keys
+        return Offsets(read - queries, read - keys, queries, keys)
+    return Offsets(read - queries if read >= queries else None, None, queries, keys)
