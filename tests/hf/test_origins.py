@@ -77,8 +77,8 @@ def test_what_mixes_cells_leaves_unknown(layers):
     assert product.rows.tolist() == [2, 3, 4, 5] and product.columns.tolist() == [0, 1, 2] and not product.is_shares
     assert origin(first[..., 1:] - first[..., :-1]).columns.tolist() == [UNKNOWN] * 5
     assert origin(first * torch.ones(6)).columns.tolist() == list(range(6)) and not origin(first * 2).is_shares
-    padded = origin(F.pad(first, (1, 0)))
-    assert padded.columns.tolist() == [UNKNOWN, *range(6)] and padded.rows.tolist() == list(range(6))
+    padded = origin(F.pad(first, (400_000, 0)))  # a small result would be plain
+    assert padded.columns[-7:].tolist() == [UNKNOWN, *range(6)] and padded.rows.tolist() == list(range(6))
     assert origin(hfa.attention(*torch.randn(3, 1, 2, 4, 8))[1]) is None
 
 
