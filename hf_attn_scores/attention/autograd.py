@@ -66,14 +66,17 @@ _SCHEMA = (
 
 def attend(
     logits: Logits, v: Tensor, sinks: Tensor | None, dropout: float, backend: str | None, with_moments: bool = False
-) -> tuple[Tensor, RowTotals]:
-    """The output [B,H,Q,Dv] and the rows' totals, for inputs that have been checked. `sinks` fits [B,H,Q,1]."""
+) -> tuple[Tensor, RowTotals, Dropout | None]:
+    """The output [B,H,Q,Dv], the rows' totals, and what the kernel dropped, for inputs that have been checked.
+
+    `sinks` fits [B,H,Q,1].
+    """
     q, mask = logits.q, logits.mask
     if sinks is not None:
         sinks = sinks.to(compute_dtype(q.dtype))
     if transforms.rules_out_kernels(logits):
         out, normalizer = transforms.attention_by_torch(logits, v, sinks, dropout)
-        return out, RowTotals(normalizer, None, backends.REFERENCE.name)
+        return out, RowTotals(normalizer, None, backends.REFERENCE.name), None
     seeds = None
     if dropout:
         seeds = torch.randint(-(2**31), 2**31 - 1, (*q.shape[:3], 2), dtype=torch.int32, device=q.device)
@@ -97,7 +100,8 @@ def attend(
     else:
         results = _forward(arguments, mask.rule)
     out, lse, residual, moments, ran = results
-    return out, RowTotals(Normalizer(lse, residual), moments if with_moments else None, ran)
+    totals = RowTotals(Normalizer(lse, residual), moments if with_moments else None, ran)
+    return out, totals, None if seeds is None else Dropout(dropout, seeds)
 
 
 def _forward(arguments: Arguments, rule: Rule | None) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from .. import transforms
 from ..backends.interface import RowTotals
 from ..maps.gradients import through_map
 from ..maps.tensor import AttentionMap, map_of
-from ..spec import Logits, Mask, check_broadcasts, check_factors, describe
+from ..spec import Dropout, Logits, Mask, check_broadcasts, check_factors, describe
 from . import decoding
 from .autograd import attend
 from .inputs import follow_autocast, with_dense_mask
@@ -89,15 +89,21 @@ def attention(
         logits = with_dense_mask(logits, "mask", mask)
     if key is not None and (step := decoding.remember(key, logits, v)):
         return step.run(q, k, v)
-    out, totals = attend(logits, v, sinks, float(dropout), backend)
+    out, totals, dropped = attend(logits, v, sinks, float(dropout), backend)
     if transforms.rules_out_lazy_maps():
         return out, cast(AttentionMap, transforms.map_by_torch(logits, totals.normalizer, q.dtype))
-    return _with_borrowing_map(out, logits, v, sinks, totals, torch.compiler.is_compiling())
+    return _with_borrowing_map(out, logits, v, sinks, totals, dropped, torch.compiler.is_compiling())
 
 
 @torch.compiler.disable
 def _with_borrowing_map(
-    out: Tensor, logits: Logits, v: Tensor, sinks: Tensor | None, totals: RowTotals, is_from_graph: bool
+    out: Tensor,
+    logits: Logits,
+    v: Tensor,
+    sinks: Tensor | None,
+    totals: RowTotals,
+    dropped: Dropout | None,
+    is_from_graph: bool,
 ) -> tuple[Tensor, AttentionMap]:
     def checkable(tensor: Tensor) -> Tensor:
         """The tensor, or a copy if nothing would record a change to it: in inference mode, or by a CUDA graph."""
@@ -106,7 +112,7 @@ def _with_borrowing_map(
     if is_from_graph:
         logits, totals = copied_out_of_graph(logits, totals)
     weights = map_of(factors := factors_of(logits.map_tensors(checkable), totals, logits.q.dtype))
-    out = through_map(out, weights, v, sinks) if totals.requires_grad else out
+    out = through_map(out, weights, v, sinks, dropped) if totals.requires_grad else out
     factors.borrow()
     return out, weights
 

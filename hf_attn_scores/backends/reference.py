@@ -51,14 +51,21 @@ def _apply_masks(logits: Logits, scores: Tensor) -> Tensor:
 
 
 def _dropout_factor(dropout: Dropout, keys: int, dtype: torch.dtype) -> Tensor:
-    """What dropout multiplies each cell by. It is the generator of csrc/logits.h, its 32-bit steps done in int64."""
+    offset, step = dropout.seeds.split(1, dim=-1)
+    return dropout_factor(offset, step, torch.arange(keys, device=step.device), dropout.probability, dtype)
+
+
+def dropout_factor(offset: Tensor, step: Tensor, key: Tensor, probability: float, dtype: torch.dtype) -> Tensor:
+    """What dropout multiplies a cell by, from its row's two seeds and its key.
+
+    It is the generator of csrc/logits.h, its 32-bit steps done in int64.
+    """
     low = 0xFFFFFFFF
-    offset, step = (dropout.seeds.long() & low).split(1, dim=-1)
-    x = (offset + (step | 1) * torch.arange(keys, device=step.device)) & low
+    x = ((offset.long() & low) + ((step.long() & low) | 1) * key) & low
     x = ((x ^ (x >> 16)) * 0x7FEB352D) & low
     x = ((x ^ (x >> 15)) * (0x846CA68B - 2**32)) & low
-    kept = (x >> 8) >= int(dropout.probability * 2**24)
-    return kept.to(dtype) * (1 / (1 - dropout.probability) if dropout.probability < 1 else 0)
+    kept = (x >> 8) >= int(probability * 2**24)
+    return kept.to(dtype) * (1 / (1 - probability) if probability < 1 else 0)
 
 
 def _peak(scores: Tensor) -> Tensor:

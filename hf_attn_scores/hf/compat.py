@@ -67,11 +67,14 @@ class Generation(NamedTuple):
     config: Any  # a copy that this run alone has
     prompts: int
     prompt_length: int | None  # in the decoder, with what a cache held at the start. None while the encoder runs
-    reads_prompt_at_once: bool  # in one pass, with no guessed tokens after it
+    reads_prompt_at_once: bool  # in one pass with no guessed tokens, and then a token at each pass
 
 
-def generation_in(generate: types.FrameType) -> Generation:
+def generation_in(generate: types.FrameType) -> Generation | None:
+    """None if this `generate` has handed its arguments to a `custom_generate` from a folder or the Hub."""
     names = generate.f_locals
+    if "inputs_tensor" not in names:
+        return None
     model, config, inputs = names["self"], names["generation_config"], names["inputs_tensor"]
     length, has_encoder = names.get("input_ids_length"), model.config.is_encoder_decoder
     if names["model_input_name"] == "inputs_embeds" and not has_encoder:
@@ -80,8 +83,8 @@ def generation_in(generate: types.FrameType) -> Generation:
     mask = names["kwargs"].get("decoder_attention_mask" if has_encoder else "attention_mask")
     if length is not None and mask is not None:
         length = max(length, mask.shape[-1])
-    at_once = config.prefill_chunk_size is None and names["generation_mode"] != "assisted_generation"
-    return Generation(model, config, len(inputs), length, at_once)
+    is_plain = names["generation_mode"] != "assisted_generation" and names["custom_generate"] is None
+    return Generation(model, config, len(inputs), length, is_plain and config.prefill_chunk_size is None)
 
 
 def _redirect(function: Any, replacement: Function) -> None:

@@ -14,6 +14,7 @@ from ..attention.results import copied_out_of_graph, with_backend_named
 from ..backends.interface import RowTotals
 from ..maps.gradients import through_map
 from ..maps.keys import keeper_for
+from ..spec import Dropout
 from . import listeners
 from .calls import Call, in_one_dtype, read_call
 from .edits.layer_edits import edits_of
@@ -43,7 +44,10 @@ def flash_scores_attention(
     may_plan = not (is_recorded or dropout or is_compiling)
     call = read_call(module, factors, attention_mask, scaling, keywords, edits, may_plan, is_wanted)
 
-    out, totals = _attend(call, q, k, v, dropout, is_recorded) if call.plan is None else call.plan.forward(q, k, v)
+    if call.plan is None:
+        out, totals, dropped = _attend(call, q, k, v, dropout, is_recorded)
+    else:
+        (out, totals), dropped = call.plan.forward(q, k, v), None
 
     weights = None
     if (is_wanted or is_recorded) and call.plan is None and transforms.rules_out_lazy_maps():
@@ -52,7 +56,7 @@ def flash_scores_attention(
             listeners.show(module, weights)
     elif is_wanted or is_recorded:
         hand_out = _hand_out_past_dynamo if call.plan is None else _hand_out
-        given = module, call, factors, attention_mask
+        given = module, call, factors, attention_mask, dropped
         out, weights = hand_out(*given, out, totals, query.dtype, is_wanted, is_compiling)
 
     if call.output_sinks is not None:
@@ -62,15 +66,17 @@ def flash_scores_attention(
     return out, weights
 
 
-def _attend(call: Call, q: Tensor, k: Tensor, v: Tensor, dropout: float, is_recorded: bool) -> tuple[Tensor, RowTotals]:
+def _attend(
+    call: Call, q: Tensor, k: Tensor, v: Tensor, dropout: float, is_recorded: bool
+) -> tuple[Tensor, RowTotals, Dropout | None]:
     """What a plan's `forward` does, for any call, and differentiably."""
     logits = call.form.of(q, k)
     # A vendor's kernel gives no moments, so there a readout that needs them makes its own pass.
     with_moments = is_recorded and (
         torch.compiler.is_compiling() or bool(dropout) or backends.vendor_for(logits, v.shape[3]) is None
     )
-    out, totals = attend(logits, v, call.sinks, dropout, None, with_moments)
-    return out.transpose(1, 2).contiguous(), totals
+    out, totals, dropped = attend(logits, v, call.sinks, dropout, None, with_moments)
+    return out.transpose(1, 2).contiguous(), totals, dropped
 
 
 def _hand_out(
@@ -78,6 +84,7 @@ def _hand_out(
     call: Call,
     factors: tuple[Tensor, Tensor, Tensor],
     mask: Tensor | None,
+    dropped: Dropout | None,
     out: Tensor,
     totals: RowTotals,
     dtype: torch.dtype,
@@ -100,7 +107,7 @@ def _hand_out(
         keeper = keeper_for(logits, totals.requires_grad)
     weights = keeper(layer.keys, q, k, totals).as_map(totals, call.shape, dtype, q.device, origin)
     if totals.requires_grad:
-        out = through_map(out.transpose(1, 2), weights, v, call.sinks).transpose(1, 2)
+        out = through_map(out.transpose(1, 2), weights, v, call.sinks, dropped).transpose(1, 2)
     if layer.listeners:
         listeners.show(module, weights)
     return out, weights if is_wanted else None

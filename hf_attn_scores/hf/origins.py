@@ -19,9 +19,14 @@ from .masks.compact import Offsets
 from .placement import callers, offsets_of
 
 # A layer's path starts at the outermost of these, even when only a part of that model is called.
-models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # by id
 # To read any other frame's variables would keep them alive after the user's `del`.
 _ENTRIES = (nn.Module.__call__.__code__, compat.GENERATE)
+
+
+def note_model(model: nn.Module) -> None:
+    """Notes a model that has chosen flash_scores, so that its layers can be given their names."""
+    _models[id(model)] = model
 
 
 def origin_of_call(module: nn.Module, layer: LayerState, mask: Any, shape: tuple[int, int, int, int]) -> LateOrigin:
@@ -53,12 +58,20 @@ def _name_of(module: nn.Module, layer: LayerState) -> LayerName | None:
         return None
     # A copy of a model never chose its attention, so it is found only among the callers.
     running = (frame.f_locals["self"] for frame in callers() if frame.f_code in _ENTRIES)
-    candidates = {*models, *(each for each in running if isinstance(each, PreTrainedModel))}
-    owners = [(len(parts), model) for model in candidates if module in (parts := set(model.modules()))]
+    noted = (reference() for reference in _models.valuerefs())
+    candidates = {each for each in (*noted, *running) if isinstance(each, PreTrainedModel)}
+    owners = [(len(parts), model) for model in candidates if module in (parts := _parts_of(model))]
     layer.naming = Naming(None, weakref.ref(module), ())
     if owners:
         _name_layers(max(owners, key=lambda each: each[0])[1])
     return layer.naming.name
+
+
+def _parts_of(model: nn.Module) -> set[nn.Module]:
+    try:
+        return set(model.modules())
+    except RuntimeError:  # another thread is still building it
+        return set()
 
 
 def _name_layers(model: nn.Module) -> None:

@@ -31,7 +31,7 @@ def register() -> None:
 def implementation_for(model: PreTrainedModel, requested: str) -> str:
     """What `model` runs when it is given our name. This also readies what that kind of model needs."""
     chosen = model_files.implementation_for(model, requested)
-    origins.models.add(model)
+    origins.note_model(model)
     if chosen == compat.NAME and model.config.model_type == "whisper":
         whisper.keep_flash_scores_for_timestamps()
     return chosen

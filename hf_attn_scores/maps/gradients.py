@@ -1,4 +1,5 @@
-"""Gradients with respect to a layer's map. The output never used the map, but its gradient is known: ``dO v^T``.
+"""Gradients with respect to a layer's map. The output never used the map, but its gradient is known: ``dO v^T``,
+times what dropout did to each cell.
 
 So the output passes through a `_Tap`, whose backward pass hands the map that product as a lazy map. The map's `_Source`
 then drops it, since the kernel's backward pass has already carried it to the queries and keys.
@@ -16,10 +17,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from ..spec import Dropout
 from ..torch_compat import DisableTorchFunctionSubclass, backward_hooks_of, is_keeping_graph, version_of
 from ..transforms import refuse_second_derivatives, refuse_transformed_gradients
 from . import nodes
-from .cells import PLANES, Cells, simplify
+from .cells import COLUMNS, PLANES, Cells, simplify
 from .custom_functions import is_filled_in
 from .factors import Factors
 from .keys.copies import compact_copy
@@ -47,7 +49,8 @@ _SOURCE_OF_MAP, _SOURCE_OF_LSE = range(2)
 class _Link:
     """What a layer's map and its output share, until the backward pass."""
 
-    def __init__(self, attention: AttentionMap, v: Tensor) -> None:
+    def __init__(self, attention: AttentionMap, v: Tensor, dropout: Dropout | None) -> None:
+        self._dropout, self._origin = dropout, attention._held.node.origin
         self._map, self._dtype = weakref.ref(attention), attention.dtype
         self._v: Tensor | None = v.detach()
         self._v_version = None if v.is_inference() else version_of(v)
@@ -76,7 +79,10 @@ class _Link:
         refuse_second_derivatives()
         if self._v_version is not None and version_of(v) != self._v_version:
             raise RuntimeError("The values of this attention map were changed in place after the forward pass.")
-        self.delivered = nodes.cast(_times_values(grad_out, v), self._dtype)
+        product = _times_values(grad_out, v)
+        self.delivered = nodes.cast(_dropped_out(product, self._dropout) if self._dropout else product, self._dtype)
+        if (origin := self._origin) is not None:
+            self.delivered.origin = lambda: origin()._replace(is_shares=False)
         return shell_of(Lazy.of_planes(self.delivered, grad_out.shape[:2]))
 
 
@@ -85,6 +91,13 @@ def _times_values(grad_out: Tensor, v: Tensor) -> nodes.Node:
     left, right = (nodes.Dense(each, (len(each), each.shape[1], each.shape[2])) for each in (rows, values))
     kv_head_of_plane = simplify(np.arange(len(rows)) // max(1, grad_out.shape[1] // v.shape[1]))
     return Product([left, nodes.view(right, Cells.all(right.shape).along(PLANES, kv_head_of_plane)).transposed()])
+
+
+def _dropped_out(gradient: nodes.Node, dropout: Dropout) -> nodes.Node:
+    keys = torch.arange(gradient.shape[COLUMNS], device=gradient.device).view(1, 1, -1)
+    operands = [nodes.Dense(each, gradient.shape) for each in (*dropout.seeds.flatten(0, 1).split(1, -1), keys)]
+    arguments = (*map(nodes.Child, range(4)), dropout.probability)
+    return nodes.Elementwise([gradient, *operands], "dropped_out", arguments, {}, gradient.dtype)
 
 
 class _Source(torch.autograd.Function):
@@ -124,9 +137,11 @@ class _Tap(torch.autograd.Function):
         return grad_out, ctx.link.gradient(grad_out), None
 
 
-def through_map(out: Tensor, attention: AttentionMap, v: Tensor, sinks: Tensor | None) -> Tensor:
+def through_map(
+    out: Tensor, attention: AttentionMap, v: Tensor, sinks: Tensor | None, dropout: Dropout | None
+) -> Tensor:
     """Returns `out` [B,H,Q,Dv], with a history that includes the new map that stands for its weights."""
-    factors, link = attention._held.node, _Link(attention, v)
+    factors, link = attention._held.node, _Link(attention, v, dropout)
     assert isinstance(factors, Factors)
     factors.is_whole_softmax = sinks is None or not sinks.requires_grad
     with DisableTorchFunctionSubclass():

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..backends.reference import dropout_factor
+
 Function = Callable[..., Any]
 
 _COMPARISON_NAMES = """
@@ -64,10 +66,14 @@ def with_values_of(history: Tensor, values: Tensor) -> Tensor:
     return _WithValuesOf.apply(history, values)
 
 
+def _dropped_out(values: Tensor, offset: Tensor, step: Tensor, key: Tensor, probability: float) -> Tensor:
+    return values * dropout_factor(offset, step, key, probability, values.dtype)
+
+
 COMPARISONS = frozenset(_spellings(_COMPARISON_NAMES).values())
 MATHS = _spellings(_COMPARISON_NAMES + _OTHER_NAMES)
 LOSSES = {f"functional.{name}": getattr(F, name) for name in _LOSS_NAMES.split()}  # with reduction="none"
-ELEMENTWISE = MATHS | LOSSES | {"with_values_of": with_values_of}
+ELEMENTWISE = MATHS | LOSSES | {"with_values_of": with_values_of, "dropped_out": _dropped_out}
 
 # Each takes `dim`.
 ALONG_ROWS: dict[str, Function] = {

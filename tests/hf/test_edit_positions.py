@@ -79,6 +79,16 @@ def test_the_unconditional_passes_of_guidance_are_a_sequence_of_their_own():
     assert steps == [[N - 2], [3]] * 3
 
 
+def test_a_custom_generate_from_a_folder_is_a_loop_of_ones_own(monkeypatch):
+    def two_steps(model, input_ids, **_):
+        return hidden(model(input_ids[:, :1], past_key_values=model(input_ids).past_key_values, **asking).attentions[0])
+
+    model, asking = small(), {"output_attentions": True}
+    monkeypatch.setattr(model, "load_custom_generate", lambda *args, **kwargs: two_steps)
+    with hfa.edit(model, keys=[-2]):
+        assert model.generate(input_ids=IDS, custom_generate="a folder") == [N - 2]
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("way", [{}, {"use_cache": False}], ids=str)
 def test_keys_that_follow_the_window_are_not_taken_for_tokens(way):

@@ -194,3 +194,28 @@ def test_values_are_not_kept_for_a_gradient_that_nobody_asks_for(keeps_maps):
         score.backward()
     gc.collect()
     assert results[0] and values[0]() is None
+
+
+@pytest.mark.parametrize(("backend", "dtype"), [("cpu", torch.float32), ("reference", torch.float64)])
+def test_under_dropout_a_gradient_is_that_of_the_weights_before_it(backend, dtype):
+    q, k = torch.randn(2, 4, 37, 8, dtype=dtype, requires_grad=True), torch.randn(2, 2, 41, 8, dtype=dtype)
+    # With the identity as values, the output is the weights after dropout.
+    out, a = hfa.attention(q, k, torch.eye(41, dtype=dtype).expand(2, 2, 41, 41), dropout=0.25, backend=backend)
+    weights = torch.randn_like(out)
+    (gradient,) = torch.autograd.grad((out * weights).sum(), a)
+    assert isinstance(gradient, hfa.AttentionMap) and 0.2 < (out == 0).float().mean() < 0.3
+    expected = weights * (out != 0) / 0.75
+    assert_close(gradient, expected)
+    assert_close(pickle.loads(pickle.dumps(gradient[1, 1:, 3:, 5:30])), expected[1, 1:, 3:, 5:30])
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_in_training_each_row_of_gradient_x_attention_sums_to_the_output_times_its_gradient(is_checkpointed):
+    model, outputs = small(attention_dropout=0.3).train(), []
+    if is_checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(lambda _, args: outputs.append(args[0]))
+    score, maps = score_and_maps(model, batch(side="right"))
+    gradient, of_output = torch.autograd.grad(score, [maps[0], outputs[0]])
+    expected = (of_output * outputs[0]).unflatten(2, (4, 8)).sum(-1).transpose(1, 2)
+    assert_close((maps[0].detach() * gradient).sum(-1), expected, 1e-4)

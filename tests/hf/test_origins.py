@@ -41,13 +41,9 @@ def test_a_name_starts_at_the_whole_model_and_follows_its_blocks():
     assert origin(model(**batch(), output_attentions=True).attentions[1]).layers[0].number == 1
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.parametrize("cache", [None, "static"])
-def test_each_step_knows_its_tokens_under_a_window_and_without(cache, is_compiled):
+def test_each_step_knows_its_tokens_under_a_window_and_without(cache):
     model = small("gemma2")
-    if is_compiled:
-        torch._dynamo.reset()
-        model.forward = torch.compile(model.forward, backend="eager")
     output = generate(model, batch(3, padding=1), 4, cache_implementation=cache)
     for end, (windowed, whole) in enumerate(output.attentions, 3):
         for attention, first in ((windowed, max(0, end - 4)), (whole, 0)):
@@ -55,6 +51,21 @@ def test_each_step_knows_its_tokens_under_a_window_and_without(cache, is_compile
             assert found.rows[-1] == end - 1 and found.columns.tolist() == [*range(first, end), *[NO_TOKEN] * unused]
     stitched = origin(hfa.stitch(output)[1])
     assert stitched.rows.tolist() == stitched.columns.tolist() == list(range(6)) and stitched.layers[0].number == 1
+
+
+@torch.no_grad()
+def test_a_mask_from_compiled_code_leaves_the_cache_to_tell():
+    model, ids = small("mistral", num_hidden_layers=1), batch(7)["input_ids"]
+    cache = model(ids[:, :6]).past_key_values
+    step = torch.compile(model, backend="eager")(ids[:, 6:], past_key_values=cache, output_attentions=True)
+    assert origin(step.attentions[0]).columns.tolist() == [3, 4, 5, 6]
+
+
+def test_a_gradient_has_its_map_s_record_but_holds_no_shares():
+    output = small()(**batch(5), output_attentions=True)
+    found = origin(torch.autograd.grad(output.logits.sum(), output.attentions[1])[0][1, 2:, 3:])
+    assert (found.layers[0].number, found.heads.tolist(), found.rows.tolist()) == (1, [2, 3], [3, 4])
+    assert not found.is_shares
 
 
 def test_cross_attention_has_the_decoder_s_rows_and_the_encoder_s_columns():
@@ -69,7 +80,7 @@ def layers():
         return small()(**batch(6, padding=0), output_attentions=True).attentions
 
 
-def test_what_mixes_cells_leaves_unknown(layers):
+def test_what_mixes_cells_leaves_unknown(layers, nothing_is_small):
     first, second = layers
     mean, product = origin(torch.stack(layers).mean(0)[1]), origin(first[:, :, 2:] @ second[..., :3])
     assert mean.layers == (None,) * 4 and mean.heads.tolist() == [0, 1, 2, 3] and mean.is_shares
@@ -77,8 +88,8 @@ def test_what_mixes_cells_leaves_unknown(layers):
     assert product.rows.tolist() == [2, 3, 4, 5] and product.columns.tolist() == [0, 1, 2] and not product.is_shares
     assert origin(first[..., 1:] - first[..., :-1]).columns.tolist() == [UNKNOWN] * 5
     assert origin(first * torch.ones(6)).columns.tolist() == list(range(6)) and not origin(first * 2).is_shares
-    padded = origin(F.pad(first, (400_000, 0)))  # a small result would be plain
-    assert padded.columns[-7:].tolist() == [UNKNOWN, *range(6)] and padded.rows.tolist() == list(range(6))
+    padded = origin(F.pad(first, (1, 0)))
+    assert padded.columns.tolist() == [UNKNOWN, *range(6)] and padded.rows.tolist() == list(range(6))
     assert origin(hfa.attention(*torch.randn(3, 1, 2, 4, 8))[1]) is None
 
 

@@ -21,7 +21,7 @@ class InductionHeads(NamedTuple):
     scores: dict[Head, float]  # of every head
 
 
-_found: weakref.WeakKeyDictionary[Any, tuple[list[float], InductionHeads]] = weakref.WeakKeyDictionary()
+_found: weakref.WeakKeyDictionary[Any, tuple[float, InductionHeads]] = weakref.WeakKeyDictionary()
 
 
 def induction_heads(model: Any, engine: Engine) -> InductionHeads:
@@ -30,8 +30,7 @@ def induction_heads(model: Any, engine: Engine) -> InductionHeads:
     Weights and adapters can change without a trace, so one short pass is compared instead.
     """
     ids = _repeated_tokens(len(engine.tokenizer), engine.longest_input)
-    probe = ids[:_PROBED_TOKENS]
-    behaviour = engine.log_probabilities(probe[:1], probe[1:]).tolist()
+    behaviour = engine.log_probabilities(ids[:_PROBED_TOKENS], ids[:1]).item()
     if model not in _found or _found[model][0] != behaviour:
         _found[model] = behaviour, _search(engine, ids)
     return _found[model][1]

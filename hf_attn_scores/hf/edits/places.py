@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import weakref
-from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import nn
-from transformers import LogitsProcessor
+from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from ...transforms import is_recomputing
 from .. import compat
@@ -19,6 +19,10 @@ from ..placement import callers, nearest_cache
 from ..stacks import Role
 from .positions import Stretch
 
+# A model that runs within these, as for `guidance_scale`, reads a sequence of their own.
+_PROCESSING, _STOPPING = (
+    inspect.unwrap(each.__call__).__code__ for each in (LogitsProcessorList, StoppingCriteriaList)
+)
 _UNKNOWN = (
     "`edit` cannot tell which token each {0} of {1} is: its {2} keys fit neither its mask nor its cache. "
     "Pass use_cache=False, or name no positions."
@@ -105,18 +109,11 @@ class Places:
         """The outermost `generate` of a model that holds `module`, and whether a prompt is being read."""
         found, is_prefill = None, False
         for frame in () if is_recomputing() else callers():
-            if _is_guidance(frame):
+            if frame.f_code is _PROCESSING or frame.f_code is _STOPPING:
                 break
             is_prefill = is_prefill or frame.f_code is compat.PREFILL
-            if frame.f_code is compat.GENERATE:
-                run = compat.generation_in(frame)
+            if frame.f_code is compat.GENERATE and (run := compat.generation_in(frame)) is not None:
                 if run.model not in self._modules_of:
                     self._modules_of[run.model] = set(map(id, run.model.modules()))
                 found = run if id(module) in self._modules_of[run.model] else found
         return found, is_prefill
-
-
-def _is_guidance(frame: FrameType) -> bool:
-    """Whether a logits processor is running the model, as `guidance_scale` does, on a sequence of its own."""
-    is_candidate = frame.f_code.co_name == "__call__" and frame.f_code.co_argcount == 3
-    return is_candidate and isinstance(frame.f_locals.get("self"), LogitsProcessor)
