@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -62,6 +62,14 @@ def union(first: Index, second: Index) -> Index:
     return simplify(np.union1d(as_array(first), as_array(second)))
 
 
+def union_of(indices: Sequence[Index]) -> Index:
+    """Does `union` for many indices, none of them empty, in time that is linear in their number."""
+    is_held = np.zeros(max(index[-1] for index in indices) + 1, dtype=bool)
+    for index in indices:
+        is_held[slice(index.start, index.stop) if isinstance(index, range) else index] = True
+    return simplify(np.flatnonzero(is_held))
+
+
 def hull(stretches: Iterable[range]) -> range:
     """The shortest range that holds them all."""
     filled = [each for each in stretches if each]
@@ -76,6 +84,14 @@ def places_in(whole: Index, part: Index) -> Index:
     return simplify(range(part.start - first, part.stop - first) if isinstance(part, range) else part - first)
 
 
+def found_in(index: Index, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Whether a sorted index has each position, and where."""
+    if isinstance(index, range):
+        return (positions >= index.start) & (positions < index.stop), positions - index.start
+    places = np.searchsorted(index, positions).clip(max=len(index) - 1)
+    return index[places] == positions, places
+
+
 def selector(index: Index) -> Selector:
     return slice(index.start, index.stop) if isinstance(index, range) else torch.from_numpy(np.ascontiguousarray(index))
 
@@ -84,6 +100,13 @@ def take(tensor: Tensor, axis: int, index: Index) -> Tensor:
     if isinstance(index, range):
         return tensor if len(index) == tensor.shape[axis] else tensor.narrow(axis, index.start, len(index))
     return tensor.index_select(axis, torch.from_numpy(np.ascontiguousarray(index)).to(tensor.device))
+
+
+def take_each(tensor: Tensor, indices: Sequence[Index]) -> Tensor:
+    """Takes along the leading axes, apart from those that broadcast."""
+    for axis in sorted(range(len(indices)), key=lambda axis: not isinstance(indices[axis], range)):  # views first
+        tensor = tensor if tensor.shape[axis] == 1 else take(tensor, axis, indices[axis])
+    return tensor
 
 
 def even_parts(length: int, largest: int) -> Iterator[range]:

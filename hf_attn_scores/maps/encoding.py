@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,10 @@ from torch import Tensor
 from ..spec import Edits, Logits, Mask, Normalizer, check_broadcasts, check_factors
 from . import nodes, patches, row_nodes
 from .cells import Cells, simplify
-from .factors import Factors, KeyBuffer, keys_in_use, with_room
+from .compacting import compacted
+from .duplicates import alone_in_storage
+from .factors import Factors, KeyBuffer
 from .lazy import Lazy
-from .limits import check_fits
 from .nodes import Child, Node
 
 VERSION = 1
@@ -44,9 +45,8 @@ class NewerFormatError(ValueError):
 
 def encode(value: Any) -> tuple[str, dict[str, Tensor]]:
     """The description and tensors of a Lazy, a tensor, None, or lists, tuples and dicts of them."""
-    encoder = _Encoder()
+    encoder = _Encoder(compacted([each.node for each in _maps_in(value)]))
     root = encoder.value(value)
-    encoder.leave_out_others_keys()
     return json.dumps({"version": VERSION, "nodes": encoder.nodes, "root": root}), encoder.tensors
 
 
@@ -60,18 +60,21 @@ def decode(description: str, tensors: Mapping[str, Tensor]) -> Any:
     return decoder.value(document["root"])
 
 
+def _maps_in(value: Any) -> Iterator[Lazy]:
+    if isinstance(value, Lazy):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            yield from _maps_in(item)
+
+
 class _Encoder:
-    def __init__(self) -> None:
+    def __init__(self, stand_ins: Mapping[Node, Node]) -> None:
+        self._stand_ins = stand_ins  # what is saved for each map's node
         self.nodes: list[dict[str, Any]] = []
         self.tensors: dict[str, Tensor] = {}
         self._numbers: dict[int, int] = {}
         self._alive: list[Any] = []  # so that no id is used twice
-        self._open_keys: dict[str, list[Logits]] = {}  # those who read each, by its name
-
-    def leave_out_others_keys(self) -> None:
-        for name, readers in self._open_keys.items():
-            seen = self.tensors[name][:, :, : max(map(keys_in_use, readers))]
-            self.tensors[name] = with_room(seen, max(each.k.shape[2] for each in readers))
 
     def value(self, value: Any) -> Any:
         if isinstance(value, Child):
@@ -83,7 +86,8 @@ class _Encoder:
         if isinstance(value, np.ndarray):
             return {"array": self._tensor(torch.from_numpy(value.copy()))}
         if isinstance(value, Lazy):
-            return {"map": [self._node(value.node), list(map(int, value.shape)), list(map(int, value.axes))]}
+            number = self._node(self._stand_ins[value.node])
+            return {"map": [number, list(map(int, value.shape)), list(map(int, value.axes))]}
         if isinstance(value, Tensor):
             return {"tensor": self._tensor(value)}
         if isinstance(value, torch.dtype):
@@ -102,7 +106,7 @@ class _Encoder:
         if id(tensor) not in self._numbers:
             self._alive.append(tensor)
             self._numbers[id(tensor)] = len(self.tensors)
-            self.tensors[str(len(self.tensors))] = tensor.detach() if tensor.requires_grad else tensor
+            self.tensors[str(len(self.tensors))] = alone_in_storage(tensor.detach() if tensor.requires_grad else tensor)
         return str(self._numbers[id(tensor)])
 
     def _node(self, root: Node) -> int:
@@ -121,12 +125,7 @@ class _Encoder:
             return _KINDS[type(node)], {"values": node.values, "shape": tuple(map(int, node.shape))}
         assert isinstance(node, Factors)
         logits, keys = node.held()
-        if logits.mask.rule is not None:
-            shape = (len(logits.q), 1, *node.shape[1:])
-            check_fits(shape, torch.bool, node.device, "saving a mask that is only a function")
         tensors, k = logits.without_rule().tensors(), keys.tensor
-        if keys.is_open:
-            self._open_keys.setdefault(self._tensor(k), []).append(logits)
         if logits.edits is None:
             del tensors["edit_rows"], tensors["edit_bias"]
         # A kind of its own, so that a release that knows no edits refuses the file, and does not leave them out.

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,10 +15,10 @@ from torch import Tensor
 
 from .. import backends
 from ..backends.interface import Backend
-from ..spec import ALL, Logits, Normalizer
+from ..spec import ALL, Edits, Logits, Normalizer
 from ..torch_compat import is_transforming, version_of
 from .cells import COLUMNS, Cells, Index, as_array, is_sorted, selector, take
-from .evaluation import Plan
+from .evaluation import Plan, evaluate
 from .kernel_gradients import differentiable_block
 from .nodes import Node
 from .operators import with_values_of
@@ -31,7 +32,6 @@ class KeyBuffer:
     """Keys [B,Hkv,capacity,D] that many decoding steps may share. Growing it replaces `tensor` for all of them."""
 
     tensor: Tensor
-    is_open: bool = False  # any call's step may add its keys, if its earlier ones are the same
 
 
 def room_for(slots: int) -> int:
@@ -142,6 +142,24 @@ class Factors(Node):
         (logits, keys), dtype = self.held(), self.normalizer.lse.dtype
         return Factors(logits, self.normalizer, dtype, self.backend, self.moments, keys, gives_logits=True)
 
+    def holding(self, logits: Logits, keys: KeyBuffer | None = None, normalizer: Normalizer | None = None) -> Factors:
+        """Factors of the same pass with other tensors, which define these values or some of them."""
+        factors = Factors(
+            logits, normalizer or self.normalizer, self.dtype, self.backend, None, keys, self.gives_logits
+        )
+        factors.reader, factors.moments = self.reader, self.moments if factors.shape == self.shape else None
+        return factors
+
+    @property
+    def row_bytes(self) -> int:
+        """What its dense logits would take."""
+        return math.prod(self.shape) * self.normalizer.lse.itemsize
+
+    def as_rows(self) -> Factors:
+        """The same values, with dense logits in place of queries and keys."""
+        rows = evaluate(self.as_logits(), Cells.all(self.shape)).view(self.logits.shape)
+        return self.holding(logits_of_rows(rows))
+
     def pieces(self, cells: Cells) -> Iterator[Piece]:
         """Cuts `cells`, whose columns are sorted, into pieces for a backend, in the order of their planes."""
         logits = self.logits
@@ -239,6 +257,28 @@ class Factors(Node):
                 self.moments = moments
             results.append((moments, piece.normalizer))
         return results
+
+
+Sharers = dict[Factors, Logits]
+
+
+def by_keys(nodes: Iterable[Node]) -> list[tuple[KeyBuffer, Sharers]]:
+    """Groups the factors among `nodes` by the tensor that their keys lie in."""
+    groups: dict[int, tuple[KeyBuffer, Sharers]] = {}
+    for node in nodes:
+        if isinstance(node, Factors):
+            logits, keys = node.held()
+            groups.setdefault(id(keys.tensor), (keys, {}))[1][node] = logits
+    return list(groups.values())
+
+
+def with_tensors(logits: Logits, changes: dict[str, Tensor]) -> Logits:
+    """`logits` with some tensors replaced, by the names that `Logits.tensors` gives them."""
+    tensors = logits.tensors() | changes
+    parts: dict[str, Any] = {name: tensors[name] for name in logits.mask.tensors()}
+    mask = logits.mask._replace(**parts)
+    edits = logits.edits and Edits(tensors["edit_rows"], tensors["edit_bias"])
+    return logits._replace(q=tensors["q"], k=tensors["k"], mask=mask, bias=tensors["bias"], edits=edits)
 
 
 def logits_of_rows(rows: Tensor) -> Logits:

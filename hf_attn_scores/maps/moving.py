@@ -1,4 +1,4 @@
-"""Moving a map to another device, with no more of a shared key cache than the map needs.
+"""Moving a map to another device, with no more of its pass and of a shared key cache than the map needs.
 
 Decoding steps share their keys, but they move one by one, and each may be gone before the next is made. So the keys
 that have arrived on a device are known by a checksum, and a step whose earlier keys are there sends only its own.
@@ -6,7 +6,6 @@ that have arrived on a device are known by a checksum, and a step whose earlier 
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 import hashlib
@@ -18,13 +17,14 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
-from ..spec import LogitForm, Logits, is_capturing
+from ..spec import LogitForm, is_capturing
 from ..torch_compat import is_transforming
 from . import nodes
-from .cells import COLUMNS, ROWS, Cells
-from .evaluation import evaluate
-from .factors import Factors, KeyBuffer, keys_in_use, logits_of_rows, room_for, with_room
+from .cells import COLUMNS, ROWS
+from .factors import Factors, KeyBuffer, by_keys, keys_in_use, room_for, with_room
 from .nodes import Node
+from .shown import Roots
+from .trimming import trimmed
 
 Send = Callable[[Tensor], Tensor]
 
@@ -48,35 +48,28 @@ _lock = threading.Lock()
 def moved(root: Node, device: torch.device) -> Node:
     """The same expression on `device`."""
     send = functools.cache(lambda tensor: tensor.to(device))  # so that what is shared stays shared
-    sharers: dict[KeyBuffer, list[Factors]] = collections.defaultdict(list)
-    for node in nodes.walk(root):
-        if isinstance(node, Factors):
-            sharers[node.held()[1]].append(node)
+    # A layer's own map shows all its factors, and is moved often enough that finding so would cost.
+    if not (isinstance(root, Factors) or root.requires_grad) and all(map(_can_be_read, nodes.tensors_of(root))):
+        (root,) = trimmed(Roots([root])).children
     replacements: dict[Node, Node] = {}
-    for keys, factors in sharers.items():
-        if any(each.requires_grad for each in factors):
+    for keys, sharers in by_keys(nodes.walk(root)):
+        first, *others = sharers
+        if any(each.requires_grad for each in sharers):
             continue
-        if len(factors) == 1 and _can_be_recognised(factors[0]):
-            replacements[factors[0]] = _moved_step(factors[0], device, send)
-        else:
-            replacements.update(zip(factors, _in_fewer_bytes(keys, factors)))
+        if not others and _can_be_recognised(first):
+            replacements[first] = _moved_step(first, device, send)
+        elif all(map(_follows_a_cache, sharers)) and sum(each.row_bytes for each in sharers) < keys.tensor.nbytes:
+            replacements.update({each: each.as_rows() for each in sharers})
     return nodes.map_tensors(nodes.replaced(root, replacements), send)
 
 
-def _in_fewer_bytes(keys: KeyBuffer, sharers: Sequence[Factors]) -> Sequence[Factors]:
-    """Factors that share `keys`, with their dense logits if those are smaller, or else with only the keys in use."""
-    in_use = KeyBuffer(keys.tensor[:, :, : max(each.shape[COLUMNS] for each in sharers)])
-    if all(map(_follows_a_cache, sharers)) and sum(map(_row_bytes, sharers)) < in_use.tensor.nbytes:
-        return [_as_rows(each) for each in sharers]
-    if in_use.tensor.shape == keys.tensor.shape:
-        return sharers
-    return [_holding(each, each.logits, in_use) for each in sharers]
+def _can_be_read(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and not (tensor.is_meta or is_capturing(tensor) or is_transforming())
 
 
 def _can_be_recognised(factors: Factors) -> bool:
     k = factors.logits.k
-    can_be_read = type(k) is Tensor and not (k.is_meta or is_capturing(k) or is_transforming())
-    return can_be_read and k.numel() > 0 and k.stride(3) == 1 and not factors.is_borrowed
+    return _can_be_read(k) and k.numel() > 0 and k.stride(3) == 1 and not factors.is_borrowed
 
 
 def _moved_step(step: Factors, device: torch.device, send: Send) -> Factors:
@@ -98,15 +91,15 @@ def _moved_step(step: Factors, device: torch.device, send: Send) -> Factors:
                 buffer.tensor = with_room(buffer.tensor, room_for(k.shape[2]))
             # Through `data`, since autograd may have saved the buffer for the earlier steps, which see none of this.
             buffer.tensor.data[:, :, earlier:count] = k[:, :, earlier:count].to(device)
-        elif not _follows_a_cache(step) or arrivals.row_bytes + _row_bytes(step) >= k.nbytes:
-            buffer = KeyBuffer(k.to(device), is_open=True)
+        elif not _follows_a_cache(step) or arrivals.row_bytes + step.row_bytes >= k.nbytes:
+            buffer = KeyBuffer(k.to(device))
             _share(buffer, arrivals)
-        result = (_as_rows(step) if buffer is None else _holding(step, logits, buffer)).rebuilt((), send)
+        result = (step.as_rows() if buffer is None else step.holding(logits, buffer)).rebuilt((), send)
         assert isinstance(result, Factors)
         if buffer is None:
             if arrivals.row_bytes:  # under a full sliding window no step has a successor, so the first keeps nothing
                 arrivals.holding_rows.append((weakref.ref(result), send(logits.q), logits.form.map_tensors(send)))
-            arrivals.row_bytes += _row_bytes(step)
+            arrivals.row_bytes += step.row_bytes
         _by_checksum[kind, after] = _kept_alive[result.held()[1]] = arrivals
     return result
 
@@ -137,16 +130,3 @@ def _multipliers(shape: tuple[int, ...], device: torch.device) -> Tensor:
 
 def _follows_a_cache(factors: Factors) -> bool:
     return 0 < factors.shape[ROWS] < factors.shape[COLUMNS]
-
-
-def _row_bytes(factors: Factors) -> int:
-    return math.prod(factors.shape) * factors.normalizer.lse.itemsize
-
-
-def _as_rows(factors: Factors) -> Factors:
-    rows = evaluate(factors.as_logits(), Cells.all(factors.shape)).view(factors.logits.shape)
-    return _holding(factors, logits_of_rows(rows), None)
-
-
-def _holding(like: Factors, logits: Logits, keys: KeyBuffer | None) -> Factors:
-    return Factors(logits, like.normalizer, like.dtype, like.backend, like.moments, keys, like.gives_logits)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import nodes
-from .cells import Cells, Index, as_array, selector, simplify
+from .cells import Cells, Index, as_array, found_in, selector, simplify
 from .evaluation import Plan
 from .nodes import Branch, Child, Node
 
@@ -23,14 +23,6 @@ def _last_of_each(index: Index) -> tuple[Index, Index]:
     return simplify(positions), simplify(len(index) - 1 - from_the_end)
 
 
-def _found_in(index: Index, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Whether a sorted index has each position, and where."""
-    if isinstance(index, range):
-        return (positions >= index.start) & (positions < index.stop), positions - index.start
-    places = np.searchsorted(index, positions).clip(max=len(index) - 1)
-    return index[places] == positions, places
-
-
 class Patched(Branch):
     """The result of writing to a block: the first child, with the second in place of `cells`, which are sorted."""
 
@@ -38,15 +30,18 @@ class Patched(Branch):
         super().__init__(children, children[0].shape, children[0].dtype, {"cells": cells})
         self.cells = cells
 
-    def plan(self, cells: Cells) -> Plan:
-        base, patch = self.children
-        matches = [_found_in(own, as_array(wanted)) for own, wanted in zip(self.cells, cells)]
+    def overlap(self, cells: Cells) -> tuple[Cells, Cells]:
+        """Those of `cells` that were written to: where they are in the second child, and where among `cells`."""
+        matches = [found_in(own, as_array(wanted)) for own, wanted in zip(self.cells, cells)]
         inside = Cells._make(simplify(places[found]) for found, places in matches)
+        return inside, Cells._make(simplify(np.flatnonzero(found)) for found, _ in matches)
+
+    def plan(self, cells: Cells) -> Plan:
+        (base, patch), (inside, targets) = self.children, self.overlap(cells)
         if inside.size in (0, cells.size):
             return Plan([(patch, inside) if inside.size else (base, cells)], lambda block: block)
-        targets = [simplify(np.flatnonzero(found)) for found, _ in matches]
         if sum(isinstance(each, np.ndarray) for each in targets) > 1:
-            targets = list(np.ix_(*map(as_array, targets)))
+            targets = Cells._make(np.ix_(*map(as_array, targets)))
 
         def make(old: Tensor, new: Tensor) -> Tensor:
             block = old.clone(memory_format=torch.contiguous_format)
@@ -74,7 +69,7 @@ class Scattered(Branch):
         )
         counts = ends - starts
         near = np.arange(counts.sum()) + np.repeat(ends - counts.cumsum(), counts)
-        matches = list(map(_found_in, cells, np.unravel_index(self.positions[near], self.shape)))
+        matches = list(map(found_in, cells, np.unravel_index(self.positions[near], self.shape)))
         found = matches[1][0] & matches[2][0]
         if not found.any():
             return Plan([(base, cells)], lambda block: block)

@@ -28,13 +28,17 @@ class Rowwise(Branch):
         self.function, self.kwargs = ALONG_ROWS[operator], kwargs
         self.whole_axes |= {COLUMNS}
 
+    def sources(self, cells: Cells) -> list[Cells]:
+        """The cells of each child that `cells` are made from."""
+        return [cells.along(COLUMNS, range(child.shape[COLUMNS])) for child in self.children]
+
     def plan(self, cells: Cells) -> Plan:
         def make(*blocks: Tensor) -> Tensor:
             rows = self.function(*blocks, dim=-1, **self.kwargs).to(compute_dtype(self.dtype))
             # A view would keep the whole rows alive.
             return rows if len(cells.columns) == rows.shape[COLUMNS] else take(rows, COLUMNS, cells.columns).clone()
 
-        needs = [(child, cells.along(COLUMNS, range(child.shape[COLUMNS]))) for child in self.children]
+        needs = list(zip(self.children, self.sources(cells)))
         return in_parts(self, cells, max(each.size for _, each in needs), (PLANES, ROWS)) or Plan(needs, make)
 
 
@@ -77,10 +81,13 @@ class Product(Branch):
         super().__init__(children, (*children[0].shape[:2], children[-1].shape[COLUMNS]), children[0].dtype, {})
         self.has_product = True
 
+    def sources(self, cells: Cells) -> list[Cells]:
+        """The cells of each child that `cells` are made from."""
+        first, *middle, last = (Cells.all(child.shape).along(PLANES, cells.planes) for child in self.children)
+        return [first.along(ROWS, cells.rows), *middle, last.along(COLUMNS, cells.columns)]
+
     def viewed(self, cells: Cells) -> Node:
-        first, *middle, last = (nodes.view(n, Cells.all(n.shape).along(PLANES, cells.planes)) for n in self.children)
-        first = nodes.view(first, Cells.all(first.shape).along(ROWS, cells.rows))
-        return Product([first, *middle, nodes.view(last, Cells.all(last.shape).along(COLUMNS, cells.columns))])
+        return Product(list(map(nodes.view, self.children, self.sources(cells))))
 
     def transposed(self) -> Node:
         return Product([child.transposed() for child in reversed(self.children)])

@@ -54,9 +54,10 @@ def _is_special(path: str | os.PathLike[str]) -> bool:
 def save(attentions: Any, path: str | os.PathLike[str]) -> None:
     """Writes maps to one safetensors file, which `load` opens without the model.
 
-    The file holds queries and keys rather than probabilities, so its size is linear in length. It appears whole or
-    not at all: a failed save leaves an earlier file as it was, and the next save in that folder clears up after a
-    process that was killed.
+    The file holds queries and keys rather than probabilities, so its size is linear in length. Of those it holds
+    only the batch items, heads, rows and keys that the maps show, or dense values where they are smaller. It appears
+    whole or not at all: a failed save leaves an earlier file as it was, and the next save in that folder clears up
+    after a process that was killed.
 
     Args:
         attentions: A map, or any lists, tuples and dicts of maps, plain tensors, numbers, strings and None.

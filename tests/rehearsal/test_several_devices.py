@@ -313,3 +313,15 @@ def test_steps_that_move_together_share_their_keys_and_leave_the_spare_room_behi
     assert held_bytes([stitched.cpu()]) <= held_bytes([stitched])
     assert prompt.cpu()._held.node.held()[1].tensor.shape[2] == 100
     assert_close(stitched.cpu().dense(), stitched.dense().cpu())
+
+
+@pytest.mark.parametrize(
+    "view", [lambda a: a[3], lambda a: a[:, :, -4:], lambda a: a[:, 1, :50] * 2, lambda a: a[[0, 5], [1, 2]].mT]
+)
+def test_a_moved_slice_leaves_the_rest_of_its_pass_behind(view):
+    q, k = torch.randn(2, 8, 4, 200, 16).to(DEVICE)
+    whole = hfa.attention(q, k, k, causal=True)[1]
+    with watching() as seen:
+        moved = view(whole).cpu()
+    assert max(held_bytes([moved]), sum(each.bytes for each in seen.transfers)) < held_bytes([whole]) / 5
+    assert_close(moved.dense(), view(whole).dense().cpu())
