@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import backends
 from ..maps import nodes
 from ..maps.cells import PLANES, Cells, is_sorted
+from ..maps.erasing import lines_in_use
 from ..maps.factors import Factors
 from ..maps.pooling import plain
 from ..maps.readouts import as_lazy
@@ -53,8 +54,12 @@ def packed(head: Tensor, logits: Logits) -> dict[str, Any]:
     form = logits.form.map_tensors(Tensor.cpu)
     q, k = (each[0, 0].cpu().float() for each in (logits.q, logits.k))
     rows, mass = len(q), head.float().sum(-1).float().cpu()
+    # The page is no place for a key that no row sees, or for a query that sees none.
+    is_seeing, is_seen = lines_in_use(form.of(q[None, None], k[None, None]))
+    q, k = q.where(is_seeing[0, 0], 0), k.where(is_seen[0, 0].mT, 0)
     # Keys have a few large, steady components, which would otherwise use up the bits.
-    centre = k.mean(0)
+    centre = k.sum(0) / is_seen.sum().clamp(min=1)
+    k = k.where(is_seen[0, 0].mT, centre)
     widths = (k - centre).abs().amax(0).clamp(min=1e-12) / _LARGEST_INT16
     heights = (q * widths).abs().amax(1, keepdim=True).clamp(min=1e-30) / _LARGEST_INT16
     scaled = q * widths / heights, (k - centre) / widths

@@ -141,3 +141,39 @@ def test_heads_too_large_for_a_browser_at_32_bits_are_refused(monkeypatch):
     q = 30 * torch.randn(1, 1, 1000, 32)
     with pytest.raises(ValueError, match="more than a browser opens"):
         hfa.show(hfa.attention(q, q, q)[1]).to_html(heads=[(0, 0)])
+
+
+def pages_with_other_secrets(view, secret_queries, secret_keys, **options):
+    """The pages of two maps that differ only in some queries and keys."""
+    pages, (q, k) = [], torch.randn(2, 2, 2, 200, 4)
+    for _ in range(2):
+        q[secret_queries], k[secret_keys] = torch.randn_like(q[secret_queries]), torch.randn_like(k[secret_keys])
+        pages.append(told(view(hfa.attention(q, k, k, **options)[1]), {"queries": None, "keys": None}))
+    assert {sheet["detail"]["kind"] for item in pages[0] for sheet in item["sheets"]} == {"factors"}
+    return pages
+
+
+@pytest.mark.parametrize(
+    ("view", "queries", "keys", "options"),
+    [
+        (lambda a: a[:1], np.s_[1], np.s_[1], {}),
+        (lambda a: a[:, 1:], np.s_[:, 0], np.s_[:, 0], {}),
+        (lambda a: a[:, :, :120], np.s_[:, :, 120:], np.s_[:, :, 120:], {"causal": True}),
+        (lambda a: a[:, :, 100:], np.s_[:, :, :100], np.s_[:, :, :51], {"causal": True, "window": 50}),
+        (lambda a: a[..., 100:], np.s_[:, :, :100], np.s_[:0], {"causal": True}),
+        (lambda a: a, np.s_[:, :, :30], np.s_[:, :, :30], {"causal": True, "mask": torch.arange(200) >= 30}),
+    ],
+    ids=["item", "head", "first rows", "window", "last keys", "padding"],
+)
+def test_a_page_does_not_depend_on_what_it_does_not_show(view, queries, keys, options):
+    first, second = pages_with_other_secrets(view, queries, keys, **options)
+    assert bool(first == second)  # pytest's account of the difference would take minutes
+
+
+def test_a_page_of_some_keys_holds_no_others():
+    q, k = torch.randn(2, 1, 1, 200, 4)
+    arrays = told(hfa.attention(q, k, k)[1][..., 50:150])[0]["sheets"][0]["detail"]["arrays"]
+    assert len(base64.b64decode(arrays["k"]["bytes"])) == 2 * k[:, :, 50:150].numel()
+    assert np.frombuffer(base64.b64decode(arrays["centre"]["bytes"]), np.float32) == pytest.approx(
+        k[0, 0, 50:150].mean(0).numpy(), abs=1e-6
+    )
