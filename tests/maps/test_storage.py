@@ -3,6 +3,7 @@ import concurrent.futures
 import json
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 from pathlib import Path
@@ -42,6 +43,19 @@ def test_a_version_1_file_opens_whole():
     for name, attention in loaded["maps"].items():
         assert isinstance(attention, hfa.AttentionMap)
         assert_same(attention.float(), loaded["values"][name])
+
+
+@pytest.mark.parametrize(("release", "count"), [("first_release", 4), ("second_release", 9)])
+@pytest.mark.parametrize(
+    ("suffix", "load"),
+    [("safetensors", hfa.load), ("pt", torch.load), ("pickle", lambda path: pickle.loads(path.read_bytes()))],
+)
+def test_what_a_release_wrote_opens_and_can_be_saved_again(release, count, suffix, load):
+    """Each file holds every kind of node that its release had. fixtures/write_released.py wrote them."""
+    loaded = load(FIXTURES / f"{release}.{suffix}")
+    assert [type(each) for each in loaded["maps"].values()] == [hfa.AttentionMap] * count
+    for maps in (loaded["maps"], pickle.loads(pickle.dumps(loaded["maps"]))):
+        assert_same(list(maps.values()), list(loaded["values"].values()))
 
 
 def test_structure_and_dtype_come_back_and_shared_factors_are_stored_once(path):
