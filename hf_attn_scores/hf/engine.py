@@ -90,7 +90,7 @@ class _ModelEngine:
     ) -> None:
         """Shows one forward pass of a layer. `lengths` gives the tokens read so far, of which each pass adds one."""
         (_, heads, rows, keys), length, origin = attention.shape, next(lengths), origin_of(unwrap(attention).node)
-        if origin is None or origin.columns[0] < 0:
+        if origin is None or origin.layers[0] is None or origin.columns[0] < 0:
             raise ValueError(f"Layer {layer}'s keys fit neither its mask nor its cache, so their tokens are unknown.")
         added = 0 if self.has_encoder else self._virtual_tokens
         read, tokens = (keys, request.prompt_length or 0) if self.has_encoder else (origin.rows[-1] + 1, length)

@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..maps.origins import NO_TOKEN, UNKNOWN, LateOrigin, LayerName, Origin
+from ..maps.origins import NO_TOKEN, UNKNOWN, LateOrigin, LayerName, Origin, origin_of_pass
 from ..torch_compat import is_replica, submodule_at
 from . import compat
 from .layer_state import LayerState, Naming, state_of
@@ -36,18 +36,17 @@ def origin_of_call(module: nn.Module, layer: LayerState, mask: Any, shape: tuple
     return functools.partial(_origin, name, offsets, shape)
 
 
-def _origin(name: LayerName | None, offsets: Offsets | None, shape: tuple[int, ...]) -> Origin:
-    batch, heads, queries, keys = shape
-    items, own_heads = np.divmod(np.arange(batch * heads), max(heads, 1))
-    rows, columns = np.full(queries, UNKNOWN), np.full(keys, UNKNOWN)
-    if offsets is not None and offsets.first_row is not None:
-        rows = np.arange(queries) + int(offsets.first_row)
-    if offsets is not None and offsets.first_key is not None:
-        columns = np.arange(keys) + offsets.first_key
-        columns[offsets.token_columns() :] = NO_TOKEN
-    if name is None:  # it may be a replica, with a part of the batch
-        items = np.full_like(items, UNKNOWN)
-    return Origin((name,) * (batch * heads), items, own_heads, rows, columns, True)
+def _origin(name: LayerName | None, offsets: Offsets | None, shape: tuple[int, int, int, int]) -> Origin:
+    if offsets is None:  # it may be a replica, with a part of the batch
+        origin = origin_of_pass(shape)
+        return origin._replace(items=np.full_like(origin.items, UNKNOWN))
+    first_row = 0 if offsets.first_row is None else int(offsets.first_row)
+    origin = origin_of_pass(shape, name, first_row, offsets.first_key or 0)
+    origin.columns[offsets.token_columns() :] = NO_TOKEN
+    for positions, first in ((origin.rows, offsets.first_row), (origin.columns, offsets.first_key)):
+        if first is None:
+            positions[:] = UNKNOWN
+    return origin
 
 
 def _name_of(module: nn.Module, layer: LayerState) -> LayerName | None:

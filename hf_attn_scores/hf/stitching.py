@@ -14,7 +14,7 @@ from ..maps.cells import COLUMNS, PLANES, ROWS, Cells, simplify
 from ..maps.describing import origin_of
 from ..maps.lazy import Lazy
 from ..maps.nodes import Node
-from ..maps.origins import NO_TOKEN, LateOrigin, Origin
+from ..maps.origins import NO_TOKEN, LateOrigin, Origin, origin_of_pass
 from ..maps.readouts import as_lazy
 from ..maps.tensor import AttentionMap, wrap
 
@@ -199,18 +199,17 @@ def _stitch_layer(steps: Sequence[Tensor], ends: list[int], beams: np.ndarray | 
         parts.append(nodes.concat([*before, node, *after], COLUMNS))
     node = nodes.concat(parts, ROWS)
     if len(parts) > 1:
-        node.origin = _stitched_origin(_record_of(steps[0]), node.shape[PLANES], total)
+        node.origin = _stitched_origin(_record_of(steps[0]), (node.shape[PLANES] // heads, heads, total, total))
     lazy = Lazy.of_planes(node, (node.shape[PLANES] // heads, heads))
     return wrap(lazy) if isinstance(steps[0], AttentionMap) else lazy.dense()
 
 
-def _stitched_origin(first: Origin | None, planes: int, total: int) -> LateOrigin | None:
-    """Batch items are those of `output.sequences`."""
-    if first is None:
+def _stitched_origin(first: Origin | None, shape: tuple[int, int, int, int]) -> LateOrigin | None:
+    """Batch items are those of `output.sequences`. The heads are the first step's, which may be a slice."""
+    if first is None or first.layers != first.layers[:1] * len(first.layers):
         return None
-    heads, positions = first.heads[first.items == first.items[0]], np.arange(total)
-    items, places = np.divmod(np.arange(planes), len(heads))
-    origin = Origin(first.layers[:1] * planes, items, heads[places], positions, positions, first.is_shares)
+    heads = np.tile(first.heads[: shape[1]], shape[0])
+    origin = origin_of_pass(shape, first.layers[0])._replace(heads=heads, is_shares=first.is_shares)
     return lambda: origin
 
 

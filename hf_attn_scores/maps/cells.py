@@ -134,6 +134,9 @@ class Cells(NamedTuple):
     def size(self) -> int:
         return len(self.planes) * len(self.rows) * len(self.columns)
 
+    def is_all_of(self, shape: tuple[int, int, int]) -> bool:
+        return self.shape == shape and all(isinstance(index, range) for index in self)
+
     def along(self, axis: int, index: Index) -> Cells:
         return Cells._make((*self[:axis], index, *self[axis + 1 :]))
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from . import nodes, patches, row_nodes
-from .cells import COLUMNS, PLANES, ROWS, as_array
+from .cells import COLUMNS, PLANES, ROWS
 from .nodes import Node
 from .origins import UNKNOWN, Origin
 
@@ -36,44 +37,46 @@ def _derived(node: Node, children: Sequence[Origin | None]) -> Origin | None:
         return None
     first = children[0] or _unknown(node.children[0])
     if isinstance(node, nodes.View):
-        picked = (field[as_array(node.cells[axis])] for axis, field in zip(_AXIS_OF_FIELD, _as_arrays(first)))
-        return _of_arrays(list(picked), first.is_shares)
+        return first.picked(node.cells)
     if isinstance(node, nodes.Cast):
         return first._replace(is_shares=first.is_shares and node.dtype.is_floating_point)
     if isinstance(node, nodes.Transposed):
-        return first._replace(rows=first.columns, columns=first.rows, is_shares=False)
+        uncut = first.uncut and (first.uncut[1], first.uncut[0])
+        return first._replace(rows=first.columns, columns=first.rows, is_shares=False, uncut=uncut)
     if isinstance(node, nodes.Concat):
         return _joined(node, children)
     if isinstance(node, nodes.Elementwise):  # a plain operand has no say in what the cells are
-        return _of_arrays([_agreed(np.stack(field)) for field in zip(*map(_as_arrays, recorded))], False)
+        return _of_arrays([_agreed(np.stack(field)) for field in zip(*map(_as_arrays, recorded))], False, recorded)
     if isinstance(node, nodes.Reduced):
-        planes = [_agreed(field.reshape(-1, node.group).T) for field in _as_arrays(first)[:3]]
-        return _of_arrays([*planes, first.rows, first.columns], first.is_shares and node.operator == "mean")
+        planes = [_agreed(field.reshape(node.shape[PLANES], node.group).T) for field in _as_arrays(first)[:3]]
+        return _of_arrays([*planes, first.rows, first.columns], first.is_shares and node.operator == "mean", [first])
     if isinstance(node, row_nodes.Rowwise):
         columns = first.columns if node.options["operator"] in _KEEPING_COLUMNS else _unknown(node).columns
         return first._replace(columns=columns, is_shares=False)
     if isinstance(node, row_nodes.Product):
         factors = [each or _unknown(child) for each, child in zip(children, node.children)]
         planes = [_agreed(np.stack(field)) for field in zip(*(_as_arrays(each)[:3] for each in factors))]
-        return _of_arrays([*planes, first.rows, factors[-1].columns], False)
+        return _of_arrays([*planes, first.rows, factors[-1].columns], False, factors)
     return first._replace(is_shares=False) if isinstance(node, patches.Patched | patches.Scattered) else None
 
 
 def _joined(node: nodes.Concat, children: Sequence[Origin | None]) -> Origin:
     parts = [each or _unknown(child) for each, child in zip(children, node.children)]
-    is_padding = [isinstance(child, nodes.Constant) and each is None for each, child in zip(children, node.children)]
+    # One number throughout is padding, and has no say in what the other axes are.
+    has_a_say = [
+        each is not None or any(tensor.numel() > 1 for tensor in nodes.tensors_of(child))
+        for each, child in zip(children, node.children)
+    ]
     fields = [
-        np.concatenate(field)
-        if axis == node.axis
-        else _agreed(np.stack([each for each, is_left_out in zip(field, is_padding) if not is_left_out]))
+        np.concatenate(field) if axis == node.axis else _agreed(np.stack(list(itertools.compress(field, has_a_say))))
         for axis, field in zip(_AXIS_OF_FIELD, zip(*map(_as_arrays, parts)))
     ]
-    return _of_arrays(fields, all(each.is_shares for each in parts))
+    return _of_arrays(fields, all(each.is_shares for each in parts), parts if node.axis == PLANES else ())
 
 
 def _unknown(node: Node) -> Origin:
     planes, rows, columns = (np.full(size, UNKNOWN) for size in node.shape)
-    return Origin((None,) * len(planes), planes, planes, rows, columns, False)
+    return Origin((None,) * len(planes), planes, planes, rows, columns, False, None)
 
 
 def _agreed(stacked: np.ndarray) -> np.ndarray:
@@ -89,6 +92,6 @@ def _as_arrays(origin: Origin) -> list[np.ndarray]:
     return [layers, origin.items, origin.heads, origin.rows, origin.columns]
 
 
-def _of_arrays(fields: Sequence[np.ndarray], is_shares: bool) -> Origin:
-    layers, items, heads, rows, columns = fields
-    return Origin(tuple(layers), items, heads, rows, columns, is_shares)
+def _of_arrays(fields: Sequence[np.ndarray], is_shares: bool, sources: Sequence[Origin]) -> Origin:
+    (layers, items, heads, rows, columns), uncut = fields, {each.uncut for each in sources}
+    return Origin(tuple(layers), items, heads, rows, columns, is_shares, uncut.pop() if len(uncut) == 1 else None)

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from ..spec import Edits, Logits, Mask, Normalizer, check_broadcasts, check_factors
-from . import nodes, patches, row_nodes
+from . import nodes, patches, row_nodes, stored_origins
 from .cells import Cells, simplify
 from .compacting import compacted
+from .describing import origin_of
 from .duplicates import alone_in_storage
 from .factors import Factors, KeyBuffer
 from .lazy import Lazy
@@ -47,7 +48,8 @@ def encode(value: Any) -> tuple[str, dict[str, Tensor]]:
     """The description and tensors of a Lazy, a tensor, None, or lists, tuples and dicts of them."""
     encoder = _Encoder(compacted([each.node for each in _maps_in(value)]))
     root = encoder.value(value)
-    return json.dumps({"version": VERSION, "nodes": encoder.nodes, "root": root}), encoder.tensors
+    document = {"version": VERSION, "nodes": encoder.nodes, "root": root, "origins": encoder.origins}
+    return json.dumps(document), encoder.tensors
 
 
 def decode(description: str, tensors: Mapping[str, Tensor]) -> Any:
@@ -57,6 +59,10 @@ def decode(description: str, tensors: Mapping[str, Tensor]) -> Any:
     decoder = _Decoder(tensors)
     for fields in document["nodes"]:
         decoder.nodes.append(decoder.node(fields))
+    if "origins" in document:  # without them nothing was trimmed, so the nodes tell what they can
+        for number, node in enumerate(decoder.nodes):
+            fields = document["origins"].get(str(number))
+            node.origin = fields and stored_origins.from_json(fields, node.shape)
     return decoder.value(document["root"])
 
 
@@ -72,6 +78,7 @@ class _Encoder:
     def __init__(self, stand_ins: Mapping[Node, Node]) -> None:
         self._stand_ins = stand_ins  # what is saved for each map's node
         self.nodes: list[dict[str, Any]] = []
+        self.origins: dict[int, dict[str, Any]] = {}  # of each map's node, by its number
         self.tensors: dict[str, Tensor] = {}
         self._numbers: dict[int, int] = {}
         self._alive: list[Any] = []  # so that no id is used twice
@@ -87,6 +94,8 @@ class _Encoder:
             return {"array": self._tensor(torch.from_numpy(value.copy()))}
         if isinstance(value, Lazy):
             number = self._node(self._stand_ins[value.node])
+            if (origin := origin_of(value.node)) is not None:
+                self.origins[number] = stored_origins.as_json(origin)
             return {"map": [number, list(map(int, value.shape)), list(map(int, value.axes))]}
         if isinstance(value, Tensor):
             return {"tensor": self._tensor(value)}

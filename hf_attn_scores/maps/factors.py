@@ -22,6 +22,7 @@ from .evaluation import Plan, evaluate
 from .kernel_gradients import differentiable_block
 from .nodes import Node
 from .operators import with_values_of
+from .origins import origin_of_pass
 
 FEW_ROWS = 12  # with so few, a block is small and the kernels' lanes would be mostly empty
 _SPARE_KEYS = 32  # a growing cache copies its keys at every step; this copies them at every 32nd, or less often
@@ -80,6 +81,7 @@ class Factors(Node):
     ) -> None:
         batch, heads, queries, key_count = logits.shape
         super().__init__((batch * heads, queries, key_count), dtype, logits.q.device, False)
+        self.origin = functools.partial(origin_of_pass, (batch, heads, queries, key_count))
         self.normalizer, self.backend, self.gives_logits = normalizer, backend, gives_logits
         self.reader: str | None = backend  # None once the map is somewhere that another may suit better
         self.moments = moments  # of every whole row, once known

@@ -19,7 +19,7 @@ from ..spec import block_cells, compute_dtype
 from .cells import COLUMNS, PLANES, ROWS, Cells, Index, as_array, even_parts, hull, simplify, take
 from .evaluation import Plan, apart, evaluate, in_parts
 from .operators import COMPARISONS, ELEMENTWISE, PLANE_REDUCTIONS
-from .origins import LateOrigin
+from .origins import LateOrigin, picked_later
 
 Shape = tuple[int, int, int]
 _HALF = (torch.float16, torch.bfloat16)
@@ -183,7 +183,7 @@ class Transposed(Branch):
         return self.children[0].varying(cells.transposed(), ROWS + COLUMNS - axis)
 
     def transposed(self) -> Node:
-        return self.children[0]
+        return self.children[0] if self.origin is None else super().transposed()
 
 
 class Cast(Branch):
@@ -350,10 +350,14 @@ class Reduced(Branch):
 
 
 def view(node: Node, cells: Cells) -> Node:
-    if isinstance(node, View):
-        cells, node = cells.within(node.cells), node.children[0]
-    whole = cells.shape == node.shape and all(isinstance(index, range) for index in cells)
-    return node if whole else node.viewed(cells)
+    if cells.is_all_of(node.shape):
+        return node
+    source, within = (node.children[0], cells.within(node.cells)) if isinstance(node, View) else (node, cells)
+    if node.origin is None:
+        return source if within.is_all_of(source.shape) else source.viewed(within)
+    if (result := source.viewed(within)).children[0] is not node:  # it has taken the place of the node with the record
+        result.origin = picked_later(node.origin, cells)
+    return result
 
 
 def cast(node: Node, dtype: torch.dtype) -> Node:
@@ -362,7 +366,8 @@ def cast(node: Node, dtype: torch.dtype) -> Node:
 
 def concat(nodes: Sequence[Node], axis: int) -> Node:
     # Joining in a loop must not nest a level deeper each time.
-    parts = [p for n in nodes for p in (n.children if isinstance(n, Concat) and n.axis == axis else (n,))]
+    is_opened = [isinstance(node, Concat) and node.axis == axis and node.origin is None for node in nodes]
+    parts = [part for node, opens in zip(nodes, is_opened) for part in (node.children if opens else (node,))]
     return parts[0] if len(parts) == 1 else Concat(parts, axis)
 
 

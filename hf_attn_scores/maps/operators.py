@@ -73,7 +73,7 @@ def _dropped_out(values: Tensor, offset: Tensor, step: Tensor, key: Tensor, prob
 COMPARISONS = frozenset(_spellings(_COMPARISON_NAMES).values())
 MATHS = _spellings(_COMPARISON_NAMES + _OTHER_NAMES)
 LOSSES = {f"functional.{name}": getattr(F, name) for name in _LOSS_NAMES.split()}  # with reduction="none"
-ELEMENTWISE = MATHS | LOSSES | {"with_values_of": with_values_of, "dropped_out": _dropped_out}
+ELEMENTWISE: dict[str, Function] = MATHS | LOSSES | {"with_values_of": with_values_of, "dropped_out": _dropped_out}
 
 # Each takes `dim`.
 ALONG_ROWS: dict[str, Function] = {

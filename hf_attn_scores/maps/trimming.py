@@ -6,7 +6,6 @@ Each node becomes the smallest block that holds its shown cells. The block's oth
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -18,7 +17,7 @@ from .duplicates import made_once
 from .evaluation import evaluate
 from .factors import by_keys
 from .nodes import Child, Elementwise, Node
-from .origins import LateOrigin, Origin
+from .origins import picked_later
 from .patches import Patched, Scattered
 from .row_nodes import Product, Rowwise, Tiles
 from .shown import Roots, enclosing, shown_cells, written_within, zeroed_operand
@@ -47,21 +46,9 @@ def trimmed(roots: Roots) -> Roots:
             is_same &= not isinstance(node, Elementwise) or zeroed_operand(node) is None
             smaller[node] = node if is_same else _trimmed_node(node, kept[node], shown[node], part)
         if node.origin is not None and smaller[node] is not node:
-            smaller[node] = _with_origin(smaller[node], functools.partial(_origin_of, node.origin, kept[node]))
+            smaller[node] = copy.copy(smaller[node])  # it may be a node of the untrimmed map
+            smaller[node].origin = picked_later(node.origin, kept[node])
     return Roots(part(root, Cells.all(root.shape)) for root in roots.children)
-
-
-def _with_origin(node: Node, origin: LateOrigin) -> Node:
-    # A view of a view takes its place, and would lose the record. Any other node may be the untrimmed map's own.
-    node = nodes.Cast([node], node.dtype) if isinstance(node, nodes.View) else copy.copy(node)
-    node.origin = origin
-    return node
-
-
-def _origin_of(whole: LateOrigin, cells: Cells) -> Origin:
-    (layers, items, heads, *lines, is_shares), (planes, rows, columns) = whole(), map(as_array, cells)
-    own_layers = tuple(layers[plane] for plane in planes)
-    return Origin(own_layers, items[planes], heads[planes], lines[0][rows], lines[1][columns], is_shares)
 
 
 def _nearest(kept: Index, wanted: Index) -> Index:

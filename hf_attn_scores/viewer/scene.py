@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..maps import nodes, readouts
 from ..maps.cells import as_array, selector, simplify
+from ..maps.describing import origin_of
 from ..maps.tensor import AttentionMap
 from ..spec import describe
 from .images import Picture, pictures_by_item
@@ -108,6 +109,10 @@ def _origin(attention: Tensor) -> tuple[np.ndarray, np.ndarray, tuple[int, ...]]
     """Finds a slice's rows and keys in the map that it was cut from, and that map's size."""
     if isinstance(attention, AttentionMap):
         node = readouts.as_lazy(attention).node
+        origin = origin_of(node)
+        if origin is not None and origin.uncut and min(origin.rows.min(), origin.columns.min()) >= 0:
+            rows, columns = origin.uncut
+            return origin.rows - rows.start, origin.columns - columns.start, (len(rows), len(columns))
         while not isinstance(node, nodes.View) and node.children and node.children[0].shape[1:] == node.shape[1:]:
             if isinstance(node, nodes.Transposed):
                 break

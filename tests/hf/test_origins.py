@@ -1,6 +1,8 @@
 """A map knows its layer, batch items, heads and positions, and says unknown where an operation has lost them."""
 
 import copy
+import json
+import pickle
 
 import numpy as np
 import pytest
@@ -10,11 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hf_attn_scores as hfa
+from hf_attn_scores.maps import encoding
 from hf_attn_scores.maps.describing import origin_of
 from hf_attn_scores.maps.origins import NO_TOKEN, UNKNOWN, LayerName
 from hf_attn_scores.maps.tensor import unwrap
+from hf_attn_scores.viewer.scene import items_of
 
-from ..models import batch, generate, small
+from ..models import assert_same_maps, batch, generate, small
 
 
 def origin(attention):
@@ -68,6 +72,27 @@ def test_a_gradient_has_its_map_s_record_but_holds_no_shares():
     assert not found.is_shares
 
 
+def test_steps_that_were_saved_are_stitched_with_no_cache(tmp_path):
+    output = generate(small("gemma2"), batch(3, padding=1), 4)
+    hfa.save({"sequences": output.sequences, "attentions": output.attentions}, tmp_path / "steps")
+    assert_same_maps(hfa.stitch(hfa.load(tmp_path / "steps")), [each.dense() for each in hfa.stitch(output)])
+
+
+@pytest.mark.parametrize("source", ["a model", "attention"])
+def test_a_saved_slice_is_shown_with_the_whole_input_s_tokens(source, layers):
+    whole = layers[0][:1] if source == "a model" else hfa.attention(*torch.randn(3, 1, 2, 6, 8))[1]
+    (item,) = items_of(pickle.loads(pickle.dumps(whole[:, :, 4:, 1:])), [f" {c}" for c in "abcdef"], None, None)
+    assert (item.rows.tokens, item.keys.tokens) == ([" e", " f"], [" b", " c", " d", " e", " f"])
+
+
+def test_a_record_that_does_not_fit_its_map_is_damage(layers):
+    description, tensors = encoding.encode(unwrap(layers[0]))
+    document = json.loads(description)
+    next(iter(document["origins"].values()))["rows"] = [[1, 2**40]]
+    with pytest.raises(ValueError, match="record does not fit"):
+        encoding.decode(json.dumps(document), tensors)
+
+
 def test_cross_attention_has_the_decoder_s_rows_and_the_encoder_s_columns():
     found = origin(generate(small("t5"), batch(5, side="right"), 3).cross_attentions[2][1])
     assert found.layers[0] == LayerName("decoder.block.1.layer.1.EncDecAttention", None, True)
@@ -90,7 +115,7 @@ def test_what_mixes_cells_leaves_unknown(layers, nothing_is_small):
     assert origin(first * torch.ones(6)).columns.tolist() == list(range(6)) and not origin(first * 2).is_shares
     padded = origin(F.pad(first, (1, 0)))
     assert padded.columns.tolist() == [UNKNOWN, *range(6)] and padded.rows.tolist() == list(range(6))
-    assert origin(hfa.attention(*torch.randn(3, 1, 2, 4, 8))[1]) is None
+    assert origin(hfa.attention(*torch.randn(3, 1, 2, 4, 8))[1]).layers == (None, None)
 
 
 MOVES = [
@@ -100,11 +125,13 @@ MOVES = [
     lambda a, n: torch.cat([a, a.flip(n % 4)], n % 4),
     lambda a, n: a.transpose(0, 1),
     lambda a, n: a.double().clone(),
+    lambda a, n: pickle.loads(pickle.dumps(a)),
+    lambda a, n: a.mT.clone().mT,
 ]
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
-@given(moves=st.lists(st.tuples(st.sampled_from(MOVES), st.integers(0, 3)), max_size=5), joined=st.integers(0, 1))
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(moves=st.lists(st.tuples(st.sampled_from(MOVES), st.integers(0, 3)), max_size=6), joined=st.integers(0, 1))
 def test_after_any_rearrangement_each_cell_is_the_one_that_its_record_names(layers, moves, joined):
     attention, dense = torch.cat(layers, joined), torch.stack([each.dense() for each in layers])
     for move, number in moves:

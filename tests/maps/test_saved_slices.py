@@ -286,6 +286,6 @@ def test_a_plain_copy_carries_nothing_else(expression):
 def test_a_trimmed_node_keeps_its_part_of_the_record():
     node = twins()[0]._held.node
     planes, positions = np.arange(8), np.arange(37)
-    node.origin = lambda: Origin((None,) * 8, planes // 4, planes % 4, positions, positions, True)
+    node.origin = lambda: Origin((None,) * 8, planes // 4, planes % 4, positions, positions, True, None)
     (smaller,) = trimmed(Roots([nodes.view(node, Cells(np.array([1, 4, 6]), range(30, 32), range(37)))])).children
     assert [each.tolist() for each in smaller.origin()[1:4]] == [[0, 1, 1], [1, 0, 2], [30, 31]]
