@@ -43,12 +43,13 @@ def callers() -> Iterator[FrameType]:
 
 
 def _callers_values() -> Iterator[Any]:
-    """The local variables of the callers, nearest first, up to those of the innermost model."""
+    """The variables and keyword arguments of the calling modules, nearest first, up to the innermost model's."""
     for frame in () if is_recomputing() else callers():
-        if frame.f_globals is not globals():
-            names = frame.f_locals
-            yield from list(names.values())
-            if isinstance(names.get("self"), PreTrainedModel):
+        # To read a frame's variables keeps them alive after a `del`, so the user's own functions are left alone.
+        if "self" in frame.f_code.co_varnames and isinstance((names := frame.f_locals).get("self"), nn.Module):
+            for value in list(names.values()):
+                yield from value.values() if type(value) is dict else (value,)
+            if isinstance(names["self"], PreTrainedModel):
                 return
 
 
@@ -62,9 +63,8 @@ def _first_row_of_decoder(module: nn.Module, queries: int) -> int | Tensor | Non
     """Cross-attention has the queries of the self-attention beside it."""
     has_cache = False
     for value in _callers_values():
-        for each in value.values() if type(value) is dict else (value,):
-            if type(each) is CompactMask and each.offsets is not None and each.offsets.queries == queries:
-                return each.offsets.first_row
+        if type(value) is CompactMask and value.offsets is not None and value.offsets.queries == queries:
+            return value.offsets.first_row
         if issubclass(type(value), Cache):
             if hasattr(value, "self_attention_cache"):  # here self-attention comes first, so it has taken them in
                 layer = _layer_in(value.self_attention_cache, module)
