@@ -16,6 +16,7 @@ from ..torch_compat import is_transforming, is_wrapped, operator_name, schema_of
 from . import composites, custom_functions, gradients, nodes, ops, views, writes
 from .lazy import COMPOSITES, HANDLERS, Lazy, NeedsDenseError
 from .limits import check_fits, is_small
+from .synced import EXPORTS
 from .tensor import AttentionMap, history_of, shell_of, unwrap, up_to_date, wrap
 
 Function = Callable[..., Any]
@@ -49,6 +50,8 @@ def _routed(function: Function, name: str, args: Any, kwargs: dict[str, Any]) ->
         args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
     if writes.changes_a_map(name, args, kwargs):
         return writes.perform(function, name, args, kwargs)
+    if name in EXPORTS and _shares_memory_on_export(name, args[0], kwargs):
+        return views.exported(function, name, args, kwargs)
     if name == "clone":
         return wrap(unwrap(args[0]), torch.empty_like(args[0]._layout, **kwargs))
     if name == "view_as" and args[1] is args[0]:  # as autograd does to an input that a custom function returns
@@ -57,6 +60,12 @@ def _routed(function: Function, name: str, args: Any, kwargs: dict[str, Any]) ->
     if may_be_lazy and (result := _without_going_dense(function, name, args, kwargs)) is not _DENSE:
         return result
     return _call_dense(function, name, args, kwargs)
+
+
+def _shares_memory_on_export(name: str, attention: AttentionMap, kwargs: dict[str, Any]) -> bool:
+    """Otherwise torch copies or raises."""
+    is_tracked = attention.requires_grad and torch.is_grad_enabled() and not kwargs.get("force")
+    return not (is_tracked or is_transforming()) and (attention.is_cpu or name == "__dlpack__")
 
 
 def _is_transformed(arguments: Any) -> bool:
@@ -98,9 +107,12 @@ def call_below_autograd(function: Any, args: Any, kwargs: dict[str, Any]) -> Any
     if function in (aten.clone.default, aten.detach.default, aten.alias.default) or (
         function is aten.view.default and tuple(args[1]) == args[0]._held.outer_shape
     ):
-        result = shell_of(up_to_date(args[0]))
-        custom_functions.note_source(result, args[0], is_copy=True)
+        is_copy = function is aten.clone.default
+        result = shell_of(up_to_date(args[0])) if is_copy else views.alias_of(args[0])
+        custom_functions.note_source(result, args[0], is_copy)
         return result
+    if operator_name(function) == "to" and _converts_nothing(function, args, kwargs):  # only in inference mode
+        return args[0]
     for parameter, argument in zip(schema_of(function).arguments, args):
         is_written = parameter.alias_info and parameter.alias_info.is_write
         if is_written and any(isinstance(each, AttentionMap) for each in tree_leaves(argument)):
@@ -112,9 +124,16 @@ def call_below_autograd(function: Any, args: Any, kwargs: dict[str, Any]) -> Any
 _DENSE: Any = object()
 
 
-def _unwrapped(argument: Any, found: list[Lazy]) -> Any:
+def _converts_nothing(function: Function, args: Any, kwargs: dict[str, Any]) -> bool:
+    operands = [unwrap(each, is_read=False) if isinstance(each, AttentionMap) else each for each in args]
+    return not any(map(torch.is_tensor, kwargs.values())) and ops.conversions.changes_nothing(
+        function, *operands, **kwargs
+    )
+
+
+def _unwrapped(argument: Any, found: list[Lazy], is_read: bool = True) -> Any:
     if isinstance(argument, AttentionMap):
-        found.append(unwrap(argument))
+        found.append(unwrap(argument, is_read))
         return found[-1]
     if type(argument) in (list, tuple):
         return type(argument)([_unwrapped(each, found) for each in argument])
@@ -141,9 +160,13 @@ def _tried(handler: Function | None, function: Function, args: Any, options: dic
 
 def _without_going_dense(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     options = {_NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items() if key != "out"}
-    found: list[Lazy] = []
-    operands, lazy_options = _unwrapped(tuple(args), found), {key: _unwrapped(v, found) for key, v in options.items()}
-    handler, is_merged = HANDLERS.get(function), any(lazy.merged is not None for lazy in found)
+    handler, found = HANDLERS.get(function), list[Lazy]()
+    if handler is ops.conversions.convert and _has_plain_copies(args[0]) and _converts_nothing(function, args, kwargs):
+        return args[0]  # without comparing the copies
+    is_read = not views.only_takes_a_view(name, args)
+    operands = tuple(_unwrapped(each, found, is_read or place > 0) for place, each in enumerate(args))
+    lazy_options = {key: _unwrapped(value, found) for key, value in options.items()}
+    is_merged = any(lazy.merged is not None for lazy in found)
     result = _DENSE
     if not is_merged or handler in ops.conversions.FOR_ANY_SHAPE:
         result = _tried(handler, function, operands, lazy_options)
@@ -159,6 +182,10 @@ def _without_going_dense(function: Function, name: str, args: Any, kwargs: dict[
             return views.finished(_plain_if_small(result, args), function, name, args, kwargs)
         result = views.each_of(result, lambda each: unwrap(each) if isinstance(each, AttentionMap) else each)
     return views.finished(result, function, name, args, kwargs)
+
+
+def _has_plain_copies(tensor: Tensor) -> bool:
+    return isinstance(tensor, AttentionMap) and tensor._history is not None and bool(tensor._history.memory.copies)
 
 
 def _plain_if_small(result: Any, args: Any) -> Any:

@@ -17,7 +17,9 @@ from torch import Tensor
 from ..torch_compat import is_transforming
 from . import custom_functions, tensor
 from .lazy import Lazy
-from .sharing import SMALL_COPY_BYTES, History, Memory
+from .plain_copies import PlainCopy
+from .sharing import History, Memory
+from .snapshots import SMALL_BYTES
 
 Path = tuple[int, ...]
 
@@ -38,9 +40,7 @@ class _Origin:
         self.is_served &= 0 not in self.strides and not node.whole_axes and not node.has_product
         self.is_served &= self.history.node.requires_grad == node.requires_grad == tensor.is_anchored(attention)
         # How many integers pick the part that is copied. A gradient would tie the rows of a larger one together.
-        fitting = (
-            d for d in range(self.leading + 1) if math.prod(self.shape[d:]) * node.dtype.itemsize <= SMALL_COPY_BYTES
-        )
+        fitting = (d for d in range(self.leading + 1) if math.prod(self.shape[d:]) * node.dtype.itemsize <= SMALL_BYTES)
         self.depth = self.leading + 1 if node.requires_grad else next(fitting, self.leading + 1)
 
     def is_of(self, attention: tensor.AttentionMap) -> bool:
@@ -58,29 +58,34 @@ class _Origin:
         vars(shell).update(_picked=(self, path, offset), _history=self.history, _writes=self.writes)
         return tensor.anchored(shell, node) if node.requires_grad else shell
 
-    def part_at(self, path: Path) -> Tensor | None:
-        """The watched copy of the part at `path`, or None if the map has been written to since it was indexed."""
+    def plain_at(self, path: Path) -> Tensor:
+        """The row or the cell at `path`, as a view of the watched copy of the part around it."""
         history: History = self.history
-        memory, key = history.memory, (self.layout, history.track, path, torch.is_inference_mode_enabled())
-        held = memory.at_hand
-        is_at_hand = held is not None and held[0][0] is self.layout and held[0][1:] == key[1:]
-        if not is_at_hand:
-            memory.at_hand = held = None
-        if len(memory.copies) > is_at_hand:
-            memory.catch_up()
-        if memory.writes != self.writes:
-            return None
-        if held is not None:
-            return held[1]
+        memory, part, held = history.memory, path[: self.depth], history.memory.at_hand
+        if held is not None and held[0][0] is self.layout and held[0][1:] == (history.track, part):
+            copy = held[1]
+        else:
+            memory.at_hand = None
+            copy = history.copy_at(self.layout[part], lambda: self._values_at(part))
+            _keep_at_hand(memory, (self.layout, history.track, part), copy)
+        view = copy.values[path[self.depth :]]
+        if copy.is_overlapped and len(memory.copies) > 1:
+            return history.tied(view, copy, self.layout[path])
+        return copy.handed_out(view)
+
+    def _values_at(self, path: Path) -> Tensor:
         values = self.lazy_at(path).dense()
-        part = history.watch(values[0] if len(path) > self.leading else values, self.layout[path])
-        memory.at_hand = key, part
-        _with_a_part_at_hand.append(weakref.ref(memory))
-        if len(_with_a_part_at_hand) > _MOST_AT_HAND:
-            oldest = _with_a_part_at_hand.popleft()()
-            if oldest is not None and oldest is not memory:
-                oldest.at_hand = None
-        return part
+        return values[0] if len(path) > self.leading else values
+
+
+def _keep_at_hand(memory: Memory, key: Any, copy: PlainCopy) -> None:
+    memory.at_hand = key, copy
+    memory.copies.add(copy)
+    _with_a_part_at_hand.append(weakref.ref(memory))
+    if len(_with_a_part_at_hand) > _MOST_AT_HAND:
+        oldest = _with_a_part_at_hand.popleft()()
+        if oldest is not None and oldest is not memory:
+            oldest.at_hand = None
 
 
 def pick(attention: tensor.AttentionMap, index: Any) -> Tensor | None:
@@ -97,7 +102,7 @@ def pick(attention: tensor.AttentionMap, index: Any) -> Tensor | None:
     else:
         origin = own.get("_origin")
         if origin is None or not origin.is_of(attention):
-            tensor.up_to_date(attention)
+            tensor.up_to_date(attention, is_read=False)
             origin = own["_origin"] = _Origin(attention)
         path, offset = (), origin.offset
     if not origin.is_served or len(path) + len(index) > len(origin.shape):
@@ -114,5 +119,4 @@ def pick(attention: tensor.AttentionMap, index: Any) -> Tensor | None:
         path += (position % size,)
     if len(path) <= origin.leading:
         return origin.map_at(path, offset)
-    part = origin.part_at(path[: origin.depth])
-    return None if part is None else part[path[origin.depth :]]
+    return origin.plain_at(path)

@@ -126,6 +126,9 @@ class AttentionMap(Tensor):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _unpickle, encoding.encode(unwrap(self))
 
+    def __copy__(self) -> Tensor:
+        return self.detach()  # as a plain tensor's shallow copy, it shares the memory and has no history
+
     def __deepcopy__(self, memo: dict[int, Any]) -> AttentionMap:
         lazy = unwrap(self)
         node = nodes.detached(lazy.node)
@@ -143,7 +146,8 @@ class AttentionMap(Tensor):
         name = getattr(function, "__name__", "")
         if function in _METADATA_METHODS or (name == "__get__" and function not in HANDLERS):
             if name == "__get__" and args[0]._history is not None and function in _CHANGED_BY_WRITES:
-                up_to_date(args[0])
+                args[0]._history.memory.catch_up_with_autograd()
+                up_to_date(args[0], is_read=False)
             with DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
         return dispatch.call(function, name, args, kwargs)
@@ -224,12 +228,16 @@ def is_anchored(attention: AttentionMap) -> bool:
 
 
 @torch.compiler.disable
-def up_to_date(attention: AttentionMap) -> Lazy:
-    """What it holds, after every write to it or to its views, and every function that it has passed through."""
+def up_to_date(attention: AttentionMap, is_read: bool = True) -> Lazy:
+    """What it holds, after every write to it or to its views, and every function that it has passed through.
+
+    Unless it `is_read`, writes may still wait in plain copies. Taking a view need not look at all of those.
+    """
     if custom_functions.has_left_a_function(attention):
         custom_functions.take_up_history(attention)
     if (history := attention._history) is not None:
-        history.memory.catch_up()
+        if is_read and history.memory.copies:
+            history.memory.catch_up(attention._layout)
         if attention._writes != history.memory.writes:
             with keeping_history():
                 node = history.node
@@ -240,9 +248,9 @@ def up_to_date(attention: AttentionMap) -> Lazy:
     return attention._held
 
 
-def unwrap(attention: AttentionMap) -> Lazy:
+def unwrap(attention: AttentionMap, is_read: bool = True) -> Lazy:
     is_current = attention._history is None and not custom_functions.has_left_a_function(attention)
-    lazy = attention._held if is_current else up_to_date(attention)
+    lazy = attention._held if is_current else up_to_date(attention, is_read)
     if lazy.node.requires_grad and not is_anchored(attention):
         return lazy.with_node(nodes.detached(lazy.node))
     return lazy

@@ -13,7 +13,8 @@ from ..torch_compat import share_memory, tree_leaves, tree_map_only
 from . import nodes
 from .lazy import Lazy
 from .sharing import History
-from .tensor import AttentionMap, history_of, sharing, wrap
+from .synced import shares_memory_with_a_tensor
+from .tensor import AttentionMap, history_of, sharing, shell_of, unwrap, up_to_date, wrap
 
 Function = Callable[..., Any]
 
@@ -23,6 +24,12 @@ NAMES = frozenset(
     __get__ __getitem__ __pos__ adjoint as_strided broadcast_to chunk conj contiguous detach diagonal expand expand_as
     flatten moveaxis movedim narrow permute positive ravel reshape reshape_as resolve_conj resolve_neg select split
     split_with_sizes squeeze swapaxes swapdims t tensor_split transpose unbind unflatten unsqueeze view view_as
+    """.split()  # noqa: SIM905
+)
+# Those of them that never give a copy. Indexing does only with arrays.
+_ALWAYS = frozenset(
+    """
+    __get__ __getitem__ chunk detach diagonal expand movedim narrow permute select split squeeze t transpose unsqueeze
     """.split()  # noqa: SIM905
 )
 _DETACHING = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
@@ -54,6 +61,10 @@ def _is_permuted(tensor: Any) -> bool:
 def has_arrays(index: Any) -> bool:
     entries = index if isinstance(index, tuple) else (index,)
     return any(isinstance(each, list | tuple | range) or getattr(each, "ndim", 0) for each in entries)
+
+
+def only_takes_a_view(name: str, args: Any) -> bool:
+    return name in _ALWAYS and not (name == "__getitem__" and has_arrays(args[1]))
 
 
 def _as_layout(tensor: Tensor) -> Tensor:
@@ -106,10 +117,34 @@ def shared(results: Any, function: Function, name: str, args: Any, kwargs: dict[
             return source
         history = history_of(source)
         if function in _DETACHING or (history.node.requires_grad and not torch.is_grad_enabled()):
-            node = history.node
-            history = History.starting(history.memory, nodes.detached(node) if node.requires_grad else node)
+            history = _detached(history)
         if isinstance(result, Lazy):
             return sharing(wrap(result, layout), history)
-        return history.watch(history.read(layout) if name == "as_strided" else result, layout)
+        is_stale = name == "as_strided"  # it may reach outside the view that was made dense
+        return history.watch(layout, lambda: history.read(layout) if is_stale else result)
 
     return each_of(results, share, layouts)
+
+
+def _detached(history: History) -> History:
+    node = history.node
+    return History.starting(history.memory, nodes.detached(node) if node.requires_grad else node)
+
+
+def alias_of(attention: AttentionMap) -> AttentionMap:
+    """A view of all of a map that autograd knows nothing of."""
+    lazy = up_to_date(attention)
+    return sharing(shell_of(lazy, attention._layout.detach()), _detached(history_of(attention)))
+
+
+def exported(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Gives a map's values to NumPy or DLPack, in memory that the map watches."""
+    attention = args[0]
+    lazy, history = unwrap(attention, is_read=False), history_of(attention)
+    history = _detached(history) if history.node.requires_grad else history
+    with torch.inference_mode(False), torch.no_grad():
+        view = history.watch(attention._layout, lambda: lazy.dense(name), is_exported=True)
+    result = function(view, *args[1:], **kwargs)
+    if view.numel() and shares_memory_with_a_tensor(result):
+        return history.array_of(view, result, attention._layout)
+    return result

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..torch_compat import DisableTorchFunctionSubclass, tree_leaves
 from . import nodes, patches
 from .cells import Cells
-from .layouts import extent, place_of
+from .layouts import place_of
 from .lazy import COMPOSITES, HANDLERS, Lazy
 from .limits import check_fits
 from .sharing import keeping_history
@@ -117,7 +117,11 @@ _AS_ASSIGNMENTS: dict[str, Callable[..., tuple[Any, Any]]] = {
 
 def assign(target: AttentionMap, index: Any, value: Any) -> None:
     """Does ``target[index] = value``, the write to which all others come down."""
-    lazy, history = unwrap(target), history_of(target)
+    up_to_date(target, is_read=False)
+    history = history_of(target)
+    written = _layout_around(target, index) if history.memory.copies else target._layout
+    history.memory.catch_up(written)
+    lazy = unwrap(target, is_read=False)
     if _is_already_there(target, index, value):
         return
     like = lazy.node
@@ -137,7 +141,14 @@ def assign(target: AttentionMap, index: Any, value: Any) -> None:
         flat, values = (each.dense() if isinstance(each, AttentionMap) else each for each in (positions, value))
         node = patches.scattered(history.node, flat.numpy(force=True).ravel(), values.reshape(-1))
     history.put(node, torch.is_grad_enabled())
-    history.memory.refresh_copies(extent(target._layout))
+    history.memory.refresh_copies(written)
+
+
+def _layout_around(target: AttentionMap, index: Any) -> Tensor:
+    """A view that holds all the cells of ``target[index]``."""
+    entries = index if isinstance(index, tuple) else (index,)
+    is_view = all(each is None or each is ... or type(each) in (int, slice) for each in entries)
+    return target._layout[index] if is_view else target._layout
 
 
 def _is_already_there(target: AttentionMap, index: Any, value: Any) -> bool:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import hf_attn_scores as hfa
+from hf_attn_scores.maps import snapshots
 
 from ..conftest import share_of
 from .test_chains import random_index
@@ -93,6 +94,8 @@ def random_write(rng, shape):
             f"a.transpose_({dim}, 0)",
             "a.squeeze_()",
             "for row in a[:2]: row += 1",
+            "a.data.mul_(2)",
+            "a.numpy(force=True)[basic] += 1",
         ]
     )
 
@@ -117,9 +120,9 @@ def run_program(seed, lazy, dense, avoid=()):
         writes += is_write
         if not is_write:
             pairs.append(tuple(scope["result"] for scope in scopes))
-        elif not isinstance(pairs[number][0], hfa.AttentionMap):
-            # Other plain views see this write when a map that they share memory with is next used.
-            [each[..., :0] for each, _ in pairs if isinstance(each, hfa.AttentionMap)]
+        for ours, twin in pairs if is_write else ():  # before any map is used again
+            if not isinstance(ours, hfa.AttentionMap):
+                assert_same(ours, twin, 1e-9)
     return pairs
 
 
@@ -129,9 +132,13 @@ def small_twins(seed, **options):
 
 
 @pytest.fixture(params=["small maps", "large maps"])
-def either_size(request):
+def either_size(request, monkeypatch):
     if request.param == "large maps":
         request.getfixturevalue("nothing_is_small")
+        for module in ("snapshots", "sharing", "elements"):
+            monkeypatch.setattr(f"hf_attn_scores.maps.{module}.SMALL_BYTES", 100)
+        monkeypatch.setattr(snapshots, "_CHUNK_WORDS", 16)
+        monkeypatch.setattr(snapshots, "_WEIGHTS", snapshots._WEIGHTS[:16])
     return 10_000 * request.param_index
 
 
@@ -151,6 +158,7 @@ def test_gradients(either_size, capsys):
         lazy, dense, inputs = small_twins(seed, requires_grad=True)
         # These write to what they also save, or give a cell twice, and so have no gradient under eager.
         unfit = ("a /=", "tanh", "elu", "softmax", "a[index] = a", "for row", "chunk", "unbind")
+        unfit += ("a.data", "a.numpy")
         pairs = run_program(seed, lazy.clone(), dense.clone(), avoid=unfit)
         weights, leaves = [torch.randn_like(twin) for _, twin in pairs], [inputs[name] for name in ("q", "k", "sinks")]
         assert [ours.requires_grad for ours, _ in pairs] == [twin.requires_grad for _, twin in pairs]

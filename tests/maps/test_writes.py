@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -129,7 +130,7 @@ def test_gradients_follow_what_autograd_saw(program):
 @pytest.mark.parametrize(
     ("program", "message"),
     [
-        ("row, column = a[0, 0, 5], a[0, 0, :, 2]; row += 1; column *= 2; a.sum()", "both changed"),
+        ("r, c = map(np.from_dlpack, (a[0, :, 5:6], a[0, ..., 2:3])); r += 1; c *= 2; a.sum()", "both changed"),
         ("a[0, 0, 5].view(torch.int32).zero_(); a.resize_(3)", r"`resize_`.*a\.dense\(\)"),
         ("a.view(torch.int32).zero_(); a.sum()", "another dtype"),
         ("a += torch.ones(3, 2, 4, 37, 37)", "does not fit"),
@@ -142,7 +143,7 @@ def test_gradients_follow_what_autograd_saw(program):
 )
 def test_a_write_that_cannot_be_carried_out_raises(program, message):
     with pytest.raises(RuntimeError, match=message):
-        exec(program, {"torch": torch, "a": twins()[0]})
+        exec(program, {"torch": torch, "np": np, "a": twins()[0]})
 
 
 def test_a_map_lets_go_of_plain_views_that_were_dropped():

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 import hf_attn_scores as hfa
+from hf_attn_scores.maps.synced import SyncedTensor
 
 from .. import oracle
 from ..oracle import Problem
@@ -24,7 +25,7 @@ def assert_same(actual, expected, tolerance=1e-5):
         return
     if isinstance(expected, torch.Tensor):
         actual = actual.dense() if isinstance(actual, hfa.AttentionMap) else actual
-    assert type(actual) is type(expected)
+    assert (torch.Tensor if type(actual) is SyncedTensor else type(actual)) is type(expected)
     if isinstance(expected, torch.Tensor | np.ndarray | float):
         torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
     else:

@@ -19,6 +19,12 @@ def _stand_in(argument: Any) -> Any:
     return argument.sample() if isinstance(argument, Lazy) else argument
 
 
+def changes_nothing(function: Function, a: Lazy | Tensor, *args: Any, **kwargs: Any) -> bool:
+    """Whether a conversion would return its argument."""
+    sample = _stand_in(a)
+    return function(sample, *map(_stand_in, args), **kwargs) is sample
+
+
 @handles(Tensor.to, Tensor.type, Tensor.type_as, Tensor.cpu, Tensor.cuda, Tensor.xpu)
 @handles(Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16, Tensor.bool, Tensor.long, Tensor.int)
 @handles(Tensor.short, Tensor.char, Tensor.byte)
