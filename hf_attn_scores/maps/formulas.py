@@ -178,15 +178,15 @@ MAX = of_rows(
     row_kernel=_fused(_row_max),
     column_kernel=_fused(_columns(take_max=True)),
     merge=torch.maximum,
+    picks_cells=True,
 )
 PRODUCT = Readout(multiplied, column_kernel=_weighted_columns, linear=True, merge=torch.add)
 
 
 def top_k(count: int) -> Readout:
     kernel = _fused(lambda backend, piece: backend.top_k(piece.logits, piece.normalizer, count))
-    return of_rows(
-        lambda p: p.topk(count), row_kernel=kernel if 0 < count <= _MAX_FUSED_TOP_K else None, fewest_columns=count
-    )
+    fused = kernel if 0 < count <= _MAX_FUSED_TOP_K else None
+    return of_rows(lambda p: p.topk(count), row_kernel=fused, fewest_columns=count, picks_cells=True)
 
 
 def over_spans(spans: list[tuple[int, int]], take_max: bool) -> Readout:

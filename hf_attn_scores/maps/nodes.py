@@ -1,6 +1,7 @@
 """The nodes of a lazy expression. Each is [planes, rows, columns], and can make any block of itself.
 
 A node's `dtype` is what its values are rounded to when they leave. Blocks of half precision are carried in fp32.
+They also leave that dtype when they are compared or cast.
 """
 
 from __future__ import annotations
@@ -22,7 +23,6 @@ from .operators import COMPARISONS, ELEMENTWISE, PLANE_REDUCTIONS
 from .origins import LateOrigin
 
 Shape = tuple[int, int, int]
-_HALF = (torch.float16, torch.bfloat16)
 
 
 class Node:
@@ -33,12 +33,12 @@ class Node:
     paths = 1  # from here down to the leaves, up to a limit
     reductions = 0  # the most `Reduced` nodes on one path down from here
     has_product = False
+    has_rounding = False  # a cast from half precision, at this node or below
     whole_axes: frozenset[int] = frozenset()  # a cell needs all the others along these
     origin: LateOrigin | None = None  # if the node has a record of its own, and not just its children's
 
     def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device, requires_grad: bool) -> None:
         self.shape, self.dtype, self.device, self.requires_grad = shape, dtype, device, requires_grad
-        self.narrowest = dtype  # under eager, its values would fit this
 
     def plan(self, cells: Cells) -> Plan:
         """Says how to make `cells` from blocks of the children.
@@ -92,6 +92,7 @@ class Branch(Node):
         self.paths = min(sum(child.paths for child in children), 1 << 30)
         self.reductions = max(child.reductions for child in children)
         self.has_product = any(child.has_product for child in children)
+        self.has_rounding = any(child.has_rounding for child in children)
         self.whole_axes = frozenset().union(*(child.whole_axes for child in children))
         if needs_grad:
             self._gradient_source = next(child for child in children if child.requires_grad).gradient_source()
@@ -149,7 +150,7 @@ class View(Branch):
 
     def __init__(self, children: Sequence[Node], cells: Cells) -> None:
         super().__init__(children, cells.shape, children[0].dtype, {"cells": cells})
-        self.cells, self.narrowest = cells, children[0].narrowest
+        self.cells = cells
 
     def plan(self, cells: Cells) -> Plan:
         return Plan([(self.children[0], cells.within(self.cells))], lambda block: block)
@@ -173,7 +174,6 @@ class Transposed(Branch):
     def __init__(self, children: Sequence[Node]) -> None:
         planes, rows, columns = children[0].shape
         super().__init__(children, (planes, columns, rows), children[0].dtype, {})
-        self.narrowest = children[0].narrowest
         self.whole_axes = frozenset(ROWS + COLUMNS - axis for axis in self.whole_axes)
 
     def plan(self, cells: Cells) -> Plan:
@@ -187,22 +187,32 @@ class Transposed(Branch):
 
 
 class Cast(Branch):
-    """Its child in another dtype."""
+    """Its child in another dtype. Values of half precision are rounded first, as eager's were, unless `keeps_fp32`.
 
-    def __init__(self, children: Sequence[Node], dtype: torch.dtype) -> None:
-        super().__init__(children, children[0].shape, dtype, {"dtype": dtype})
-        if children[0].narrowest in _HALF and dtype in (torch.float32, torch.float64):
-            self.narrowest = children[0].narrowest
+    A cell of ``a.float()`` then equals that cell of `a`, so a threshold that is read from one holds for the other.
+    """
+
+    def __init__(self, children: Sequence[Node], dtype: torch.dtype, keeps_fp32: bool = False) -> None:
+        options = {"dtype": dtype, "keeps_fp32": True} if keeps_fp32 else {"dtype": dtype}
+        super().__init__(children, children[0].shape, dtype, options)
+        self.rounds = is_half(children[0].dtype) and not keeps_fp32
+        self.has_rounding |= self.rounds
+
+    def rounded(self, values: Tensor) -> Tensor:
+        return (values.to(self.children[0].dtype) if self.rounds else values).to(compute_dtype(self.dtype))
 
     def plan(self, cells: Cells) -> Plan:
-        return Plan([(self.children[0], cells)], lambda block: block.to(compute_dtype(self.dtype)))
+        return Plan([(self.children[0], cells)], self.rounded)
 
     def varying(self, cells: Cells, axis: int) -> range:
         return self.children[0].varying(cells, axis)
 
     def over_planes(self, cells: Cells, group: int, take_max: bool) -> Plan | None:
         is_same = compute_dtype(self.dtype) == compute_dtype(self.children[0].dtype)
-        return self.children[0].over_planes(cells, group, take_max) if is_same else None
+        if not is_same or (self.rounds and not take_max):
+            return None
+        plan = self.children[0].over_planes(cells, group, take_max)
+        return plan and Plan((), lambda: self.rounded(plan.make()))
 
 
 class Concat(Branch):
@@ -213,9 +223,8 @@ class Concat(Branch):
         self.offsets = [0, *itertools.accumulate(child.shape[axis] for child in children)]
         shape = Cells.all(children[0].shape).along(axis, range(self.offsets[-1])).shape
         dtypes = {child.dtype for child in children}
-        dtype, self.is_of_one_dtype = functools.reduce(torch.promote_types, dtypes), len(dtypes) == 1
-        super().__init__(children, shape, dtype, {"axis": axis})
-        self.narrowest = functools.reduce(torch.promote_types, {child.narrowest for child in children})
+        dtype = functools.reduce(torch.promote_types, dtypes)
+        super().__init__([cast(child, dtype) for child in children], shape, dtype, {"axis": axis})
 
     def split(self, cells: Cells) -> tuple[list[tuple[Node, Cells, Index]], Index]:
         """Shares `cells` out among the children.
@@ -252,7 +261,7 @@ class Concat(Branch):
 
     def plan(self, cells: Cells) -> Plan:
         def make(*blocks: Tensor) -> Tensor:
-            return (torch.cat(blocks, self.axis) if len(blocks) > 1 else blocks[0]).to(compute_dtype(self.dtype))
+            return torch.cat(blocks, self.axis) if len(blocks) > 1 else blocks[0]
 
         return Plan([(child, own) for child, own, _ in self.split(cells)[0]], make)
 
@@ -278,26 +287,15 @@ class Elementwise(Branch):
         return hull(child.varying(cells, axis) for child in self.children)
 
     def _apply(self, *given: Tensor) -> Tensor:
-        blocks = self._comparable(given) if self.function in COMPARISONS else given
+        blocks: Sequence[Tensor] = given
+        if self.function in COMPARISONS:  # a threshold may have been read from the map, and so be rounded
+            blocks = [block.to(child.dtype) for block, child in zip(given, self.children)]
 
         def resolve(argument: Any) -> Any:
             return blocks[argument] if isinstance(argument, Child) else argument
 
         result = self.function(*map(resolve, self.args), **{name: resolve(a) for name, a in self.kwargs.items()})
         return result.to(compute_dtype(self.dtype))
-
-    def _comparable(self, given: Sequence[Tensor]) -> list[Tensor]:
-        """Rounds both sides of a comparison alike, since a threshold may have been read from the map: ``a == a.max()``.
-
-        `a.float()` keeps its precision, so it is rounded only against values that could have come from `a` itself.
-        """
-        blocks = [block.to(child.dtype) for block, child in zip(given, self.children)]
-        sides = (*self.args, *self.kwargs.values())[:2]
-        for own, other in itertools.permutations(sides):
-            if isinstance(own, Child) and (half := self.children[own].narrowest) != blocks[own].dtype:
-                bar = blocks[other] if isinstance(other, Child) else blocks[own].new_full((), other)
-                blocks[own] = torch.where(bar.to(half) == bar, blocks[own].to(half), blocks[own])
-        return blocks
 
 
 class Reduced(Branch):
@@ -358,6 +356,26 @@ def view(node: Node, cells: Cells) -> Node:
 
 def cast(node: Node, dtype: torch.dtype) -> Node:
     return node if node.dtype == dtype else Cast([node], dtype)
+
+
+def is_half(dtype: torch.dtype) -> bool:
+    return dtype in (torch.float16, torch.bfloat16)
+
+
+def widened(node: Node) -> Node:
+    """The fp32 values behind a node of half precision, or behind a cast of one: what a sum or a readout takes."""
+    node = unrounded(node)
+    return Cast([node], torch.float32, keeps_fp32=True) if is_half(node.dtype) else node
+
+
+def unrounded(node: Node, depth: int = 24) -> Node:
+    """The same node, but that casts do not round, as far down as values are only rearranged."""
+    if not (depth and node.has_rounding and isinstance(node, Cast | View | Transposed | Concat)):
+        return node
+    children = [unrounded(child, depth - 1) for child in node.children]
+    if isinstance(node, Cast) and node.dtype.is_floating_point:
+        return _in_place_of(node, Cast(children, node.dtype, keeps_fp32=True))
+    return node if isinstance(node, Cast) else _in_place_of(node, node.rebuilt(children, lambda tensor: tensor))
 
 
 def concat(nodes: Sequence[Node], axis: int) -> Node:

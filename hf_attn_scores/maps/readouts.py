@@ -40,6 +40,14 @@ def as_lazy(attention: Any, name: str = "attention") -> Lazy:
     return Lazy.of_tensor(lazy.dense(f"a readout of axes {last_two}, which are not queries and keys,"), last_two, False)
 
 
+def in_fp32(attention: Tensor) -> Tensor:
+    """A map with the fp32 values that its readouts take. ``attention.float()`` has eager's rounded ones."""
+    if not isinstance(attention, AttentionMap) or attention.dtype == torch.float64 or not attention.is_floating_point():
+        return attention.float()
+    lazy = unwrap(attention)
+    return wrap(lazy.with_node(nodes.widened(lazy.node)))
+
+
 def _of_each_row(attention: Tensor, readout: streaming.Readout) -> Tensor:
     if isinstance(attention, Tensor) and attention.dim() == 1:
         return _of_each_row(attention[None], readout)[0]

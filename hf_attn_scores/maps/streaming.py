@@ -19,7 +19,7 @@ from .cells import COLUMNS, PLANES, ROWS, Cells, as_array, even_parts, is_sorted
 from .evaluation import evaluate
 from .factors import Factors
 from .limits import check_fits
-from .nodes import Cast, Concat, Constant, Node, Reduced, Transposed, View, map_tensors, tensors_of, view
+from .nodes import Cast, Concat, Constant, Node, Reduced, Transposed, View, map_tensors, tensors_of, unrounded, view
 
 Results = tuple[Tensor, ...]
 Kernel = Callable[[Factors, Cells, Tensor | None], Results | None]
@@ -42,6 +42,7 @@ class Readout:
     row_kernel: Kernel | None = None
     column_kernel: Kernel | None = None
     linear: bool = False  # in the block, so it can be taken before a sum over heads
+    picks_cells: bool = False  # its first result is values of the map, which are rounded as the map's are
     merge: Callable[[Tensor, Tensor], Tensor] | None = None  # joins the results of two sets of columns
     fewest_columns: int | None = None  # if zeros after that many weights change nothing in its kernel's result
     differentiable_row_kernel: Kernel | None = None
@@ -54,6 +55,8 @@ def multiplied(block: Tensor, operand: Tensor) -> Results:
 
 def read(node: Node, readout: Readout, operand: Tensor | None = None) -> Results:
     """Runs a readout over every row of a node, in a kernel where there is one. `operand` has an entry a plane."""
+    if not readout.picks_cells and (readout.row_kernel or readout.column_kernel):
+        node = unrounded(node)  # as a kernel reads it
     if readout.linear and node.has_product and len(factors := node.as_product()) > 1:
         (result,) = read(factors[-1], readout, operand)
         for factor in reversed(factors[:-1]):
@@ -111,10 +114,11 @@ def _fuse(node: Node, cells: Cells, flipped: bool, readout: Readout, operand: Te
         return _fuse(child, cells.transposed(), not flipped, readout, operand)
     if isinstance(node, Cast):
         if compute_dtype(node.dtype) == compute_dtype(child.dtype):
-            return _fuse(child, cells, flipped, readout, operand)
+            first, *others = _fuse(child, cells, flipped, readout, operand)
+            return node.rounded(first) if readout.picks_cells else first, *others
     elif isinstance(node, Concat):
         join = _merge_parts if node.axis == (ROWS if flipped else COLUMNS) else _fuse_parts
-        if node.is_of_one_dtype and (results := join(node, cells, flipped, readout, operand)):
+        if results := join(node, cells, flipped, readout, operand):
             return results
     elif isinstance(node, Reduced) and readout.linear and node.operator in ("sum", "mean"):
         if child.dtype == node.dtype:

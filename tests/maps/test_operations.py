@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import hf_attn_scores as hfa
 from hf_attn_scores.maps import evaluation
+from hf_attn_scores.maps.readouts import in_fp32
 
 from .twins import assert_same, twins
 
@@ -106,7 +107,7 @@ def test_a_half_precision_map_is_rounded_only_when_it_leaves():
     lazy = hfa.attention(q.bfloat16(), k.bfloat16(), k.bfloat16(), causal=True)[1]
     exact = hfa.attention(q, k, k, causal=True)[1].dense()
     assert torch.equal(lazy.dense(), exact.bfloat16())
-    assert torch.equal(lazy.float().dense(), exact)
+    assert torch.equal(lazy.float().dense(), exact.bfloat16().float()) and torch.equal(in_fp32(lazy).dense(), exact)
     assert lazy.sum(-2).dtype == torch.bfloat16 and hfa.entropy(lazy).dtype == torch.float32
     assert (lazy == lazy.amax(-1, keepdim=True)).any(-1).all()
 

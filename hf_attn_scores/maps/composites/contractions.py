@@ -11,12 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...spec import compute_dtype
 from ..lazy import Lazy, NeedsDenseError, composes
 from ..nodes import Node
 from ..row_nodes import Product
 from ..tensor import AttentionMap, wrap
-from .operands import lazy_of, stand_in
+from .operands import lazy_of, stand_in, widened
 
 Function = Callable[..., Any]
 
@@ -120,7 +119,7 @@ def _einsum(function: Function | None, equation: str, *operands: Any) -> Tensor:
     if not dtype.is_floating_point or any(each.dtype != dtype or each.numel() == 0 for each in operands):
         raise NeedsDenseError
     terms, output = _spelled_out(equation, operands)
-    labelled = [_Labelled(each.to(compute_dtype(dtype)), term) for each, term in zip(operands, terms)]
+    labelled = [_Labelled(widened(each, dtype), term) for each, term in zip(operands, terms)]
     result, *rest = sorted((each.without_repeats() for each in labelled), key=lambda each: not each.axes)
     while rest:
         other = rest.pop(0)

@@ -11,12 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...spec import compute_dtype
 from ..lazy import NeedsDenseError, composes
 from ..operators import LOSSES
 from ..ops import elementwise
 from ..tensor import AttentionMap, unwrap, wrap
-from .operands import alike
+from .operands import alike, widened
 
 Function = Callable[..., Any]
 
@@ -37,7 +36,7 @@ def _options(function: Function, args: Any, kwargs: dict[str, Any]) -> dict[str,
 def _reduced(cells: Tensor, reduction: str, count: Any) -> Tensor:
     if reduction == "none":
         return cells
-    total = cells.to(compute_dtype(cells.dtype)).sum()  # the sum of so many cells may not fit half precision
+    total = widened(cells, cells.dtype).sum()  # the sum of so many cells may not fit half precision
     return (total if reduction == "sum" else total / count).to(cells.dtype)
 
 
@@ -92,7 +91,7 @@ def _cosine_similarity(function: Function, x1: Tensor, x2: Tensor, dim: int = 1,
     if x1.dim() != x2.dim() or x1.shape[dim] != x2.shape[dim]:
         raise NeedsDenseError
     dtype = torch.promote_types(x1.dtype, x2.dtype)
-    x1, x2 = (each.to(compute_dtype(dtype)) for each in (x1, x2))
+    x1, x2 = (widened(each, dtype) for each in (x1, x2))
     first, second = (each / each.norm(2, dim, keepdim=True).clamp_min(eps) for each in (x1, x2))
     return (first * second).sum(dim).to(dtype)
 

@@ -6,10 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ...spec import compute_dtype
 from ..layouts import new_layout
 from ..lazy import Lazy, NeedsDenseError
+from ..nodes import is_half
+from ..readouts import in_fp32
 from ..tensor import AttentionMap, unwrap, wrap
 
 
@@ -23,6 +27,11 @@ def lazy_of(operand: Any) -> Lazy:
 def stand_in(tensor: Tensor) -> Tensor:
     """A contiguous tensor of this shape and dtype with no values. torch works out shapes and errors on it."""
     return new_layout(tensor.shape, tensor.dtype)
+
+
+def widened(operand: Tensor, dtype: torch.dtype) -> Tensor:
+    """`operand` in the dtype in which a result of `dtype` is worked out. A map is not rounded on the way."""
+    return (in_fp32(operand) if is_half(operand.dtype) else operand).to(compute_dtype(dtype))
 
 
 def is_merged(operand: Any) -> bool:

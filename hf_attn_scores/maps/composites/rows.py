@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...spec import block_cells, compute_dtype
+from ...spec import block_cells
 from .. import formulas, nodes, streaming
 from ..cells import PLANES, Cells, even_parts
 from ..layouts import new_layout
@@ -18,7 +18,7 @@ from ..lazy import Lazy, NeedsDenseError, composes
 from ..limits import check_fits
 from ..row_nodes import Rowwise
 from ..tensor import AttentionMap, wrap
-from .operands import is_merged, lazy_of, stand_in
+from .operands import is_merged, lazy_of, stand_in, widened
 
 Function = Callable[..., Any]
 
@@ -54,7 +54,7 @@ def _softmax(function: Function, a: Tensor, dim: Any = None, dtype: Any = None, 
     if not is_merged(a) and lazy_of(a).dim(dim) == lazy_of(a).axes[1]:
         return _along("log_softmax" if is_log else "softmax", [a], dim, new_layout(a.shape, dtype))
     # Maps are read by rows, and each row would need every column whole.
-    wide = a.to(compute_dtype(a.dtype))
+    wide = widened(a, a.dtype)
     shifted = wide - wide.detach().amax(dim, keepdim=True)
     total = shifted.exp().sum(dim, keepdim=True)
     return (shifted - total.log() if is_log else shifted.exp() / total).to(dtype)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..lazy import Lazy, NeedsDenseError, handles
-from ..nodes import Child, Elementwise, Node
+from ..nodes import Child, Elementwise, Node, cast, is_half
 from ..operators import ELEMENTWISE, MATHS
 from .indexing import nonzero
 
@@ -70,6 +70,8 @@ def apply(function: Function, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError(f"Shapes {[list(operand.shape) for operand in operands]} do not broadcast.") from None
     like = next(operand for operand in operands if isinstance(operand, Lazy)).broadcast_to(shape)
     children = [_as_node(operand, shape, like, example.dtype) for operand in operands]
+    if example.dtype in (torch.float32, torch.float64):  # torch widens eager's rounded values
+        children = [cast(child, example.dtype) if is_half(child.dtype) else child for child in children]
     return like.with_node(Elementwise(children, _NAMES[function], args, kwargs, example.dtype))
 
 

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...spec import compute_dtype
 from .. import formulas, nodes
 from ..lazy import Lazy, NeedsDenseError, handles
 from ..operators import PLANE_REDUCTIONS
@@ -37,7 +36,9 @@ def _over_planes(a: Lazy, operator: str, dims: list[int], keepdim: bool, dtype: 
         raise NeedsDenseError
     rest = [dim for dim in range(a.ndim) if dim not in dims]
     grouped = permute(a, rest + dims)
-    node = nodes.Reduced([grouped.node], operator, group, kwargs, dtype)
+    # A sum takes the fp32 values, as its kernel does, so that no cell depends on the size of its block.
+    members = nodes.unrounded(grouped.node) if operator in ("sum", "mean") and group > 1 else grouped.node
+    node = nodes.Reduced([members], operator, group, kwargs, dtype)
     if keepdim:
         return Lazy(node, tuple(1 if dim in dims else size for dim, size in enumerate(a.shape)), a.axes)
     return Lazy(node, grouped.shape[: len(rest)], grouped.axes)
@@ -80,7 +81,7 @@ def _root(value: Lazy | Tensor, order: float) -> Any:
 
 
 def _widened(a: Lazy) -> Lazy:
-    return a.with_node(nodes.cast(a.node, compute_dtype(a.node.dtype)))
+    return a.with_node(nodes.widened(a.node))
 
 
 @handles("sum", "mean", "nansum", "prod", "any", "all", "logsumexp", "amax", "amin")
@@ -102,7 +103,9 @@ def _with_indices(a: Lazy, name: str, dim: int, keepdim: bool) -> tuple[Any, ...
         values = _over_planes(a, name if name == "median" else f"a{name}", [dim], keepdim, a.node.dtype)
         return values, _over_planes(a, f"arg{name}", [dim], keepdim, torch.int64)
     kernel = formulas.top_k(1).row_kernel if name == "max" else None
-    readout = formulas.of_rows(lambda block: getattr(torch, name)(block, -1, keepdim=True), row_kernel=kernel)
+    readout = formulas.of_rows(
+        lambda block: getattr(torch, name)(block, -1, keepdim=True), row_kernel=kernel, picks_cells=True
+    )
     return _along(a, dim, keepdim, readout)
 
 
