@@ -12,6 +12,7 @@ import hf_attn_scores as hfa
 from hf_attn_scores import backends
 from hf_attn_scores.backends import matrix_units
 from hf_attn_scores.backends.cpu import CpuBackend
+from hf_attn_scores.maps.readouts import in_fp32
 from hf_attn_scores.maps.tensor import unwrap
 
 from .. import oracle
@@ -183,7 +184,7 @@ def test_matrix_units_take_the_forward_pass_of_long_plain_calls(monkeypatch):
     exact = oracle.attention(**converted(inputs, torch.float64))
     assert a.backend == "torch"
     # In half precision torch takes a quick exponential, whose error is still a hundredth of bf16's rounding.
-    assert_close(a.float(), exact[1], 1e-4)
+    assert_close(in_fp32(a), exact[1], 1e-4)
     assert_close(out, exact[0], 2e-2)
     for others in (converted(inputs, torch.float32), {**inputs, "window": 9}, Problem().inputs(torch.bfloat16)):
         assert hfa.attention(**others)[1].backend == "cpu"
