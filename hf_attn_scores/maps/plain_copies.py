@@ -127,6 +127,7 @@ class PlainCopies:
         self._by_id: dict[int, PlainCopy] = {}
         self._table = np.empty((0, 0), dtype=np.int64)  # a column of id and box for each. Stale ones stay a while
         self._filled, self._lock = 0, threading.Lock()
+        self._hull: Box | None = None  # of every copy so far. A loop's next row lies outside, and needs no search
 
     def __len__(self) -> int:
         return len(self._by_id)
@@ -140,6 +141,8 @@ class PlainCopies:
     def add(self, copy: PlainCopy) -> None:
         with self._lock:
             if id(copy) not in self._by_id:
+                first, last = self._hull or copy.box
+                self._hull = Box(list(map(min, first, copy.box.first)), list(map(max, last, copy.box.last)))
                 self._by_id[id(copy)] = copy
                 self._index(copy)
 
@@ -160,6 +163,8 @@ class PlainCopies:
 
     def near(self, box: Box) -> list[PlainCopy]:
         """Those whose boxes meet `box`."""
+        if self._hull is None or not self._hull.meets(box):
+            return []
         found = list(self._by_id.values()) if len(self) <= _FEWEST_SLOTS else self._looked_up(box)
         return [copy for copy in found if copy.box.meets(box)]  # an id may have passed to another copy
 

@@ -265,16 +265,15 @@ class History(NamedTuple):
         return (block, lambda: self.read(block)) if located(layout, block, block.stride()) else (layout, read)
 
     def _host(self, layout: Tensor, is_exported: bool) -> PlainCopy | None:
-        """A copy whose memory a view at `layout` can share."""
+        """A copy in use whose memory a view at `layout` can share."""
         if not (near := self.memory.copies_near(layout)):
             return None
-        if is_exported:
-            fit = [each for each in near if each.is_in_use()]
-        elif is_transforming() or self.node.requires_grad:  # a gradient would tie the views' graphs together
-            return None
-        else:  # a row must not keep a whole map's values alive
-            most = max(SMALL_BYTES, 2 * layout.nbytes)
-            fit = [each for each in near if each.track is self.track and each.values.nbytes <= most]
+        fit = [each for each in near if each.is_in_use()]
+        if not is_exported:
+            if is_transforming() or self.node.requires_grad:  # a gradient would tie the views' graphs together
+                return None
+            most = max(SMALL_BYTES, 2 * layout.nbytes)  # a row must not keep a whole map's values alive
+            fit = [each for each in fit if each.track is self.track and each.values.nbytes <= most]
         return max((each for each in fit if each.part_at(layout)), key=lambda each: each.values.numel(), default=None)
 
     def _new_copy(self, layout: Tensor, read: Callable[[], Tensor]) -> PlainCopy:
