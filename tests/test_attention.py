@@ -5,6 +5,7 @@ import torch
 from torch.autograd import forward_ad
 
 import hf_attn_scores as hfa
+from hf_attn_scores.maps.readouts import in_fp32
 
 from . import oracle
 from .oracle import Problem, assert_close, converted
@@ -21,7 +22,7 @@ def test_fp16_logits_that_overflow_in_eager_stay_finite_and_causal(backend):
     q = torch.full((1, 1, 4, 64), 40.0, dtype=torch.float16)
     assert (q @ q.mT).isinf().all()
     out, a = hfa.attention(q, q, q, causal=True, backend=backend)
-    assert_close(a.float()[0, 0], torch.ones(4, 4).tril() / torch.arange(1, 5)[:, None])
+    assert_close(in_fp32(a)[0, 0], torch.ones(4, 4).tril() / torch.arange(1, 5)[:, None])
     assert torch.equal(out, q)
 
 

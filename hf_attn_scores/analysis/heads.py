@@ -16,6 +16,7 @@ from ..hf.layers import AttentionLayers, evaluating, transformers_model
 from ..hf.listeners import listening
 from ..hf.statistics import HeadTotals, mass_at, row_figures
 from ..induction import induction_targets
+from ..maps.readouts import in_fp32
 from ..maps.tensor import AttentionMap
 from ..plots import heat_maps
 from .adapters import turn_on
@@ -182,7 +183,8 @@ def _measure(totals: HeadTotals, real: Tensor, targets: Tensor, layer: int, atte
     real, targets = real.to(attention.device), targets.to(attention.device)
     position = torch.arange(real.shape[1], device=attention.device)
     # Two broadcast vectors on a lazy map, so that the distances are never N x N either.
-    distance = (attention.float() * position[:, None] - attention.float() * position).abs().sum(-1)
+    weights = in_fp32(attention)
+    distance = (weights * position[:, None] - weights * position).abs().sum(-1)
     for name, values in {**row_figures(attention, real), "mean_distance": distance}.items():
         totals.add(layer, name, values, real)
     totals.add(layer, "previous_token", mass_at(attention, position[None] - 1), real & (position > 0))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
+from ..maps.readouts import in_fp32
 from .adapters import watcher_for
 
 
@@ -131,6 +132,6 @@ def _entropies(p: Tensor) -> tuple[Tensor, Tensor]:
 @torch.no_grad()
 def _figures(attention: Tensor) -> Tensor:
     """Reduces a layer's last row to its heads' mean entropy, varentropy and agreement, as [batch, 3]."""
-    rows = attention[:, :, -1] if attention.dtype == torch.float32 else attention.float()[:, :, -1]
+    rows = attention[:, :, -1] if attention.dtype == torch.float32 else in_fp32(attention)[:, :, -1]
     distance = (rows - rows.mean(1, keepdim=True)).abs().sum(-1) / 2
     return torch.stack((*_entropies(rows), 1 - distance), dim=1).mean(2)

@@ -17,7 +17,7 @@ READOUTS: dict[str, Callable[[Any], Tensor]] = {
     "sink_mass": readouts.sink_mass,
     "max_logit": readouts.max_logit,
     "column_sum": lambda attention: attention.float().sum(-2),
-    "column_max": lambda attention: attention.float().amax(-2),
+    "column_max": lambda attention: readouts.in_fp32(attention).amax(-2),
 }
 _FARTHEST_ROW = 2**62
 

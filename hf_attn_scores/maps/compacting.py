@@ -124,5 +124,5 @@ def _as_values(root: Node) -> Node:
         for place, block in Cells.all(node.shape).row_blocks(node.device):
             values[place] = evaluate(node, block)
     values = values if node is root else values.mT.contiguous()
-    # Casts round nothing until values leave a map, so it keeps its precision, and compares as it did.
-    return nodes.cast(nodes.cast(nodes.Dense(values, root.shape), root.narrowest), root.dtype)
+    # The values are rounded only as they leave the map, so it keeps its precision.
+    return nodes.cast(nodes.Dense(values, root.shape), root.dtype)

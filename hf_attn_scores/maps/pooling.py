@@ -20,7 +20,7 @@ def step_for(length: int, most_bins: int) -> int:
 
 def plain(values: Tensor) -> Tensor:
     """The fp32 values of a map or of a tensor."""
-    values = values.float()
+    values = readouts.in_fp32(values)
     return values.dense() if isinstance(values, AttentionMap) else values
 
 

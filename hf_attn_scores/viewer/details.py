@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..maps.limits import format_bytes
 from ..maps.pooling import plain
+from ..maps.readouts import in_fp32
 from . import factored, packing
 
 ROOM = 4_600_000  # bytes, before base64 adds a third
@@ -81,9 +82,9 @@ def _exact(weights: Tensor) -> dict[str, Any]:
 def _largest(sheet: Sheet, width: int) -> dict[str, Any]:
     width = min(width, sheet.weights.shape[1])
     if sheet.told["shares"]:
-        values, places = (each.cpu() for each in sheet.weights.float().topk(width))
+        values, places = (each.cpu() for each in in_fp32(sheet.weights).topk(width))
     else:
-        both = [sheet.weights.float().topk(max(1, width // 2), largest=largest) for largest in (True, False)]
+        both = [in_fp32(sheet.weights).topk(max(1, width // 2), largest=largest) for largest in (True, False)]
         values = torch.cat([both[0].values.clamp(min=0), both[1].values.clamp(max=0)], 1).cpu()
         places = torch.cat([each.indices for each in both], 1).cpu()
     places = places if sheet.places is None else sheet.places.gather(1, places)

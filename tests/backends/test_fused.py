@@ -7,6 +7,7 @@ from transformers import masking_utils
 import hf_attn_scores as hfa
 from hf_attn_scores.hf.masks.builder import build_mask
 from hf_attn_scores.hf.masks.compact import unpack
+from hf_attn_scores.maps.readouts import in_fp32
 from hf_attn_scores.spec import Mask
 
 from .. import oracle
@@ -43,7 +44,7 @@ def test_padding_may_hold_nan_and_fill_a_block_or_a_sequence(dtype, causal, sink
     out, a = hfa.attention(**{**inputs, **poisoned}, backend="torch")
     assert a.backend == "torch"
     assert_close(out, exact[0], 1e-5 if dtype == torch.float32 else 2e-2)
-    assert_close(a.float(), exact[1], 1e-5 if dtype == torch.float32 else 1e-4)
+    assert_close(in_fp32(a), exact[1], 1e-5 if dtype == torch.float32 else 1e-4)
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -14,6 +14,7 @@ import torch
 import hf_attn_scores as hfa
 from hf_attn_scores import backends
 from hf_attn_scores.backends.cpu import CpuBackend, abi, library
+from hf_attn_scores.maps.readouts import in_fp32
 from hf_attn_scores.spec import Logits, Mask
 
 from .. import oracle
@@ -81,7 +82,7 @@ def test_offsets_past_2_to_the_31_elements():
     memory = torch.empty(2**31 + 4096, dtype=torch.bfloat16)  # pages that are never touched take no memory
     k = memory.as_strided((1, 1, 33, 16), (0, 0, 2**26, 1)).normal_()
     for q in (k, k[:, :, -1:]):
-        assert_close(hfa.attention(q, k, k)[1].float(), oracle.attention(q.double(), k.double(), k.double())[1])
+        assert_close(in_fp32(hfa.attention(q, k, k)[1]), oracle.attention(q.double(), k.double(), k.double())[1])
 
 
 def test_a_missing_library_falls_back_with_one_warning_that_says_why(monkeypatch, tmp_path):

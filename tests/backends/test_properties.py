@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hf_attn_scores as hfa
+from hf_attn_scores.maps.readouts import in_fp32
 from hf_attn_scores.spec import Edits, Logits
 
 from .. import oracle
@@ -40,7 +41,7 @@ def test_half_precision_errs_at_most_twice_as_much_as_torch(backend, dtype, prob
     for ours, theirs, truth in zip((out, a.dense()), plain, exact):
         assert ours.dtype == dtype
         assert (ours - truth).abs().max() <= 2 * (theirs - truth).abs().max() + 1e-6
-    assert_close(a.float(), exact[1])  # the map is rounded only when it leaves
+    assert_close(in_fp32(a), exact[1])  # the map is rounded only when it leaves
 
 
 @examples(80)
@@ -229,7 +230,7 @@ def test_rows_of_huge_logits_still_sum_to_one(backend, queries, scale, dtype, to
     inputs = Problem(queries=queries, keys=200, scale=scale).inputs(dtype)
     inputs |= {name: (inputs[name] * 40).round() for name in "qk"}  # so that their products are exact
     out, a = hfa.attention(**inputs, backend=backend)
-    p = a.float().dense()
+    p = in_fp32(a).dense()
     assert_close(p.sum(-1), torch.ones(a.shape[:3]), tolerance)
     assert_close(a.float().sum(-2), p.sum(-2))
     assert_close(out, p @ inputs["v"].float().repeat_interleave(2, 1), tolerance)

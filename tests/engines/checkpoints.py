@@ -13,6 +13,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import hf_attn_scores as hfa
+from hf_attn_scores.maps.readouts import in_fp32
 
 from ..models import small
 from ..oracle import assert_close
@@ -93,5 +94,5 @@ def assert_like_eager(attentions, name, ids, tolerance=1e-4):
     assert list(attentions) == list(range(len(expected)))
     for ours, theirs in zip(attentions.values(), expected):
         assert isinstance(ours, hfa.AttentionMap) and ours.shape == theirs.shape
-        assert_close(ours.float().dense(), theirs, tolerance)
+        assert_close(in_fp32(ours).dense(), theirs, tolerance)
     print(f"{name}: {max((a - b).abs().max().item() for a, b in zip(attentions.values(), expected)):.1e} from eager")

@@ -10,6 +10,7 @@ from hf_attn_scores import backends
 from hf_attn_scores.attention.inputs import with_dense_mask
 from hf_attn_scores.backends.interface import KeptKeys
 from hf_attn_scores.backends.triton import TritonBackend
+from hf_attn_scores.maps.readouts import in_fp32
 from hf_attn_scores.spec import Logits, Mask
 
 from .. import oracle
@@ -53,5 +54,5 @@ def test_offsets_past_2_to_the_31_elements():
     memory = torch.empty(2**31 + 4096, dtype=torch.float16, device=DEVICE)
     k = memory.as_strided((1, 1, 33, 16), (0, 0, 2**26, 1)).normal_()
     assert_close(
-        hfa.attention(k, k, k, backend="triton")[1].float().cpu(), oracle.attention(*[k.cpu().double()] * 3)[1]
+        in_fp32(hfa.attention(k, k, k, backend="triton")[1]).cpu(), oracle.attention(*[k.cpu().double()] * 3)[1]
     )

@@ -11,6 +11,7 @@ import hf_attn_scores as hfa
 from hf_attn_scores import backends
 from hf_attn_scores.backends.checked import Checked
 from hf_attn_scores.backends.triton import TritonBackend
+from hf_attn_scores.maps.readouts import in_fp32
 
 from .. import oracle
 from ..hf.training import logged, trainer_for
@@ -28,7 +29,7 @@ def assert_exact(problem, dtype, expected_backends):
     expected_out, p = oracle.attention(**converted(inputs, torch.float64))
     assert a.backend in expected_backends
     assert_close(out.cpu(), expected_out, 1e-5 if dtype == torch.float32 else 2e-2)
-    assert_close(a.float().cpu(), p)
+    assert_close(in_fp32(a).cpu(), p)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -65,7 +66,7 @@ def test_sdpa_s_switches_choose_among_its_kernels_and_break_nothing(allowed, exp
 
 def test_record_runs_on_a_vendor_s_kernel():
     model, ids = small(head_dim=64).to("cuda", torch.float16), batch(200, padding=0)["input_ids"].cuda()
-    with torch.no_grad(), hfa.record(model, lambda a: (a.backend, hfa.entropy(a), a.float().dense())) as results:
+    with torch.no_grad(), hfa.record(model, lambda a: (a.backend, hfa.entropy(a), in_fp32(a).dense())) as results:
         model(ids)
     ((backend, entropy, p),) = results[1]
     assert backend != "triton"
@@ -178,7 +179,7 @@ def test_whichever_forward_kernel_is_chosen_agrees_with_triton(dtype, window):
     inputs = on_device(Problem(queries=300, keys=300, size=64, value_size=64, sinks=True, window=window).inputs(dtype))
     (out, a), (expected_out, p) = (hfa.attention(**inputs, backend=name) for name in (None, "triton"))
     assert_close(out, expected_out, 2e-2)
-    assert_close(a.float(), p.float(), 1e-4)
+    assert_close(in_fp32(a), p.float(), 1e-4)
 
 
 def test_a_layer_never_waits_for_the_gpu_and_runs_in_a_cuda_graph():

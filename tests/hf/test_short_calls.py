@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hf_attn_scores.backends import plans as planner
 from hf_attn_scores.backends.cpu import CpuBackend
 from hf_attn_scores.hf import calls, forward
+from hf_attn_scores.maps.readouts import in_fp32
 
 from ..models import batch, generate, small
 
@@ -112,4 +113,4 @@ def test_a_checksum_spares_the_comparison_only_of_unchanged_keys(backend, monkey
         maps.append((weights, (0.2 * q.float() @ k.float().repeat_interleave(3, 1).mT).softmax(-1)))
     assert (sum(compared) == 0) == (change == "none")
     for weights, expected in maps:
-        torch.testing.assert_close(weights.float().dense(), expected)
+        torch.testing.assert_close(in_fp32(weights).dense(), expected)

@@ -16,6 +16,7 @@ from transformers import BatchEncoding
 from transformers.modeling_outputs import BaseModelOutput
 
 import hf_attn_scores as hfa
+from hf_attn_scores.maps.readouts import in_fp32
 
 from .twins import assert_same, twins
 
@@ -42,7 +43,7 @@ def test_a_version_1_file_opens_whole():
     assert list(loaded["maps"]) == ["model", "step", "stitched", "expression", "half"]
     for name, attention in loaded["maps"].items():
         assert isinstance(attention, hfa.AttentionMap)
-        assert_same(attention.float(), loaded["values"][name])
+        assert_same(in_fp32(attention), loaded["values"][name])
 
 
 @pytest.mark.parametrize(("release", "count"), [("first_release", 4), ("second_release", 9)])

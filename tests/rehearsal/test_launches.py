@@ -14,6 +14,7 @@ from hf_attn_scores.backends.triton import arguments
 from hf_attn_scores.backends.triton import plan as triton_plan
 from hf_attn_scores.hf import calls
 from hf_attn_scores.hf.forward import flash_scores_attention
+from hf_attn_scores.maps.readouts import in_fp32
 from hf_attn_scores.spec import Logits, Mask
 
 from ..models import small
@@ -47,7 +48,7 @@ def everything(q, k, v):
     out, a = hfa.attention(q.requires_grad_(), k, v, causal=True)
     torch.autograd.grad(out, q, out.detach())
     a = a.detach()
-    return a.sum(-2), a.topk(4), a[:, :, -100:].float().dense()
+    return a.sum(-2), a.topk(4), in_fp32(a[:, :, -100:]).dense()
 
 
 def test_the_checked_kernels_are_the_ones_that_serve_every_length_and_layout():

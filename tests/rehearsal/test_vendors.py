@@ -16,6 +16,7 @@ from hf_attn_scores import backends, torch_compat
 from hf_attn_scores.backends import efficient, fused
 from hf_attn_scores.backends.checked import Checked
 from hf_attn_scores.backends.triton import TritonBackend
+from hf_attn_scores.maps.readouts import in_fp32
 
 from .. import oracle
 from ..conftest import examples
@@ -84,7 +85,7 @@ def backend_that_ran(problem, dtype):
     expected_out, p = oracle.attention(**converted(inputs, torch.float64))
     assert out.dtype == dtype
     assert_close(out.cpu(), expected_out, 1e-5 if dtype == torch.float32 else 2e-2)
-    assert_close(a.float().dense().cpu(), p)
+    assert_close(in_fp32(a).dense().cpu(), p)
     return a.backend
 
 
@@ -168,7 +169,7 @@ def test_the_efficient_kernel_is_right_under_any_mask(gpu, small_blocks, problem
 @torch.no_grad()
 def test_record_runs_on_a_vendor_s_kernel():
     model, ids = small(head_dim=16).to(DEVICE, torch.float16), batch(40, padding=0)["input_ids"].to(DEVICE)
-    with hfa.record(model, lambda a: (a.backend, hfa.entropy(a), a.float().dense())) as results:
+    with hfa.record(model, lambda a: (a.backend, hfa.entropy(a), in_fp32(a).dense())) as results:
         model(ids)
     ((backend, entropy, p),) = results[1]
     assert backend == "torch"

@@ -9,6 +9,7 @@ import torch
 from hf_attn_scores import backends, spec
 from hf_attn_scores.engines import scoring
 from hf_attn_scores.engines.selection import READOUTS
+from hf_attn_scores.maps.readouts import in_fp32
 from hf_attn_scores.vllm import Worker, protocol, transfer
 
 from ..oracle import assert_close
@@ -165,7 +166,7 @@ class Engine(GpuWorker, Worker):
         assert list(maps) == list(self.selections[name].heads)
         for number, attention in maps.items():
             assert attention.dtype == self.dtype
-            assert_close(attention.float(), self.expected(name, number, prompt), tolerance)
+            assert_close(in_fp32(attention), self.expected(name, number, prompt), tolerance)
 
 
 def engine(dtype=torch.float32, sizes=(16, 24, 16)):

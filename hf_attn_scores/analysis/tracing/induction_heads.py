@@ -11,6 +11,7 @@ import torch
 
 from ...engines.interface import Engine, Observation, Request
 from ...engines.selection import Head
+from ...maps.readouts import in_fp32
 
 COUNT = 8
 _PERIOD, _PROBED_TOKENS = 100, 12
@@ -48,7 +49,7 @@ def _search(engine: Engine, ids: list[int]) -> InductionHeads:
 
     def score(seen: Observation) -> None:
         mask_kinds[seen.layer], is_windowed[seen.layer] = seen.mask_kind, seen.is_windowed
-        masses = seen.rows_from(period).float().diagonal(1 - seen.first_key, -2, -1).mean(-1).tolist()
+        masses = in_fp32(seen.rows_from(period)).diagonal(1 - seen.first_key, -2, -1).mean(-1).tolist()
         scores.update({(seen.layer, head): mass for head, mass in zip(seen.heads, masses)})
 
     engine.run(Request(ids, first_row=period, prompt_length=period), score)

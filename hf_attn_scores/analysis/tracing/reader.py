@@ -78,7 +78,7 @@ class _ReplyRows:
         others = [head for head in seen.heads if head not in traced] if self._has_overview else []
         first = self._next_row[seen.layer]
         for heads in filter(None, (traced, others)):
-            rows = seen.rows_from(first, heads).float()
+            rows = readouts.in_fp32(seen.rows_from(first, heads))
             for some in even_parts(rows.shape[1], BLOCK_CELLS // (len(heads) * rows.shape[2])):
                 part = self._reduced(rows[:, some.start : some.stop], first + some.start, seen, heads is traced)
                 self._parts[seen.layer, tuple(heads)].append(part)
