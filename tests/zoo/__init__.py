@@ -1,1 +1,1 @@
-"""Every model type in Transformers, shrunken, against eager. `python -m tests.zoo` records the verdicts."""
+"""Every model type in Transformers, shrunken, against eager. `python -m tests.zoo` records the outcomes."""

@@ -1,49 +1,69 @@
-"""The verdicts that each tested release should give, and the table that docs/models.md makes of the newest."""
+"""The outcomes that each tested release should give, and the tables that docs/models.md makes of the newest."""
 
-import itertools
 import json
 from pathlib import Path
 
 import transformers
 from packaging.version import Version
 
-from .verdicts import KINDS, Verdict
+from .kinds import KINDS
+from .verdicts import Outcome, Verdict
 
 DATA, PAGE = Path(__file__).with_name("expected.json"), Path(__file__).parents[2] / "docs/models.md"
 _HEADING = "## Every model type"
 
 
 def _releases():
-    """For each release, verdict and kind, the model types."""
+    """For each release, the types by verdict, and by feature and reason for refusing it."""
     return json.loads(DATA.read_text())
+
+
+def _by_kind(cases):
+    names = {kind: sorted(name for of_kind, name in cases if of_kind == kind) for kind in KINDS}
+    return {kind: " ".join(each) for kind, each in names.items() if each}
+
+
+def _cases(by_kind):
+    return [(kind, name) for kind, names in by_kind.items() for name in names.split()]
 
 
 def expected():
     """By kind and model type. Empty if the installed release has not been recorded."""
-    verdicts = _releases().get(transformers.__version__, {})
-    return {
-        (kind, name): Verdict[verdict]
-        for verdict, kinds in verdicts.items()
-        for kind, names in kinds.items()
-        for name in names.split()
+    release = _releases().get(transformers.__version__, {"verdicts": {}, "refusals": {}})
+    outcomes = {
+        case: Outcome(Verdict[verdict], {}) for verdict, kinds in release["verdicts"].items() for case in _cases(kinds)
     }
+    for feature, reasons in release["refusals"].items():
+        for reason, kinds in reasons.items():
+            for case in _cases(kinds):
+                outcomes[case].refusals[feature] = reason
+    return outcomes
 
 
 def markdown():
-    release, verdicts = max(_releases().items(), key=lambda item: Version(item[0]))
-    lines = [_HEADING, "", f"On transformers {release}. `python -m tests.zoo` writes this table.", ""]
+    version, release = max(_releases().items(), key=lambda item: Version(item[0]))
+    lines = [_HEADING, "", f"On transformers {version}. `python -m tests.zoo` writes these tables.", ""]
     lines += ["| Result | Kind | Count | Types |", "|---|---|---|---|"]
-    for verdict, kinds in verdicts.items():
+    for verdict, kinds in release["verdicts"].items():
         for kind, names in kinds.items():
             lines.append(f"| {Verdict[verdict].value} | {kind} | {len(names.split())} | {', '.join(names.split())} |")
+    lines += ["", "### What is refused", "", "| Feature | Why | Types |", "|---|---|---|"]
+    for feature, reasons in release["refusals"].items():
+        for reason, kinds in reasons.items():
+            types = ". ".join(f"*{kind}:* {', '.join(names.split())}" for kind, names in kinds.items())
+            lines.append(f"| {feature} | {reason} | {types} |")
     return "\n".join(lines) + "\n"
 
 
-def write(verdicts):
+def write(outcomes):
     """Records these as the installed release's."""
-    grouped = {}
-    for verdict, kind in itertools.product(Verdict, KINDS):
-        if names := sorted(name for (of_kind, name), each in verdicts.items() if (of_kind, each) == (kind, verdict)):
-            grouped.setdefault(verdict.name, {})[kind] = " ".join(names)
-    DATA.write_text(json.dumps(_releases() | {transformers.__version__: grouped}, indent=2) + "\n")
+    verdicts, refusals = {}, {}
+    for verdict in Verdict:
+        if cases := [case for case, outcome in outcomes.items() if outcome.verdict is verdict]:
+            verdicts[verdict.name] = _by_kind(cases)
+    for feature, reason in sorted({refusal for outcome in outcomes.values() for refusal in outcome.refusals.items()}):
+        cases = [case for case, outcome in outcomes.items() if outcome.refusals.get(feature) == reason]
+        refusals.setdefault(feature, {})[reason] = _by_kind(cases)
+    releases = _releases() | {transformers.__version__: {"verdicts": verdicts, "refusals": refusals}}
+    DATA.write_text(json.dumps(releases, indent=2) + "\n")
     PAGE.write_text(PAGE.read_text().partition(_HEADING)[0] + markdown())

@@ -1,0 +1,89 @@
+"""Checks `edit`, `record`'s layer numbers and `stitch` against eager. A refusal passes through as its exception."""
+
+import pytest
+import torch
+
+import hf_attn_scores as hfa
+
+from .comparing import assert_recorded, assert_same_maps, assert_same_outputs
+from .reference import NO_TOKEN, Hiding, call_behind, watching
+
+
+def check_numbers(model, results, stacks):
+    """`results` hold every module's maps, which have been compared with eager's path by path."""
+    if not stacks.main:
+        with hfa.record(model, hfa.entropy, layers=[0]) as chosen:
+            raise AssertionError(f"The main stack runs its own code, yet layer 0 is {list(chosen)}.")
+    last = max(stacks.main)
+    with hfa.record(model, hfa.entropy, layers=[*stacks.main]) as chosen:
+        assert list(chosen) == list(stacks.main.values())
+    for number, path in (stacks.main | {-1: stacks.main[last]}).items():
+        assert results[number] is results[path]
+    for number in set(range(last + 2)) - set(stacks.main):
+        with pytest.raises(KeyError):
+            results[number]
+
+
+def _check_edit(subject, model, as_sdpa, stacks, generates, paths, tokens, **layers):
+    """Hides two of `tokens`, named from either end. In a window of 6, the first is gone after one decoding step."""
+    keys, positions, inputs = [tokens - 5, -2], [tokens - 5, tokens - 2], subject.padded_inputs
+    if tokens < 5:  # the last stage of a pyramid
+        keys, positions = [1], [1]
+
+    with hfa.edit(model, keys=keys, **layers), hfa.record(model, lambda a: a) as results:
+        ours = subject.run(model, inputs)
+    assert paths, "Layers that flash_scores cannot see read these tokens, yet the edit was not refused."
+    with watching(subject.eager, as_sdpa, Hiding(paths, positions), stacks.cross) as calls:
+        eager = subject.run(subject.eager, inputs)
+    assert_recorded(results, calls, inputs)
+    assert_same_outputs(ours, eager, inputs)
+
+    if generates:
+        is_self = paths == list(stacks.main.values())
+        with hfa.edit(model, keys=keys, queries=slice(-1, None) if is_self else None, **layers):
+            ours = subject.generate(model)
+        with watching(subject.eager, as_sdpa, Hiding(paths, positions, (tokens - 1) * is_self), stacks.cross):
+            eager = subject.generate(subject.eager)
+        assert_same_outputs(ours, eager, inputs)
+
+
+def check_edit(subject, model, as_sdpa, stacks, generates):
+    """Without `layers`, positions are those of the encoder's input if there is one, or else of the main stack."""
+    if subject.has_decoder:
+        # A token that is hidden from only one of the two still reaches the decoder.
+        paths, tokens = stacks.encoder + stacks.cross if stacks.encoder else [], stacks.source_tokens
+    else:
+        paths, tokens = list(stacks.main.values()), stacks.tokens
+    _check_edit(subject, model, as_sdpa, stacks, generates, paths, tokens)
+
+
+def check_decoder_edit(subject, model, as_sdpa, stacks, generates):
+    paths, numbers = list(stacks.main.values()), list(stacks.main) or [0]
+    _check_edit(subject, model, as_sdpa, stacks, generates, paths, stacks.tokens, layers=numbers)
+
+
+def _square(steps, calls, tokens):
+    """One layer's steps at their true positions, or None if rows or columns are not the sequence's tokens."""
+    square = steps[0].new_zeros(*steps[0].shape[:2], tokens, tokens)
+    first_end = tokens + 1 - len(steps)
+    for end, step in enumerate(steps, first_end):
+        call, (rows, columns) = call_behind(step, calls), step.shape[-2:]
+        positions = call.positions[:columns] if call else torch.arange(columns)
+        is_token = positions != NO_TOKEN
+        if rows not in (end, end if end == first_end else 1) or step[..., ~is_token].any():
+            return None
+        if not call and columns != end:
+            return None
+        new = end if end == first_end else 1
+        square[:, :, end - new : end, positions[is_token]] = step[:, :, -new:, is_token]
+    return square
+
+
+def check_stitch(subject, stacks, ours, eager):
+    stitched = hfa.stitch(ours)
+    steps = eager.output.get("decoder_attentions") or eager.output.attentions
+    layers = [(layer, call_behind(layer[0], eager.calls)) for layer in zip(*steps)]
+    layers = [layer for layer, call in layers if not (call and call.path in stacks.cross)]
+    squares = [_square(layer, eager.calls, eager.output.sequences.shape[1] - 1) for layer in layers]
+    assert all(each is not None for each in squares), "Some rows or columns are not tokens, yet stitch did not refuse."
+    assert_same_maps(stitched, squares, subject.padded_inputs)
