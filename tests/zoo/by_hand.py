@@ -16,12 +16,12 @@ _RESNET = {
     "out_features": ["stage4"],
 }
 _SWIN = {"embed_dim": 16, "depths": [2, 2], "num_heads": [2, 4], "window_size": 2, "image_size": 32}
-_QUERIES = {"image_token_index": VOCABULARY - 1}
+_LATENT = {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 16, "q_lora_rank": 16}
 _GEMMA4_TOWER = {"hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
 _FOR_SEVERAL = {
-    "blip-2 instructblip": _QUERIES,
+    "blip-2 instructblip": {"image_token_index": VOCABULARY - 1},
     "conditional_detr dab-detr deformable_detr detr table-transformer": {"backbone_config": _RESNET},
-    "cosmos3_edge glm46v glm4v glm_ocr glmga hy_v4_vl paddleocr_vl qwen2_vl": _sections(2, 3, 3),
+    "cosmos3_edge glm46v glm4v glm_ocr glmga paddleocr_vl qwen2_vl": _sections(2, 3, 3),
     "qwen2_5_omni_thinker qwen3_omni_moe_thinker": _sections(2, 3, 3) | {"vision_start_token_id": 100},
     "d_fine deimv2 pp_doclayout_v4 rt_detr rt_detr_v2": {
         "backbone_config": _RESNET | {"out_features": ["stage2", "stage3", "stage4"]}
@@ -34,6 +34,7 @@ _FOR_SEVERAL = {
     "granite_speech granite_speech_plus": {"encoder_config": {"hidden_dim": 64}},
     "got_ocr2 pp_chart2table": {"vision_config": {"initializer_range": 0.02}},
     "glm4v_moe": _sections(2, 1, 1),
+    "minicpm_ocr minicpmv4_6 minicpmv4_7": {"image_token_id": VOCABULARY - 1},
     "owlv2 owlvit": {"text_config": {"max_position_embeddings": 32}},
     "wav2vec2-bert wav2vec2-conformer": {"vocab_size": VOCABULARY},
 }
@@ -42,10 +43,13 @@ BY_HAND = {name: settings for names, settings in _FOR_SEVERAL.items() for name i
     "audio-spectrogram-transformer": {"max_length": 40, "num_mel_bins": 40},
     "bamba": {"attn_layer_indices": [1]},
     "blenderbot": {"encoder_no_repeat_ngram_size": 0, "decoder_layers": 2},
-    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8}, "ffn_config": {"ffn_hidden_size": 64, "model_type": ""}},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8},
+        "ffn_config": {"ffn_hidden_size": 64, "model_type": ""},
+    },
     "deepseek_v4": {"compress_rates": {"heavily_compressed_attention": 10}},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
-    "dots3_note_text": {"per_layer_config": {2: {"num_attention_heads": 2, "num_key_value_heads": 2}}},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "layer_types": None},
+    "dots3_note_text": {f"swa_{name}": size for name, size in _LATENT.items()},
     "ernie4_5_vl_moe": _sections(3, 3, 2),
     "esm": {"vocab_size": VOCABULARY, "pad_token_id": 0, "mask_token_id": 1},
     "florence2": {

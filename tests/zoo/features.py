@@ -1,6 +1,5 @@
 """Checks `edit`, `record`'s layer numbers and `stitch` against eager. A refusal passes through as its exception."""
 
-import pytest
 import torch
 
 import hf_attn_scores as hfa
@@ -20,8 +19,7 @@ def check_numbers(model, results, stacks):
     for number, path in (stacks.main | {-1: stacks.main[last]}).items():
         assert results[number] is results[path]
     for number in set(range(last + 2)) - set(stacks.main):
-        with pytest.raises(KeyError):
-            results[number]
+        assert number not in results
 
 
 def _check_edit(subject, model, as_sdpa, stacks, generates, paths, tokens, **layers):
@@ -63,27 +61,36 @@ def check_decoder_edit(subject, model, as_sdpa, stacks, generates):
 
 
 def _square(steps, calls, tokens):
-    """One layer's steps at their true positions, or None if rows or columns are not the sequence's tokens."""
-    square = steps[0].new_zeros(*steps[0].shape[:2], tokens, tokens)
-    first_end = tokens + 1 - len(steps)
-    for end, step in enumerate(steps, first_end):
+    """One layer's steps at their true positions, or None if its rows or columns are not the sequence's tokens."""
+    if not all(isinstance(step, torch.Tensor) for step in steps):
+        return None
+    square, done = steps[0].new_zeros(*steps[0].shape[:2], tokens, tokens), 0
+    for end, step in enumerate(steps, tokens + 1 - len(steps)):
         call, (rows, columns) = call_behind(step, calls), step.shape[-2:]
         positions = call.positions[:columns] if call else torch.arange(columns)
         is_token = positions != NO_TOKEN
-        if rows not in (end, end if end == first_end else 1) or step[..., ~is_token].any():
+        # Without a cache, each step reads the whole sequence again. A layer's own code must show every token.
+        if rows not in (end - done, end) or step[..., ~is_token].any() or not (call or columns == end):
             return None
-        if not call and columns != end:
-            return None
-        new = end if end == first_end else 1
-        square[:, :, end - new : end, positions[is_token]] = step[:, :, -new:, is_token]
+        square[:, :, done:end, positions[is_token]] = step[:, :, done - end :, is_token]
+        done = end
     return square
 
 
+def _is_cross(entry, calls, stacks):
+    call = call_behind(entry, calls) if isinstance(entry, torch.Tensor) else None
+    return call is not None and call.path in stacks.cross
+
+
 def check_stitch(subject, stacks, ours, eager):
-    stitched = hfa.stitch(ours)
-    steps = eager.output.get("decoder_attentions") or eager.output.attentions
-    layers = [(layer, call_behind(layer[0], eager.calls)) for layer in zip(*steps)]
-    layers = [layer for layer, call in layers if not (call and call.path in stacks.cross)]
+    steps = eager.output.get("decoder_attentions") or eager.output.attentions or ()
+    layers = [layer for layer in zip(*filter(None, steps)) if not _is_cross(layer[0], eager.calls, stacks)]
     squares = [_square(layer, eager.calls, eager.output.sequences.shape[1] - 1) for layer in layers]
-    assert all(each is not None for each in squares), "Some rows or columns are not tokens, yet stitch did not refuse."
+    is_possible = squares and all(square is not None for square in squares)
+    try:
+        stitched = hfa.stitch(ours)
+    except ValueError as error:
+        assert not is_possible, f"Every row and column is a token, yet stitch refused: {error}"
+        raise
+    assert is_possible, "Some rows or columns are not tokens, yet stitch did not refuse."
     assert_same_maps(stitched, squares, subject.padded_inputs)

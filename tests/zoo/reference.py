@@ -87,10 +87,10 @@ def watching(model, as_sdpa=False, hiding=None, cross=()):
             positions = _positions(keys, rows, earlier, path in cross)
             if as_sdpa:
                 mask = _mask_as_sdpa_reads_it(mask, module, rows, len(keys), options)
-            if hiding and path in hiding.paths:
+            if is_hiding := hiding and path in hiding.paths:
                 mask = _hidden(mask, hiding, positions, rows)
             output, weights = eager(module, query, key, value, mask, *args, **options)
-            if as_sdpa and mask is not None:
+            if is_hiding or (as_sdpa and mask is not None):  # the first token of a chunk sees only itself
                 is_live = ~empty_rows(mask)[..., None]
                 output, weights = output * is_live.transpose(1, 2), weights * is_live
             calls.append(Call(path, keys, positions, mask, weights))

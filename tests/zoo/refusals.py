@@ -5,6 +5,16 @@ import re
 # From the message to a few words for the docs.
 _REASONS = {
     r"has no layer that goes through": "The model computes attention in its own code",
+    r"compute attention in their own code": "The main stack computes attention in its own code",
+    r"none is plainly its decoder": "Several stacks, none plainly the decoder: name paths",
+    r"Not every layer that reads the encoder's": "The encoder's tokens reach layers that cannot be seen or told apart",
+    r"cannot tell which token each key": "The keys fit neither the mask nor the cache",
+    r"positions of its columns are unknown\.": "The cache was pruned or compressed",
+    r"has no attentions from generate": "No attentions are returned",
+    r"attends to keys that are not among the tokens": "Some keys are not tokens",
+    r"positions that output.sequences does not have": "The model reads positions that are not in `sequences`",
+    r"generate returned rows for": "Rows of the prompt are missing",
+    r"were sliced after the model made them": "The model slices its maps",
 }
 
 

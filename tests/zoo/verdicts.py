@@ -3,6 +3,7 @@
 import enum
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
@@ -78,6 +79,7 @@ def _outcome(subject, output, calls, warned):
 
 
 @torch.no_grad()
+@mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # some default configs name a backbone on the Hub
 def outcome(kind, model_type):
     errors._already_said.clear()
     with warnings.catch_warnings(record=True) as caught:
