@@ -11,6 +11,10 @@ from .verdicts import Outcome, Verdict
 
 DATA, PAGE = Path(__file__).with_name("expected.json"), Path(__file__).parents[2] / "docs/models.md"
 _HEADING = "## Every model type"
+_PATHS_STILL_WORK = (
+    "Here `record` is given layer numbers, and `edit` no `layers`. Both still take the path of any module that goes "
+    "through `AttentionInterface`."
+)
 
 
 def _releases():
@@ -47,7 +51,7 @@ def markdown():
     for verdict, kinds in release["verdicts"].items():
         for kind, names in kinds.items():
             lines.append(f"| {Verdict[verdict].value} | {kind} | {len(names.split())} | {', '.join(names.split())} |")
-    lines += ["", "### What is refused", "", "| Feature | Why | Types |", "|---|---|---|"]
+    lines += ["", "### What is refused", "", _PATHS_STILL_WORK, "", "| Feature | Why | Types |", "|---|---|---|"]
     for feature, reasons in release["refusals"].items():
         for reason, kinds in reasons.items():
             types = ". ".join(f"*{kind}:* {', '.join(names.split())}" for kind, names in kinds.items())
