@@ -12,8 +12,8 @@ from .verdicts import Outcome, Verdict
 DATA, PAGE = Path(__file__).with_name("expected.json"), Path(__file__).parents[2] / "docs/models.md"
 _HEADING = "## Every model type"
 _PATHS_STILL_WORK = (
-    "Here `record` is given layer numbers, and `edit` no `layers`. Both still take the path of any module that goes "
-    "through `AttentionInterface`."
+    "These are refusals of layer numbers and of the default layers. `record` and `edit` still take the path of any "
+    "module that goes through `AttentionInterface`."
 )
 
 
