@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-constexpr int64_t kAbiVersion = 4;
+constexpr int64_t kAbiVersion = 5;
 
 enum DType : int64_t { kFloat32, kBFloat16, kFloat16, kBool, kInt32, kInt64 };
 
@@ -86,6 +86,7 @@ struct BlockArgs {
   Logits logits;
   Normalizer normalizer;  // absent to get the logits themselves
   OverHeads over_heads;   // needs a normalizer
+  int64_t rows_of_pass;   // for each KV head, in the forward pass that these rows are from; or 0 if they are all
   Operand out;            // [B,H,Q,K], or [B,1,Q,K] over heads
 };
 

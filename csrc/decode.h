@@ -56,12 +56,36 @@ __attribute__((noinline)) void dot_products(const float* queries, Keys k, int64_
     }
 }
 
+// Up to a tile of keys as [width][kTileKeys]. The last key is repeated up to a whole vector.
+template <class Keys>
+__attribute__((noinline)) void transpose_keys(Keys k, int64_t width, int64_t count, float* out) {
+  for (int64_t j = 0; j < count; j += kLanes)
+    for (int64_t d = 0; d < width; d += kLanes) {
+      Vec block[kLanes];
+      HFA_UNROLL
+      for (int key = 0; key < kLanes; ++key) {
+        const auto* from = k[min(j + key, count - 1)] + d;
+        k.prefetch(from, kLanes);
+        block[key] = Keys::vector_at(from);
+      }
+      transpose(block);
+      HFA_UNROLL
+      for (int i = 0; i < kLanes; ++i) store(out + (d + i) * kTileKeys + j, block[i]);
+    }
+}
+
+// A sweep adds up a dot product term by term. A few rows of its map must be read so too, or their last bits would differ
+// from those of a larger read, and a maximum taken from one would match no cell of the other.
+enum class Summing { kFastest, kAsASweep };
+
 class FewRows {
  public:
-  FewRows(Scratch& scratch, const Logits& logits, const SplitPlan& plan)
+  FewRows(Scratch& scratch, const Logits& logits, const SplitPlan& plan, Summing summing)
       : logits_(logits), plan_(plan), width_(round_up(logits.head_size, kLanes)),
         key_reader_(scratch, logits.k, logits.head_size), queries_(scratch.take(kFewRows * width_)),
-        tile_(scratch.take(kFewRows * kTileKeys)) {}
+        tile_(scratch.take(kFewRows * kTileKeys)),
+        transposed_(summing == Summing::kAsASweep ? scratch.take(width_ * kTileKeys) : nullptr),
+        sums_as_a_sweep_(summing == Summing::kAsASweep) {}
 
   RowId row[kFewRows];
   Interval split, keys;  // the task's keys, and those of them that some row sees
@@ -87,6 +111,11 @@ class FewRows {
       if (tile.keys.empty()) continue;
       const int64_t count = tile.keys.size();
       key_reader_.stream(tile, [&](auto k) {
+        if (sums_as_a_sweep_) {
+          transpose_keys(k, width_, count, transposed_);
+          return multiply(Scalars{queries_, width_, 1}, Rows{transposed_, kTileKeys}, plan_.rows, logits_.head_size,
+                          ceil_div(count, kLanes), Assign{tile_, kTileKeys});
+        }
         for (int r = 0; r < plan_.rows; r += kRowsAtOnce) {
           const int64_t left = plan_.rows - r;
           auto* const products = left == 1   ? dot_products<1, decltype(k)>
@@ -129,6 +158,8 @@ class FewRows {
   KeyReader key_reader_;
   float* const queries_;
   float* const tile_;
+  float* const transposed_;
+  const bool sums_as_a_sweep_;
   HeadGroup group_{};
   Interval seen_[kFewRows];
 };
@@ -143,7 +174,7 @@ struct Partials {
 class DecodeWorker {
  public:
   DecodeWorker(Scratch& scratch, const ForwardArgs& args, const SplitPlan& plan, const Partials& partials)
-      : args_(args), plan_(plan), partials_(partials), few_(scratch, args.logits, plan),
+      : args_(args), plan_(plan), partials_(partials), few_(scratch, args.logits, plan, Summing::kFastest),
         value_reader_(scratch, args.v, args.value_size), checksum_(scratch, args.logits, args.checked_keys > 0) {}
 
   void operator()(int64_t task) {
@@ -251,7 +282,8 @@ inline Status decode(Job& job, const ForwardArgs& args) {
 class FewRowsBlockWorker {
  public:
   FewRowsBlockWorker(Scratch& scratch, const BlockArgs& args, const SplitPlan& plan)
-      : args_(args), plan_(plan), few_(scratch, args.logits, plan) {}
+      : args_(args), plan_(plan),
+        few_(scratch, args.logits, plan, args.rows_of_pass > kFewRows ? Summing::kAsASweep : Summing::kFastest) {}
 
   void operator()(int64_t task) {
     few_.start(task);

@@ -39,6 +39,8 @@ def flash_scores_attention(
     is_wanted = may_be_read(module, keywords)
     dropout = float(dropout) if dropout and getattr(module, "training", True) else 0.0
 
+    if query.shape[0] == 1 != key.shape[0]:  # learned queries, which eager's product broadcasts
+        query = query.expand(len(key), -1, -1, -1)
     q, k, v = factors = in_one_dtype(query, key, value)
     edits = edits_of(module, q, k, attention_mask) if layer.edits else None
     may_plan = not (is_recorded or dropout or is_compiling)

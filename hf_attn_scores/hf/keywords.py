@@ -44,7 +44,9 @@ def logits_of(
 
 def is_causal(module: nn.Module, keywords: dict[str, Any]) -> bool:
     stated = keywords.get("is_causal")
-    return bool(getattr(module, "is_causal", False) if stated is None else stated)
+    # Kosmos-2 gives its causal layers a mask. Older releases mark its image projection causal too, by mistake.
+    is_marked = getattr(module, "is_causal", False) and _model_type(module) != "kosmos_2_text_model"
+    return bool(is_marked if stated is None else stated)
 
 
 def _warn_if_eager_differs(module: nn.Module, mask: Tensor | None, logits: Logits) -> None:

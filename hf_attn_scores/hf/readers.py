@@ -50,6 +50,8 @@ def _is_a_reader(frame: FrameType) -> bool:
     if code is CALL_WITH_HOOKS:
         return _has_hooks(frame.f_locals["self"])
     if code.co_filename.startswith(LIBRARY_FOLDERS):
+        if "output_attentions" in code.co_varnames:  # a part of the model that gathers them with no collector
+            return bool(frame.f_locals.get("output_attentions"))
         _library_code[id(code)] = code
         return False
     if frame.f_globals.get("__name__") == "accelerate.hooks":  # `device_map` wraps each `forward`

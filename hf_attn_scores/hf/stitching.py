@@ -70,10 +70,12 @@ def _steps_of(output: Any) -> Sequence[Sequence[Tensor]]:
             "`output` has no attentions from generate. Pass the result of model.generate(..., "
             'output_attentions=True, return_dict_in_generate=True), on a model loaded with "flash_scores".'
         )
+    if not all(isinstance(each, Tensor) and each.dim() == 4 for step in steps for each in step):
+        raise ValueError(f"This model's attentions are not maps [batch, heads, queries, keys]. {_THE_STEPS}")
     if any(_is_slice(step[0]) for step in steps):
         raise ValueError(
-            "These attentions were sliced after the model made them, as assisted and prompt-lookup decoding do, and "
-            f"there generate returns the wrong rows for some tokens. {_INSTEAD}"
+            "These attentions were sliced after the model made them, as a few models do, and assisted and "
+            f"prompt-lookup decoding, where generate returns the wrong rows for some tokens. {_INSTEAD}"
         )
     return [[each for each in step if not _is_cross_attention(each)] for step in steps]
 
@@ -118,7 +120,8 @@ def _check_keys_are_tokens(
     if len(origins) < len(layer):
         if not _seems_to_have_kept_its_keys(number, layer, ends, prompt, cache):
             unless = "" if cache is not None else "If it only has a sliding window, keep past_key_values in `output`. "
-            raise ValueError(f"{_LOST_KEYS.format(number)}, unless it is cross-attention. {unless}{_THE_STEPS}")
+            other = "or else it is of another kind, such as cross-attention or linear attention"
+            raise ValueError(f"{_LOST_KEYS.format(number)}, {other}. {unless}{_THE_STEPS}")
         return
     unseen = {int(origin.rows[-1]) + 1 - end for origin, end in zip(origins, ends)}
     if len(unseen) > 1 or not all(_ends_on_its_own_key(origin) for origin in origins):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from ..backends.cpu import CpuBackend
 from ..backends.interface import Backend
 from ..spec import ALL, Edits, Logits, Normalizer
 from ..torch_compat import is_transforming, version_of
@@ -84,6 +85,7 @@ class Factors(Node):
         self.origin = functools.partial(origin_of_pass, (batch, heads, queries, key_count))
         self.normalizer, self.backend, self.gives_logits = normalizer, backend, gives_logits
         self.reader: str | None = backend  # None once the map is somewhere that another may suit better
+        self.rows_of_pass = queries * heads // max(1, logits.k.shape[1])  # for each KV head, even once it is trimmed
         self.moments = moments  # of every whole row, once known
         self.hold(logits, keys)
         self.requires_grad = any(tensor.requires_grad for tensor in self.tensors())
@@ -137,12 +139,15 @@ class Factors(Node):
         normalizer = Normalizer(*map(convert, self.normalizer))
         moments = None if self.moments is None else self.moments.to(logits.q.device)
         factors = Factors(logits, normalizer, self.dtype, self.backend, moments, buffer, self.gives_logits)
+        factors.rows_of_pass = self.rows_of_pass
         factors.reader = self.reader if factors.device == self.device else None
         return factors.borrow() if self.is_borrowed else factors
 
     def as_logits(self) -> Factors:
         (logits, keys), dtype = self.held(), self.normalizer.lse.dtype
-        return Factors(logits, self.normalizer, dtype, self.backend, self.moments, keys, gives_logits=True)
+        factors = Factors(logits, self.normalizer, dtype, self.backend, self.moments, keys, gives_logits=True)
+        factors.rows_of_pass = self.rows_of_pass
+        return factors
 
     def holding(self, logits: Logits, keys: KeyBuffer | None = None, normalizer: Normalizer | None = None) -> Factors:
         """Factors of the same pass with other tensors, which define these values or some of them."""
@@ -150,6 +155,7 @@ class Factors(Node):
             logits, normalizer or self.normalizer, self.dtype, self.backend, None, keys, self.gives_logits
         )
         factors.reader, factors.moments = self.reader, self.moments if factors.shape == self.shape else None
+        factors.rows_of_pass = self.rows_of_pass
         return factors
 
     @property
@@ -166,6 +172,7 @@ class Factors(Node):
         """Cuts `cells`, whose columns are sorted, into pieces for a backend, in the order of their planes."""
         logits = self.logits
         backend = backends.REFERENCE if is_transforming() else backends.choose_after(logits, 0, self.reader)
+        backend = backend.reading(self.rows_of_pass) if isinstance(backend, CpuBackend) else backend
         rows, columns = (
             ALL if isinstance(index, range) and len(index) == size else selector(index)
             for index, size in zip(cells[1:], self.shape[1:])

@@ -34,7 +34,15 @@ def _laid_out(values: Tensor, layout: Tensor) -> Tensor:
     may_stay = is_checksummed(values) and values.is_contiguous() and layout.is_contiguous()
     if may_stay and not values.is_inference() and values.untyped_storage().nbytes() == values.nbytes:
         return values.detach()
-    return values.new_empty_strided(layout.shape, compact_strides(layout)).copy_(values.detach())
+    return _room_like(values, layout).copy_(values.detach())
+
+
+def _room_like(like: Tensor, layout: Tensor) -> Tensor:
+    """Memory for a copy, with zeros in the gaps between its cells, since a pickle writes those too."""
+    room = like.new_empty_strided(layout.shape, compact_strides(layout))
+    if (size := room.untyped_storage().nbytes()) > room.nbytes:
+        room.as_strided((size // room.itemsize,), (1,)).zero_()
+    return room
 
 
 class _LaidOut(torch.autograd.Function):
@@ -42,7 +50,7 @@ class _LaidOut(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: object, values: Tensor, layout: Tensor) -> Tensor:
-        return values.new_empty_strided(layout.shape, compact_strides(layout)).copy_(values)
+        return _room_like(values, layout).copy_(values)
 
     @staticmethod
     def backward(ctx: object, grad: Tensor) -> tuple[Tensor, None]:

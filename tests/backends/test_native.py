@@ -1,6 +1,7 @@
 """The native library as a library: loading, threads, pausing and what it refuses."""
 
 import os
+import pickle
 import runpy
 import signal
 import subprocess
@@ -140,3 +141,20 @@ def test_the_property_suite_passes_under_address_sanitizer(tmp_path):
     }
     suite = ["tests/backends/test_properties.py", "tests/test_attention.py", "-k", "not reference and not compile"]
     subprocess.run([sys.executable, "-m", "pytest", "-qx", *suite], cwd=ROOT, env=os.environ | environment, check=True)
+
+
+@pytest.mark.parametrize("size", [64, 24])
+@pytest.mark.parametrize("options", [{}, {"softcap": 3.0, "window": 20}], ids=str)
+def test_a_few_rows_have_the_same_bits_as_in_a_larger_read(size, options):
+    q, k = torch.randn(2, 6, 150, size), torch.randn(2, 2, 150, size)
+    a = hfa.attention(q, k, k, causal=True, backend="cpu", **options)[1]
+    assert torch.equal(a[..., -1, :], a.dense()[..., -1, :]) and torch.equal(a[0, 1, 70:73], a.dense()[0, 1, 70:73])
+    assert (a[..., -1, :] >= a.amax(-1, True)[..., -1, :]).any(-1).all()
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+def test_one_row_of_huge_logits_sums_to_one(queries):
+    q, k = (torch.randn(1, 2, length, 24) * 40 for length in (queries, 200))
+    a = hfa.attention(q, k, k, scale=3e4, backend="cpu")[1]
+    for rows in (a[:, :, -1], a.clone()[:, :, -1:].detach().dense(), pickle.loads(pickle.dumps(a[:, :, -1:]))):
+        assert_close(rows.sum(-1).flatten(), torch.ones(2))

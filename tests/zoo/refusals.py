@@ -10,6 +10,8 @@ _REASONS = {
     r"Not every layer that reads the encoder's": "The encoder's tokens reach layers that cannot be seen or told apart",
     r"cannot tell which token each key": "The keys fit neither the mask nor the cache",
     r"positions of its columns are unknown\.": "The cache was pruned or compressed",
+    r"or else it is of another kind": "Some layers are of another kind",
+    r"attentions are not maps": "The attentions are not [batch, heads, queries, keys]",
     r"has no attentions from generate": "No attentions are returned",
     r"attends to keys that are not among the tokens": "Some keys are not tokens",
     r"positions that output.sequences does not have": "The model reads positions that are not in `sequences`",

@@ -63,7 +63,13 @@ class CpuBackend:
     name = "cpu"
 
     def __init__(self, instruction_set: str | None = None) -> None:
-        self._instruction_set = instruction_set
+        self._instruction_set, self._rows_of_pass = instruction_set, 0
+
+    def reading(self, rows_of_pass: int) -> CpuBackend:
+        """This backend, for blocks that are rounded as in a forward pass with so many rows for each KV head."""
+        reader = object.__new__(type(self))
+        vars(reader).update(vars(self), _rows_of_pass=rows_of_pass, library=self.library)
+        return reader
 
     @functools.cached_property
     def library(self) -> library.Library:
@@ -162,7 +168,7 @@ class CpuBackend:
         return out
 
     def _block(self, logits: Logits, normalizer: Normalizer | None, over_heads: int, out: Tensor) -> Tensor:
-        call = _call(logits).normalizer(normalizer).integer(over_heads)
+        call = _call(logits).normalizer(normalizer).integer(over_heads).integer(self._rows_of_pass)
         call.row_output("out", out, out.shape[3]).run(self.library, "hfa_block")
         return out
 
