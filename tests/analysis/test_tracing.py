@@ -184,7 +184,9 @@ def test_several_questions_read_the_context_once_and_find_the_heads_once(tokeniz
     apart = [hfa.trace(model, tokenizer, with_a_fact(), each, max_new_tokens=4) for each in questions]
     with model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: read.append(ids[0].numel())):
         together = hfa.trace(model, tokenizer, with_a_fact(), questions, max_new_tokens=4)
-    assert sum(read) < len(prompt_for(tokenizer, with_a_fact(), "Why?").ids) + 50
+    *short_probes, context = read[: read.index(max(read)) + 1]
+    assert sum(short_probes) < 16 and context == len(prompt_for(tokenizer, with_a_fact(), "Why?").ids)
+    assert sum(read) - sum(short_probes) < context + 50
     for one, other in zip(apart, together, strict=True):
         assert one.answer == other.answer and torch.allclose(one._page.weights, other._page.weights, atol=1e-5)
 
