@@ -45,6 +45,11 @@ def in_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tenso
     return q.to(common), k.to(common), v.to(common)
 
 
+def for_each_sequence(q: Tensor, k: Tensor) -> Tensor:
+    """Repeats learned queries that a layer gives once for the whole batch, as eager's product does."""
+    return q.expand(k.shape[0], -1, -1, -1) if q.dim() == k.dim() == 4 and q.shape[0] == 1 != k.shape[0] else q
+
+
 def read_call(
     module: nn.Module,
     factors: tuple[Tensor, Tensor, Tensor],
@@ -62,6 +67,8 @@ def read_call(
     if key is not None and (known := _remembered.get(key)):
         return known
     q, k, v = factors
+    if (repeated := for_each_sequence(q, k)) is not q:
+        q, key = repeated, None
     check_factors(q, k, v)
     logits = logits_of(module, q, k, mask, scaling, keywords)._replace(edits=edits)
     if (sinks := sinks_of(logits, keywords)) is not None and weights_leave_out_sinks(module):

@@ -16,7 +16,7 @@ from ..maps.gradients import through_map
 from ..maps.keys import keeper_for
 from ..spec import Dropout
 from . import listeners
-from .calls import Call, in_one_dtype, read_call
+from .calls import Call, for_each_sequence, in_one_dtype, read_call
 from .edits.layer_edits import edits_of
 from .layer_state import state_of
 from .origins import origin_of_call
@@ -39,14 +39,13 @@ def flash_scores_attention(
     is_wanted = may_be_read(module, keywords)
     dropout = float(dropout) if dropout and getattr(module, "training", True) else 0.0
 
-    if query.shape[0] == 1 != key.shape[0]:  # learned queries, which eager's product broadcasts
-        query = query.expand(len(key), -1, -1, -1)
     q, k, v = factors = in_one_dtype(query, key, value)
     edits = edits_of(module, q, k, attention_mask) if layer.edits else None
     may_plan = not (is_recorded or dropout or is_compiling)
     call = read_call(module, factors, attention_mask, scaling, keywords, edits, may_plan, is_wanted)
 
     if call.plan is None:
+        q, k, v = factors = for_each_sequence(q, k), k, v
         out, totals, dropped = _attend(call, q, k, v, dropout, is_recorded)
     else:
         (out, totals), dropped = call.plan.forward(q, k, v), None
@@ -58,8 +57,9 @@ def flash_scores_attention(
             listeners.show(module, weights)
     elif is_wanted or is_recorded:
         hand_out = _hand_out_past_dynamo if call.plan is None else _hand_out
-        given = module, call, factors, attention_mask, dropped
-        out, weights = hand_out(*given, out, totals, query.dtype, is_wanted, is_compiling)
+        out, weights = hand_out(
+            module, call, factors, attention_mask, dropped, out, totals, query.dtype, is_wanted, is_compiling
+        )
 
     if call.output_sinks is not None:
         out = out * torch.sigmoid(totals.normalizer.lse - call.output_sinks).to(out.dtype).transpose(1, 2)

@@ -42,7 +42,7 @@ class LayerEdit(NamedTuple):
 @torch.compiler.disable(reason="hf_attn_scores.edit needs a break in the graph. Compile without fullgraph=True.")
 def edits_of(module: nn.Module, q: Tensor, k: Tensor, mask: Tensor | None) -> Edits | None:
     """All the edits of this call, or None if none reaches its queries and keys."""
-    batch, heads, queries, _ = q.shape
+    batch, (_, heads, queries, _) = k.shape[0], q.shape
     checkpoints, here = enclosing_checkpoints(), (None, threading.get_ident())
     attached: list[LayerEdit] = [
         each for each in state_of(module).edits if each.edit.thread in here and each.scope.covers(checkpoints)
