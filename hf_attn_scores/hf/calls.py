@@ -17,7 +17,7 @@ from ..spec import Edits, LogitForm, check_factors, form_of, shape_of
 from ..torch_compat import is_tracing, is_transforming
 from .keywords import KEYWORDS_WITH_TENSORS, is_causal, logits_of, sinks_of, weights_leave_out_sinks
 from .masks.compact import CompactMask
-from .model_files import warn_if_eager_was_replaced
+from .model_files import has_replaced_eager
 
 _MOST_REMEMBERED = 8
 
@@ -59,13 +59,18 @@ def read_call(
     edits: Edits | None,
     may_plan: bool,
     is_wanted: bool,
-) -> Call:
-    """Checks the layer's arguments and says what they mean. `factors` are its queries, keys and values."""
+) -> Call | None:
+    """Checks the layer's arguments and says what they mean. `factors` are its queries, keys and values.
+
+    It gives None if only the user's own eager function knows.
+    """
     key = _key_if_repeatable(module, factors, mask, scaling, keywords) if may_plan else None
     if key is not None:  # the remembered call keeps its edits alive
         key = None if edits is not None and edits.bias.requires_grad else (key, id(edits), is_wanted)
     if key is not None and (known := _remembered.get(key)):
         return known
+    if has_replaced_eager(type(module)):
+        return None
     q, k, v = factors
     if (repeated := for_each_sequence(q, k)) is not q:
         q, key = repeated, None
@@ -97,7 +102,8 @@ def _key_if_repeatable(
         if keywords[name] is not None:
             return None
     if mask is None:
-        warn_if_eager_was_replaced(type(module))  # such a call is remembered beyond the pass that checked it
+        if has_replaced_eager(type(module)):  # such a call is remembered beyond the pass that checked it
+            return None
         return layout, type(module), scaling, keywords.get("softcap"), None, is_causal(module, keywords)
     if type(mask) is CompactMask and mask.values is mask.slice_of is mask.allowed is mask.rule is None:
         return layout, type(module), scaling, keywords.get("softcap"), id(mask), None

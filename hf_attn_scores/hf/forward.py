@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +12,17 @@ from .. import backends, transforms
 from ..attention.autograd import attend
 from ..attention.results import copied_out_of_graph, with_backend_named
 from ..backends.interface import RowTotals
+from ..errors import warn_once
 from ..maps.gradients import through_map
 from ..maps.keys import keeper_for
 from ..spec import Dropout
 from . import listeners
 from .calls import Call, for_each_sequence, in_one_dtype, read_call
+from .compat import Function
 from .edits.layer_edits import edits_of
 from .layer_state import state_of
+from .masks.compact import CompactMask
+from .model_files import replaced_eager
 from .origins import origin_of_call
 from .readers import may_be_read
 
@@ -43,6 +47,9 @@ def flash_scores_attention(
     edits = edits_of(module, q, k, attention_mask) if layer.edits else None
     may_plan = not (is_recorded or dropout or is_compiling)
     call = read_call(module, factors, attention_mask, scaling, keywords, edits, may_plan, is_wanted)
+    if call is None:
+        arguments = {"dropout": dropout, "scaling": scaling, **keywords}
+        return _by_replaced_eager(module, edits is not None, query, key, value, attention_mask, arguments)
 
     if call.plan is None:
         q, k, v = factors = for_each_sequence(q, k), k, v
@@ -66,6 +73,26 @@ def flash_scores_attention(
     if v is not value and not torch.is_autocast_enabled("cpu" if v.is_meta else v.device.type):
         out = out.to(value.dtype)
     return out, weights
+
+
+@torch.compiler.disable
+def _by_replaced_eager(
+    module: nn.Module, is_edited: bool, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, keywords: dict[str, Any]
+) -> tuple[Tensor, Tensor | None]:
+    """Calls the function that the user has put in the place of `eager_attention_forward`."""
+    cause = f"{type(module).__name__}'s eager_attention_forward has been replaced"
+    # A sparse layer gives eager a mask, and anything else its indices.
+    is_sparse = keywords.get("indices") is not None or keywords.get("block_indices") is not None
+    if is_edited or is_sparse or listeners.of(module):
+        raise ValueError(
+            f"{cause}, and flash_scores cannot run the replacement in a layer that is sparse, or is being edited, "
+            'recorded or traced. Put the original back, or use attn_implementation="eager".'
+        )
+    warn_once(f"{cause}, so the replacement runs in place of flash_scores, in N x N memory.")
+    mask = mask + 0 if isinstance(mask, CompactMask) else mask  # the plain tensor that eager is given
+    if keywords["scaling"] is None:  # the layer gave none, so the function's own default holds
+        del keywords["scaling"]
+    return cast(Function, replaced_eager(type(module)))(module, q, k, v, mask, **keywords)
 
 
 def _attend(

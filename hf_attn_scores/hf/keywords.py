@@ -13,7 +13,6 @@ from ..errors import warn_once
 from ..spec import ALL, Logits, Mask, Rule, check_broadcasts, shape_of
 from .masks.compact import CompactMask, unpack
 from .masks.intervals import with_rule
-from .model_files import warn_if_eager_was_replaced
 
 KEYWORDS_WITH_TENSORS = frozenset({"block_indices", "position_bias", "cu_seq_lens_q", "indices", "s_aux", "sinks"})
 
@@ -31,7 +30,6 @@ def logits_of(
     if keywords.get("position_bias") is not None:
         logits = with_dense_mask(logits, "position_bias", keywords["position_bias"])
     logits = _masked(logits, mask, is_causal(module, keywords))
-    warn_if_eager_was_replaced(type(module))
     if not torch.compiler.is_compiling():
         _warn_if_eager_differs(module, mask, logits)
     if keywords.get("cu_seq_lens_q") is not None and q.shape[0] == 1 and q.shape[2] == k.shape[2]:

@@ -73,21 +73,28 @@ def _may_read_the_name(file: ModuleType) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def warn_if_eager_was_replaced(module_class: type) -> None:
-    """Warns if `eager_attention_forward` was patched to read or change the weights, since only eager calls it."""
+def has_replaced_eager(module_class: type) -> bool:
+    """Whether the eager function that such a layer would call was patched, to read or change the weights."""
+    return replaced_eager(module_class) is not None
+
+
+def replaced_eager(module_class: type) -> compat.Function | None:
     for file, name in _eager_functions(module_class):
         home = getattr(file.get(name), "__globals__", {})
-        if home is file or (not _is_stock(file["__name__"]) and home.get("__name__", "").startswith("transformers")):
-            continue  # remote code may import it
-        warn_once(
-            f"{file['__name__']}.{name} has been replaced, but flash_scores does not call it, so that has no effect. "
-            'Use attn_implementation="eager" to run it, or hf_attn_scores.record to read each layer\'s map.',
-            UserWarning,
-        )
+        is_imported = not _is_stock(file["__name__"]) and home.get("__name__", "").startswith("transformers")
+        if home is not file and not is_imported:
+            return file[name]
+    return None
 
 
 @functools.cache
 def _eager_functions(module_class: type) -> list[tuple[dict[str, Any], str]]:
-    """Where a layer's eager functions are: in Transformers, or in remote code (`transformers_modules`)."""
-    files = [vars(file) for file in _files_of(module_class.__mro__) if file.__name__.startswith("transformers")]
-    return [(file, name) for file in files for name in list(file) if name.endswith("eager_attention_forward")]
+    """Where a layer's eager function is: in Transformers, or in remote code (`transformers_modules`)."""
+    values = (value for base in module_class.__mro__ for value in vars(base).values())
+    methods = [inspect.unwrap(each) for each in values if inspect.isfunction(each) and compat.routes_attention(each)]
+    return [
+        (method.__globals__, name)
+        for method in methods
+        for name in method.__code__.co_names
+        if name.endswith("eager_attention_forward") and method.__globals__["__name__"].startswith("transformers")
+    ]

@@ -10,8 +10,9 @@ import torch
 from transformers.models.llama import modeling_llama
 
 import hf_attn_scores as hfa
+from hf_attn_scores import errors
 
-from ..models import assert_same_maps, batch, config_of, small
+from ..models import assert_same_maps, batch, config_of, pair, small
 
 REMOTE_CODE = """
 import torch
@@ -92,21 +93,35 @@ def test_a_user_s_subclass_keeps_flash_scores():
     assert Mine(config_of("llama", attn_implementation="flash_scores")).config._attn_implementation == "flash_scores"
 
 
+def halving(original):
+    def replacement(*args, **kwargs):
+        out, weights = original(*args, **kwargs)
+        return out / 2, weights / 2
+
+    return replacement
+
+
 @pytest.mark.parametrize(
-    "replace", [functools.partial, lambda original: functools.wraps(original)(lambda *args, **kwargs: None)]
+    "replace", [lambda original: functools.partial(halving(original)), lambda f: functools.wraps(f)(halving(f))]
 )
-@pytest.mark.parametrize("kind", ["llama", "bert"])
+@pytest.mark.parametrize(("kind", "padding"), [("llama", 3), ("gpt_oss", 0), ("bert", 0)])
 @torch.no_grad()
-def test_replacing_the_eager_function_gives_one_warning(monkeypatch, kind, replace):
-    model, ids = small(kind), batch()["input_ids"]
-    file = sys.modules[type(model).__module__]
+def test_a_replaced_eager_function_runs_with_one_warning(monkeypatch, kind, padding, replace):
+    (model, eager), inputs = pair(kind), batch(padding=padding) | {"output_attentions": True}
+    errors._already_said.clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        model(ids)
+        before = model(**inputs).logits
         assert not caught
+        file = sys.modules[type(model).__module__]
         monkeypatch.setattr(file, "eager_attention_forward", replace(file.eager_attention_forward))
-        model(ids)
-        model(ids)
+        model(**inputs)
+        ours, theirs = model(**inputs), eager(**inputs)
+    assert torch.equal(ours.logits, theirs.logits) and torch.equal(ours.attentions[1], theirs.attentions[1])
+    assert not torch.allclose(ours.logits, before)
+    for block in (hfa.edit(model, keys=[4]), hfa.record(model, hfa.entropy)):
+        with block, pytest.raises(ValueError, match="has been replaced"):
+            model(**inputs)
     (warning,) = caught
-    assert f"modeling_{kind}.eager_attention_forward has been replaced" in str(warning.message)
+    assert "eager_attention_forward has been replaced" in str(warning.message)
     assert warning.filename == __file__
