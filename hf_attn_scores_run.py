@@ -87,6 +87,7 @@ def run(target: str, arguments: Sequence[str], is_module: bool) -> int:
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, (folder, python_path)))}
     options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     options = [option for option in options if option not in _SKIPPING_SITECUSTOMIZE]
+    options += [f"-X{name}" if value is True else f"-X{name}={value}" for name, value in sys._xoptions.items()]
     options += ["-u"] if getattr(sys.stdout, "write_through", False) else []
     command = [sys.executable, *options, *(["-m"] if is_module else []), target, *arguments]
     if os.name != "nt":

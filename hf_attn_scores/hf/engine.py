@@ -23,7 +23,7 @@ from ..maps.limits import limit_for
 from ..maps.tensor import AttentionMap, unwrap
 from . import compat
 from .edits.block import editing
-from .edits.layer_edits import Edit
+from .edits.layer_edits import Edit, unedited
 from .edits.positions import Bias, Positions
 from .growing_cache import growing_cache
 from .layers import AttentionLayers, evaluating, transformers_model, virtual_tokens
@@ -144,7 +144,7 @@ class DecoderEngine(_ModelEngine):
         """Whether a window holds with a cache that keeps every key. Moshi's is kept by its cache alone."""
         found: list[bool] = []
         listeners = dict.fromkeys(self._modules.values(), lambda attention: found.append(is_windowed(attention)))
-        with torch.no_grad(), evaluating(self._model), listening(listeners):
+        with torch.no_grad(), evaluating(self._model), listening(listeners), unedited():
             self._read([0, 0], use_cache=False)
         return any(found) or bool(getattr(self._model.config.get_text_config(), "attention_chunk_size", None))
 

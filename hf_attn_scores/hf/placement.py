@@ -14,7 +14,6 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
-from ..transforms import is_recomputing
 from .masks.compact import CompactMask, Offsets
 
 
@@ -44,7 +43,7 @@ def callers() -> Iterator[FrameType]:
 
 def _callers_values() -> Iterator[Any]:
     """The variables and keyword arguments of the calling modules, nearest first, up to the innermost model's."""
-    for frame in () if is_recomputing() else callers():
+    for frame in callers():
         # To read a frame's variables keeps them alive after a `del`, so the user's own functions are left alone.
         if "self" in frame.f_code.co_varnames and isinstance((names := frame.f_locals).get("self"), nn.Module):
             for value in list(names.values()):

@@ -38,6 +38,7 @@ def stitch(output: Any) -> tuple[Tensor, ...]:
     Returns:
         A map [B, H, T, T] for each layer, or a plain tensor where the steps were plain. Row and column t belong to
         ``output.sequences[:, t]``. The model never reads the last token, so T is one less than the sequences' length.
+        A prompt that was given as embeddings is not in `sequences`, and comes first.
 
     Raises:
         ValueError: `output` has no attentions, or their positions cannot be known: after assisted decoding, chunked
@@ -53,8 +54,12 @@ def stitch(output: Any) -> tuple[Tensor, ...]:
     beams = output.get("beam_indices")
     if beams is not None:
         steps, beams = steps[: beams.shape[1]], beams.numpy(force=True)
+        if beams.max() >= len(steps[0][0]):
+            raise ValueError(
+                f"These steps have been cut to fewer beams than were searched, as Whisper does. {_INSTEAD}"
+            )
     ends = _positions_reached(steps)
-    _check_rows_are_tokens(output, ends[-1], len(steps))
+    _check_rows_are_tokens(output, ends[-1], len(steps), _record_of(steps[0][0]) is not None)
     for number, layer in enumerate(zip(*steps)):
         _check_keys_are_tokens(number, layer, ends, steps[0], _cache_of(output))
     return tuple(_stitch_layer(layer, ends, beams) for layer in zip(*steps))
@@ -169,11 +174,11 @@ def _slides(window: int, number: int, prompt: Sequence[Tensor], cache: Any) -> b
     return len(is_seen) > window and bool(is_seen[-window]) and not is_seen[:-window].any()
 
 
-def _check_rows_are_tokens(output: Any, rows: int, steps: int) -> None:
+def _check_rows_are_tokens(output: Any, rows: int, steps: int, has_record: bool) -> None:
     """Raises unless the steps have one row for each token that the model read."""
     tokens = output["sequences"].shape[1] - 1
-    if tokens + 1 == steps and rows > tokens:  # the prompt was given as embeddings, so only the cache knows its length
-        cache = _cache_of(output) if output.get("beam_indices") is None else None
+    if tokens + 1 == steps and rows > tokens:  # the prompt was given as embeddings, so a record or the cache must tell
+        cache = _cache_of(output) if output.get("beam_indices") is None and not has_record else None
         tokens = rows if cache is None else max(rows, int(cache.get_seq_length()))
     if rows > tokens:
         raise ValueError(

@@ -18,6 +18,7 @@ from .cells import Cells, simplify
 from .compacting import compacted
 from .describing import origin_of
 from .duplicates import alone_in_storage
+from .earlier_rounding import with_earlier_rounding
 from .factors import Factors, KeyBuffer
 from .lazy import Lazy
 from .nodes import Child, Node
@@ -56,7 +57,7 @@ def decode(description: str, tensors: Mapping[str, Tensor]) -> Any:
     document = json.loads(description)
     if document["version"] > VERSION:
         raise NewerFormatError(f"it is in format version {document['version']}, and this release reads up to {VERSION}")
-    decoder = _Decoder(tensors)
+    decoder = _Decoder(tensors, is_earlier="origins" not in document)
     for fields in document["nodes"]:
         decoder.nodes.append(decoder.node(fields))
     if "origins" in document:  # without them nothing was trimmed, so the nodes tell what they can
@@ -159,9 +160,9 @@ def _checked_edits(edits: Edits, logits: Logits) -> Edits:
 
 
 class _Decoder:
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], is_earlier: bool) -> None:
         self.nodes: list[Node] = []
-        self._tensors = tensors
+        self._tensors, self._is_earlier = tensors, is_earlier
 
     def value(self, encoded: Any) -> Any:
         if not isinstance(encoded, dict):
@@ -207,7 +208,10 @@ class _Decoder:
             return (nodes.Dense if kind == "dense" else nodes.Constant)(fields["values"], fields["shape"])
         if kind not in _BRANCHES:
             raise NewerFormatError(f"it holds a node of a kind that this release does not know, {kind!r}")
-        node = _BRANCHES[kind]([self.nodes[number] for number in fields.pop("children")], **fields)
+        children = [self.nodes[number] for number in fields.pop("children")]
+        if self._is_earlier:
+            children, fields = with_earlier_rounding(kind, children, fields)
+        node = _BRANCHES[kind](children, **fields)
         if isinstance(node, nodes.View | patches.Patched):
             for index, size in zip(node.cells, node.children[0].shape):
                 ends = (index.start, index.stop - 1) if isinstance(index, range) else (np.min(index), np.max(index))

@@ -46,7 +46,7 @@ def erased_factors(keys: KeyBuffer, sharers: Sharers, shown: Mapping[nodes.Node,
             logits = logits.without_rule()
         logits = _with_only(logits, *_marks(node, shown[node], batch))
         in_use = (lines_in_use(logits, *_marks(node, blocks, batch)) for blocks in _one_to_a_plane(shown[node]))
-        rows, columns = functools.reduce(lambda a, b: (a[0] | b[0], a[1] | b[1]), in_use)
+        rows, columns = functools.reduce(_either, in_use)
         of_heads = columns[:, :, 0]
         is_seen[:, :, :count] |= of_heads if columns.shape[1] == 1 else of_heads.unflatten(1, (k.shape[1], -1)).any(2)
         lse, residual = node.normalizer
@@ -64,6 +64,11 @@ def lines_in_use(logits: Logits, rows: Tensor | None = None, columns: Tensor | N
     (batch, heads, queries, keys), mask, device = logits.shape, logits.mask, logits.q.device
     rows = torch.ones(1, 1, queries, 1, dtype=torch.bool, device=device) if rows is None else rows
     columns = torch.ones(1, 1, 1, keys, dtype=torch.bool, device=device) if columns is None else columns
+    if (edits := logits.edits) is not None:  # rows that have the same edits lose the same keys
+        kinds, hides = edits.rows.flatten(0, 2).unique(dim=0), edits.bias.isneginf()
+        alike = (((edits.rows == kind).all(3, keepdim=True), hides[:, :, kind].any(2, keepdim=True)) for kind in kinds)
+        in_use = (lines_in_use(logits._replace(edits=None), rows & own, columns & ~lost) for own, lost in alike)
+        return functools.reduce(_either, in_use)
     is_dense = False
     for part in (mask.key_valid, mask.allowed, logits.bias):
         if part is not None and part.shape[2] == 1:
@@ -72,9 +77,6 @@ def lines_in_use(logits: Logits, rows: Tensor | None = None, columns: Tensor | N
             rows = rows & _lets_through(part)
         elif part is not None:
             is_dense = True
-    if (edits := logits.edits) is not None:
-        is_of_every_row = (edits.rows | ~rows).all(2, keepdim=True).mT
-        columns = columns & ~(is_of_every_row & edits.bias.isneginf()).any(2, keepdim=True)
     if not is_dense:
         return _within_intervals(mask.start, mask.end, rows, columns)
     seeing, seen = [], torch.zeros_like(columns)
@@ -86,6 +88,10 @@ def lines_in_use(logits: Logits, rows: Tensor | None = None, columns: Tensor | N
         seeing.append(cells.any(3, keepdim=True))
         seen = seen | cells.any(2, keepdim=True)
     return torch.cat(seeing, 2), seen
+
+
+def _either(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    return first[0] | second[0], first[1] | second[1]
 
 
 def _marks(node: Factors, blocks: Sequence[Cells], batch: int) -> tuple[Tensor | None, Tensor | None]:

@@ -32,6 +32,8 @@ from .snapshots import SMALL_BYTES, differing
 from .synced import synced, synced_array
 
 _BYTES_BETWEEN_SWEEPS, _BYTES_OF_BOOKKEEPING = 8 << 20, 2 << 10
+# A write makes a map's next node from its latest, so two at once would lose one. Maps may be written into each other.
+one_write_at_a_time = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -70,8 +72,8 @@ class Memory:
                 elif is_dropped and not self._is_held(copy):
                     self.copies.drop(copy)
         if changed:
-            with keeping_history():
-                self._take_in(changed)
+            with one_write_at_a_time, keeping_history():
+                self._take_in([copy for copy in changed if copy.has_changed()])  # or another thread has taken it in
 
     def catch_up_with_autograd(self) -> None:
         """Brings in the writes that autograd recorded, which takes no look at any values."""

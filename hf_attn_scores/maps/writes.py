@@ -15,7 +15,7 @@ from .cells import Cells
 from .layouts import place_of
 from .lazy import COMPOSITES, HANDLERS, Lazy
 from .limits import check_fits
-from .sharing import keeping_history
+from .sharing import keeping_history, one_write_at_a_time
 from .tensor import AttentionMap, history_of, sharing, shell_of, unwrap, up_to_date, wrap
 from .views import has_arrays
 
@@ -53,6 +53,11 @@ def _split(args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]
 
 def perform(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Carries out a call that writes to a map, in place or through ``out=``."""
+    with one_write_at_a_time:
+        return _performed(function, name, args, kwargs)
+
+
+def _performed(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if (out := kwargs.get("out")) is not None:
         results = function(*args, **{key: value for key, value in kwargs.items() if key != "out"})
         for target, result in zip(tree_leaves(out), tree_leaves(results), strict=True):

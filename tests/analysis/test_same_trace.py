@@ -164,3 +164,11 @@ def test_a_model_that_prunes_its_cache_is_refused(tokenizer):
 def test_heads_are_whole_numbers(tokenizer, heads):
     with pytest.raises(TypeError, match="pairs of numbers"):
         traced(small(vocab_size=len(tokenizer)), tokenizer, heads=heads)
+
+
+def test_the_heads_are_the_model_s_own_inside_an_edit_and_after_it(tokenizer):
+    model, fresh = (small("gpt_oss", vocab_size=len(tokenizer), num_hidden_layers=6) for _ in range(2))
+    expected = traced(fresh, tokenizer, heads=None, answer="shed")
+    with hfa.edit(model, keys=slice(12, 110), queries=slice(100, None)), hfa.edit(model, keys=[-20]):
+        assert traced(model, tokenizer, heads=None, answer="shed", verify=True)[-1] == expected[-1]
+    assert traced(model, tokenizer, heads=None, answer="shed") == expected

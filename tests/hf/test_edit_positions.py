@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 
 import peft
 import pytest
@@ -241,6 +242,43 @@ def test_a_block_inside_a_checkpoint_counts_once(is_reentrant):
 
     checkpoint(edited, states, use_reentrant=is_reentrant).backward()
     assert_close(states.grad, torch.autograd.grad(edited(states), states)[0])
+
+
+@pytest.mark.parametrize("way", ["Transformers", "Transformers, reentrant"])
+def test_what_a_checkpoint_needs_for_its_edit_cannot_be_changed_before_the_backward_pass(way):
+    model, bias = checkpointed(way), torch.ones(N)
+    with hfa.edit(model, bias=bias):
+        loss, other = (model(IDS, labels=IDS).loss for _ in range(2))
+    with pytest.raises(ValueError, match="a checkpoint has yet to repeat"):
+        model.set_attn_implementation("sdpa")
+    loss.backward()
+    bias[3] = 5
+    with pytest.raises(RuntimeError, match="changed in place"):
+        other.backward()
+    del other
+    gc.collect()
+    model.set_attn_implementation("sdpa")
+
+
+def test_a_checkpoint_that_makes_its_own_cache_finds_it_again():
+    model, states = small(), torch.randn(1, 4, 32, requires_grad=True)
+
+    def after_a_prefix(states):
+        cache = model(IDS[:, :6]).past_key_values
+        return model(inputs_embeds=states, attention_mask=torch.zeros(1, 1, 4, 10), past_key_values=cache).logits.sum()
+
+    with hfa.edit(model, keys=[2]):
+        checkpoint(after_a_prefix, states, use_reentrant=False).backward()
+        assert_close(states.grad, torch.autograd.grad(after_a_prefix(states), states)[0])
+
+
+@torch.no_grad()
+def test_a_loop_that_goes_on_from_generate_keeps_its_prompt():
+    model = small()
+    with hfa.edit(model, keys=[-3]):
+        output = generate(model, INPUTS)
+        step = model(output.sequences[:, -1:], past_key_values=output.past_key_values, output_attentions=True)
+    assert hidden(step.attentions[0]) == [N - 3]
 
 
 def test_a_graph_that_awaits_its_backward_pass_edits_no_other_call_and_then_lets_go():

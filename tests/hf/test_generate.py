@@ -80,6 +80,13 @@ def test_rows_after_the_end_of_a_beam_are_zero():
     assert_same_maps(hfa.stitch(output), [a * alive[:, None, :, None] for a in reference])
 
 
+def test_steps_that_were_cut_to_one_beam_each_are_refused():
+    output = generate(small(), batch(7, padding=0), 4, num_beams=3)
+    output["attentions"] = [[each[:2] for each in step] for step in output.attentions]
+    with pytest.raises(ValueError, match="fewer beams"):
+        hfa.stitch(output)
+
+
 def test_an_encoder_decoder():
     (model, eager), inputs = pair("t5"), batch(side="right")
     ours, expected = (generate(each, inputs, 5) for each in (model, eager))
@@ -93,7 +100,9 @@ def test_an_encoder_decoder():
 def test_a_prompt_given_as_embeddings():
     model, inputs = small(), batch(padding=0)
     embedded = {"inputs_embeds": model.get_input_embeddings()(inputs["input_ids"])}
-    assert_same_maps(hfa.stitch(generate(model, embedded)), [a.dense() for a in hfa.stitch(generate(model, inputs))])
+    output = generate(model, embedded)
+    model(output.sequences[:, -1:], past_key_values=output.past_key_values)  # the cache may go on
+    assert_same_maps(hfa.stitch(output), [a.dense() for a in hfa.stitch(generate(model, inputs))])
 
 
 @pytest.mark.parametrize("implementation", ["flash_scores", "eager"])

@@ -66,3 +66,11 @@ def test_sums_and_readouts_of_a_cast_take_the_fp32_values_in_a_kernel(read, monk
     monkeypatch.setattr("hf_attn_scores.spec.BLOCK_CELLS", 1500)
     monkeypatch.setattr(factors.Factors, "plan", None)
     assert_same(read(lazy), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_map_is_never_above_its_own_maximum(dtype):
+    a = hfa.attention(*torch.randn(3, 2, 4, 40, 16, dtype=dtype), causal=True)[1]
+    top, dense = a.amax(-1, keepdim=True), a.dense()
+    for expression in (lambda a: a - top, lambda a: top - a, lambda a: a / top, lambda a: torch.threshold(a, 0.125, 0)):
+        assert torch.equal(expression(a).dense(), expression(dense))

@@ -1,5 +1,6 @@
 """A saved or pickled map holds only what it shows."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -289,3 +290,17 @@ def test_a_trimmed_node_keeps_its_part_of_the_record():
     node.origin = lambda: Origin((None,) * 8, planes // 4, planes % 4, positions, positions, True, None)
     (smaller,) = trimmed(Roots([nodes.view(node, Cells(np.array([1, 4, 6]), range(30, 32), range(37)))])).children
     assert [each.tolist() for each in smaller.origin()[1:4]] == [[0, 1, 1], [1, 0, 2], [30, 31]]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("queries", [[slice(20, None)], [slice(None, 40), slice(40, None)]], ids=str)
+def test_keys_that_edits_hide_from_every_row_that_could_see_them_are_left_out(queries):
+    model, inputs = small(), batch(64, padding=0)
+    keys = model(**inputs).past_key_values.layers[0].keys
+    with contextlib.ExitStack() as stack:
+        for each in queries:
+            stack.enter_context(hfa.edit(model, keys=slice(20, 24), queries=each))
+        a = model(**inputs, output_attentions=True).attentions[0]
+    content = storage.to_bytes(a)
+    assert [keys[0, 0, key].numpy().tobytes() in content for key in (19, 20, 23, 24)] == [True, False, False, True]
+    assert torch.equal(storage.from_bytes(content), a)

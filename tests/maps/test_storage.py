@@ -18,6 +18,7 @@ from transformers.modeling_outputs import BaseModelOutput
 import hf_attn_scores as hfa
 from hf_attn_scores.maps.readouts import in_fp32
 
+from ..oracle import assert_close
 from .twins import assert_same, twins
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -202,3 +203,8 @@ def test_what_cannot_be_saved_is_refused(tmp_path, value, name, error):
     with pytest.raises(error):
         hfa.save(value, tmp_path / name)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_released_file_of_widened_half_precision_keeps_its_values():
+    for saved, values in hfa.load(Path(__file__).parent / "fixtures/second_release_half_precision.safetensors"):
+        assert_close(saved.dense().float(), values.float(), 1e-6)

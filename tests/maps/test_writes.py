@@ -1,5 +1,6 @@
 """Writes are seen wherever eager's would be, and nowhere else."""
 
+import concurrent.futures
 import gc
 import weakref
 
@@ -7,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+
+import hf_attn_scores as hfa
 
 from ..models import batch, small
 from .test_tensor import huge
@@ -156,3 +159,15 @@ def test_a_map_lets_go_of_plain_views_that_were_dropped():
         assert copies[-1]() is None
     finally:
         gc.enable()
+
+
+def test_threads_that_write_to_different_rows_lose_none():
+    a = hfa.attention(*torch.randn(3, 1, 4, 40, 8))[1].clone()
+
+    def zero_rows(head):
+        for row in range(39):
+            a[0, head, row] = 0
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(zero_rows, range(4)))
+    assert not a[:, :, :39].dense().any() and a[:, :, 39].all()

@@ -11,6 +11,7 @@ import torch
 
 from ...engines.interface import Engine, Observation, Request
 from ...engines.selection import Head
+from ...hf.edits.layer_edits import unedited
 from ...maps.readouts import in_fp32
 
 COUNT = 8
@@ -22,7 +23,7 @@ class InductionHeads(NamedTuple):
     scores: dict[Head, float]  # of every head
 
 
-_found: weakref.WeakKeyDictionary[Any, tuple[float, InductionHeads]] = weakref.WeakKeyDictionary()
+_found: weakref.WeakKeyDictionary[Any, tuple[Hashable, InductionHeads]] = weakref.WeakKeyDictionary()
 
 
 def induction_heads(model: Any, engine: Engine) -> InductionHeads:
@@ -31,9 +32,11 @@ def induction_heads(model: Any, engine: Engine) -> InductionHeads:
     Weights and adapters can change without a trace, so one short pass is compared instead.
     """
     ids = _repeated_tokens(len(engine.tokenizer), engine.longest_input)
-    behaviour = engine.log_probabilities(ids[:_PROBED_TOKENS], ids[:1]).item()
-    if model not in _found or _found[model][0] != behaviour:
-        _found[model] = behaviour, _search(engine, ids)
+    with unedited():
+        probability = engine.log_probabilities(ids[:_PROBED_TOKENS], ids[:1]).item()
+        behaviour = probability, repr(getattr(model, "config", None))  # a window need not show in so short a pass
+        if model not in _found or _found[model][0] != behaviour:
+            _found[model] = behaviour, _search(engine, ids)
     return _found[model][1]
 
 

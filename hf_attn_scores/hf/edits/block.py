@@ -79,11 +79,12 @@ def editing(model: nn.Module, asked: Edit, layers: Any = None, heads: Any = None
     edits = {module: LayerEdit(asked, scope, *target) for module, target in targets.items()}
     attachment.enter_context(attached("edits", edits))
     _being_edited[scope] = list(targets)
+    attachment.callback(_being_edited.pop, scope)
     try:
         yield
     finally:
         scope.is_open = False
-        del _being_edited[scope], lease
+        del lease
 
 
 @functools.cache
@@ -95,6 +96,6 @@ def _refuse_to_lose_edits() -> None:
     names = {compat.implementation_of(module) for modules in list(_being_edited.values()) for module in modules}
     if others := names - {compat.NAME, None}:
         raise ValueError(
-            f"This model is inside an `edit` block, and {others.pop()!r} attention would ignore the edit. It stays on "
-            f"{compat.NAME!r}: change it once the block has ended."
+            f"This model is inside an `edit` block, or a checkpoint has yet to repeat one, and {others.pop()!r} "
+            f"attention would ignore the edit. It stays on {compat.NAME!r}: change it after the block and backward()."
         )

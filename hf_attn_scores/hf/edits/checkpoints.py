@@ -5,12 +5,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.autograd.function import FunctionCtx
 
-from ...torch_compat import checkpoint_in, checkpoint_that_is_saving
+from ...torch_compat import checkpoint_in, checkpoint_that_is_saving, is_keeping_graph
 from ..placement import callers
 
 _APPLY = torch.autograd.Function.apply.__code__
@@ -63,18 +63,32 @@ class Scope:
         self._lease, self.is_open = weakref.ref(lease), True
         self._around = {id(each.owner) for each in enclosing_checkpoints()}  # these open the block again themselves
 
-    def covers(self, checkpoints: list[Checkpoint]) -> bool:
+    def covers(self, checkpoints: list[Checkpoint], bias_version: int) -> bool:
         """Whether a call within these checkpoints is edited. If it is, each of them will remember that."""
         lease = self._lease()
         within = [each for each in checkpoints if not (self.is_open and id(each.owner) in self._around)]
         recomputed = next((each.owner for each in within if each.is_recomputing), None)
         if not (self.is_open if recomputed is None else lease in vars(recomputed).get(_LEASES, ())):
             return False
+        if recomputed is not None and _leases_of(recomputed)[lease] != bias_version:
+            raise RuntimeError(
+                "The `bias` of an edit was changed in place after the forward pass, so a checkpoint cannot repeat "
+                "that pass. Give each block a tensor of its own, or call backward() first."
+            )
         for owner, _ in within:
             if owner is None:
                 raise RuntimeError(
                     "This layer runs inside an autograd.Function whose `forward` takes no `ctx`, so `edit` could not "
                     "repeat itself if the backward pass ran the layer again. Use torch.utils.checkpoint."
                 )
-            vars(owner).setdefault(_LEASES, set()).add(lease)
+            _leases_of(owner)[lease] = bias_version
         return True
+
+
+def _leases_of(owner: Any) -> dict[Lease | None, int]:
+    """The blocks that a checkpoint's forward pass was in, each with the version that its bias had."""
+    if _LEASES not in vars(owner):
+        leases: dict[Lease | None, int] = vars(owner).setdefault(_LEASES, {})
+        if isinstance(owner, FunctionCtx):  # the loss keeps this alive, even once the backward pass is over
+            cast(Any, owner).register_hook(lambda *_: None if is_keeping_graph() else leases.clear())
+    return vars(owner)[_LEASES]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -19,6 +21,17 @@ from .places import Place, Places
 from .positions import Bias, Positions
 
 _MOST_REMEMBERED = 8
+_is_unedited = contextvars.ContextVar("is_unedited", default=False)
+
+
+@contextlib.contextmanager
+def unedited() -> Iterator[None]:
+    """Leaves this thread's calls out of every edit, for a pass that measures the model on a text of its own."""
+    token = _is_unedited.set(True)
+    try:
+        yield
+    finally:
+        _is_unedited.reset(token)
 
 
 class Edit:
@@ -43,11 +56,11 @@ class LayerEdit(NamedTuple):
 def edits_of(module: nn.Module, q: Tensor, k: Tensor, mask: Tensor | None) -> Edits | None:
     """All the edits of this call, or None if none reaches its queries and keys."""
     batch, (_, heads, queries, _) = k.shape[0], q.shape
+    if _is_unedited.get():
+        return None
     checkpoints, here = enclosing_checkpoints(), (None, threading.get_ident())
-    attached: list[LayerEdit] = [
-        each for each in state_of(module).edits if each.edit.thread in here and each.scope.covers(checkpoints)
-    ]
-    if not attached:
+    own: list[LayerEdit] = [each for each in state_of(module).edits if each.edit.thread in here]
+    if not (attached := [each for each in own if each.scope.covers(checkpoints, each.edit.bias.version)]):
         return None
     offsets = offsets_of(module, attached[0].role == "cross", mask, queries, k.shape[2])
     placed = tuple((each, each.edit.places.of(module, each.role, offsets)) for each in attached)

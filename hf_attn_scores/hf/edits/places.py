@@ -70,6 +70,8 @@ class Places:
             prompt_length = end
         elif run is not None and run.prompt_length is not None:
             prompt_length = self._prompt_length_in(run, is_prefill, module, offsets, end)
+            if (is_prefill or not run.reads_prompt_at_once) and (cache := nearest_cache()) is not None:
+                self._prompt_lengths[cache] = prompt_length  # for a loop that goes on from this `generate`
         else:
             prompt_length = self._prompt_length_in_a_loop(first_row, end)
         tokens = min(keys, end - first_key) if is_one_sequence and self._names_keys else keys

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...engines.selection import refuse_flags
 from ...spec import describe
+from ...torch_compat import version_of
 
 _FORMS = "None, a slice, a list of positions, or booleans [N] or [B, N]"
 
@@ -77,6 +78,11 @@ class Bias:
     @property
     def is_for_each_key(self) -> bool:
         return self._values.dim() > 0
+
+    @property
+    def version(self) -> int:
+        """It rises when the tensor is changed in place."""
+        return 0 if self._values.is_inference() else version_of(self._values)
 
     def within(self, stretch: Stretch, device: torch.device) -> Tensor:
         """The fp32 values of the stretch, [B or 1, count or 1]."""

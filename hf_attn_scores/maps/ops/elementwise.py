@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..lazy import Lazy, NeedsDenseError, handles
 from ..nodes import Child, Elementwise, Node, cast, is_half
-from ..operators import ELEMENTWISE, MATHS
+from ..operators import AGAINST_TENSORS, ELEMENTWISE, MATHS, THRESHOLDS
 from .indexing import nonzero
 
 Function = Callable[..., Any]
@@ -72,6 +72,8 @@ def apply(function: Function, *args: Any, **kwargs: Any) -> Any:
     children = [_as_node(operand, shape, like, example.dtype) for operand in operands]
     if example.dtype in (torch.float32, torch.float64):  # torch widens eager's rounded values
         children = [cast(child, example.dtype) if is_half(child.dtype) else child for child in children]
+    elif is_half(example.dtype) and (function in THRESHOLDS or (function in AGAINST_TENSORS and len(children) > 1)):
+        children = [cast(child, torch.float32) if is_half(child.dtype) else child for child in children]
     return like.with_node(Elementwise(children, _NAMES[function], args, kwargs, example.dtype))
 
 
