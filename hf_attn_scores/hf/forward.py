@@ -20,7 +20,7 @@ from . import listeners
 from .calls import Call, for_each_sequence, in_one_dtype, read_call
 from .compat import Function
 from .edits.layer_edits import edits_of
-from .layer_state import state_of
+from .layer_state import LayerState, state_of
 from .masks.compact import CompactMask
 from .model_files import replaced_eager
 from .origins import origin_of_call
@@ -65,7 +65,7 @@ def flash_scores_attention(
     elif is_wanted or is_recorded:
         hand_out = _hand_out_past_dynamo if call.plan is None else _hand_out
         out, weights = hand_out(
-            module, call, factors, attention_mask, dropped, out, totals, query.dtype, is_wanted, is_compiling
+            module, layer, call, factors, attention_mask, dropped, out, totals, query.dtype, is_wanted, is_compiling
         )
 
     if call.output_sinks is not None:
@@ -110,6 +110,7 @@ def _attend(
 
 def _hand_out(
     module: nn.Module,
+    layer: LayerState,
     call: Call,
     factors: tuple[Tensor, Tensor, Tensor],
     mask: Tensor | None,
@@ -121,7 +122,8 @@ def _hand_out(
     is_from_graph: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Shows the map to the layer's listeners. Returns the output, and the map, with tensors of its own, if wanted."""
-    layer, keeper, (q, k, v) = state_of(module), call.keeper, factors
+    keeper, (q, k, v) = call.keeper, factors
+    layer = state_of(module) if is_from_graph else layer  # a graph may have been given a stand-in
     is_wanted = is_wanted and not (layer.muted_in and threading.get_ident() in layer.muted_in)
     if not (is_wanted or listeners.of(module)):
         return out, None

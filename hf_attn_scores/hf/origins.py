@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from typing import Any
 
@@ -29,11 +28,23 @@ def note_model(model: nn.Module) -> None:
     _models[id(model)] = model
 
 
+class _LateOrigin(tuple[Any, ...]):
+    """The arguments of `_origin`. A tuple is the cheapest thing to make in each layer of each decoding step."""
+
+    __slots__ = ()
+
+    def __call__(self) -> Origin:
+        return _origin(*self)
+
+
 def origin_of_call(module: nn.Module, layer: LayerState, mask: Any, shape: tuple[int, int, int, int]) -> LateOrigin:
     """The record of the map [B,H,Q,K] of the call that is running."""
+    stated, name = getattr(mask, "offsets", None), layer.naming and layer.naming.name
+    # A decoding step has the name that was checked for its prompt.
+    if name and stated and shape[2] == 1 < shape[3] == stated.keys and stated.queries == 1 and not name.is_cross:
+        return _LateOrigin((name, stated, shape))
     name = _name_of(module, layer)
-    offsets = None if name is None else offsets_of(module, name.is_cross, mask, shape[2], shape[3])
-    return functools.partial(_origin, name, offsets, shape)
+    return _LateOrigin((name, name and offsets_of(module, name.is_cross, mask, shape[2], shape[3]), shape))
 
 
 def _origin(name: LayerName | None, offsets: Offsets | None, shape: tuple[int, int, int, int]) -> Origin:
