@@ -47,7 +47,7 @@ test-oldest: $(OLDEST)
 
 # The tests that lean on torch's dispatch, autograd and compiler, on other releases of it.
 CORE_TESTS = tests/test_attention.py tests/test_torch_compat.py tests/backends/test_fused.py tests/maps \
-  $(patsubst %,tests/hf/test_%.py,drop_in edit generate map_gradients masks record short_calls transforms)
+  $(patsubst %,tests/hf/test_%.py,drop_in edit edit_positions generate map_gradients masks record short_calls transforms)
 test-torch: export HF_ATTN_SCORES_TEST_SHARE = $(SHARE)
 test-torch: $(OTHER_TORCH:%=$(VENV)/torch-%/.ready) $(VENV)/.dev
 	$(foreach each,$(OTHER_TORCH),$(VENV)/torch-$(each)/bin/python -m pytest -q $(IN_PARALLEL) $(CORE_TESTS) &&) true

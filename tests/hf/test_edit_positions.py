@@ -281,6 +281,19 @@ def test_a_loop_that_goes_on_from_generate_keeps_its_prompt():
     assert hidden(step.attentions[0]) == [N - 3]
 
 
+def test_a_function_with_no_context_is_refused_but_inference_mode_is_not():
+    class WithoutContext(torch.autograd.Function):
+        forward = staticmethod(lambda states: model(inputs_embeds=states).logits)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+    model = small()
+    with hfa.edit(model, keys=[3]):
+        with torch.inference_mode():
+            assert hidden(model(IDS, output_attentions=True).attentions[0]) == [3]
+        with pytest.raises(RuntimeError, match="takes no `ctx`"):
+            WithoutContext.apply(torch.randn(1, N, 32, requires_grad=True))
+
+
 def test_a_graph_that_awaits_its_backward_pass_edits_no_other_call_and_then_lets_go():
     model = checkpointed("Transformers")
     before = model(IDS).logits.detach()

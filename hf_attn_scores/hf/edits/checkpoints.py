@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple, cast
 
-import torch
 from torch.autograd.function import FunctionCtx
 
+from ...maps.custom_functions import is_inside_forward
 from ...torch_compat import checkpoint_in, checkpoint_that_is_saving, is_keeping_graph
+from ...transforms import is_recomputing
 from ..placement import callers
 
-_APPLY = torch.autograd.Function.apply.__code__
-_MOST_DECORATORS = 3
 _LEASES = "hf_attn_scores_edits"
 
 
@@ -33,15 +32,17 @@ def enclosing_checkpoints() -> list[Checkpoint]:
 
 
 def _on_the_stack() -> Iterator[Checkpoint]:
-    inner: list[FrameType] = []
+    lacks_context = is_inside_forward()
+    may_be_in_a_function = lacks_context or is_recomputing()
     for frame in callers():
-        if frame.f_code is _APPLY:  # `forward` is just inside, under any decorators
-            yield Checkpoint(next(filter(None, map(_context_in, inner[: -_MOST_DECORATORS - 2 : -1])), None), False)
-        elif frame.f_code.co_filename == _APPLY.co_filename and isinstance(frame.f_locals.get("self"), FunctionCtx):
-            yield Checkpoint(frame.f_locals["self"], True)
+        name = frame.f_code.co_name
+        if may_be_in_a_function and name in ("forward", "backward") and (context := _context_in(frame)) is not None:
+            lacks_context &= name == "backward"
+            yield Checkpoint(context, name == "backward")
         elif (found := checkpoint_in(frame)) is not None:
             yield Checkpoint(*found)
-        inner.append(frame)
+    if lacks_context:
+        yield Checkpoint(None, False)
 
 
 def _context_in(frame: FrameType) -> FunctionCtx | None:
