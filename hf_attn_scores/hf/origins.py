@@ -44,13 +44,16 @@ def origin_of_call(module: nn.Module, layer: LayerState, mask: Any, shape: tuple
     if name and stated and shape[2] == 1 < shape[3] == stated.keys and stated.queries == 1 and not name.is_cross:
         return _LateOrigin((name, stated, shape))
     name = _name_of(module, layer)
-    return _LateOrigin((name, name and offsets_of(module, name.is_cross, mask, shape[2], shape[3]), shape))
+    if name is None or (stated is None and shape[2] == shape[3] and not name.is_cross):  # both count from 0
+        return _LateOrigin((name, None, shape))
+    return _LateOrigin((name, offsets_of(module, name.is_cross, mask, shape[2], shape[3]), shape))
 
 
 def _origin(name: LayerName | None, offsets: Offsets | None, shape: tuple[int, int, int, int]) -> Origin:
-    if offsets is None:  # it may be a replica, with a part of the batch
-        origin = origin_of_pass(shape)
-        return origin._replace(items=np.full_like(origin.items, UNKNOWN))
+    if offsets is None:
+        origin = origin_of_pass(shape, name)
+        # A layer with no name may be a replica, with a part of the batch.
+        return origin if name else origin._replace(items=np.full_like(origin.items, UNKNOWN))
     first_row = 0 if offsets.first_row is None else int(offsets.first_row)
     origin = origin_of_pass(shape, name, first_row, offsets.first_key or 0)
     origin.columns[offsets.token_columns() :] = NO_TOKEN
