@@ -79,6 +79,11 @@ def _layer_in(cache: Any, module: nn.Module) -> Any:
     return next((layer for layer in (*own, *layers) if getattr(layer, "keys", None) is not None), None)
 
 
+def capacity_of(cache_layer: Any) -> int | None:
+    """The slots of a static layer of a cache, or the window of a sliding one."""
+    return vars(cache_layer).get("max_cache_len") or vars(cache_layer).get("sliding_window")
+
+
 def _offsets_in(cache: Any, module: nn.Module, queries: int, keys: int) -> Offsets:
     read = (_layer_in(cache, module) or cache).get_seq_length()
     layers = getattr(cache, "layers", ())
@@ -86,9 +91,8 @@ def _offsets_in(cache: Any, module: nn.Module, queries: int, keys: int) -> Offse
     if isinstance(read, Tensor) and has_slots:  # to read a static cache's length would wait for the device
         return Offsets(read - queries, 0, queries, keys)
     read = int(read)
-    windows = (vars(each).get("max_cache_len") or vars(each).get("sliding_window") for each in layers)
     if keys == read or (keys > read and has_slots):
         return Offsets(read - queries, 0, queries, keys)
-    if keys < read and keys - queries + 1 in windows:  # a sliding cache holds the latest keys
+    if keys < read and keys - queries + 1 in map(capacity_of, layers):  # a sliding cache holds the latest keys
         return Offsets(read - queries, read - keys, queries, keys)
     return Offsets(read - queries if read >= queries else None, None, queries, keys)

@@ -17,6 +17,7 @@ from ..maps.nodes import Node
 from ..maps.origins import NO_TOKEN, LateOrigin, Origin, origin_of_pass
 from ..maps.readouts import as_lazy
 from ..maps.tensor import AttentionMap, wrap
+from .placement import capacity_of
 
 _INSTEAD = "To get every row, run the model once on output.sequences with output_attentions=True."
 _THE_STEPS = "Read the steps themselves, output.attentions[step][layer]."
@@ -168,8 +169,7 @@ def _slides(window: int, number: int, prompt: Sequence[Tensor], cache: Any) -> b
     """Whether layer `number` has this window, by its cache's word or else by the last row of the prompt."""
     if layers := _layers_with_keys(cache):
         candidates = [layers[number]] if len(layers) == len(prompt) else layers  # some layers may share a cache
-        sizes = (vars(each).get("max_cache_len") or vars(each).get("sliding_window") for each in candidates)
-        return any(each.is_sliding and size == window for each, size in zip(candidates, sizes))
+        return any(each.is_sliding and capacity_of(each) == window for each in candidates)
     is_seen = prompt[number][:, :, -1, : prompt[number].shape[2]].amax((0, 1)) > 0
     return len(is_seen) > window and bool(is_seen[-window]) and not is_seen[:-window].any()
 

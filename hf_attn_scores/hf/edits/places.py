@@ -74,7 +74,7 @@ class Places:
                 self._prompt_lengths[cache] = prompt_length  # for a loop that goes on from this `generate`
         else:
             prompt_length = self._prompt_length_in_a_loop(first_row, end)
-        tokens = min(keys, end - first_key) if is_one_sequence and self._names_keys else keys
+        tokens = offsets.token_columns() if self._names_keys else keys
         rows = Stretch(first_row, queries, prompt_length, queries)
         columns = Stretch(first_key, keys, prompt_length if is_one_sequence else keys, tokens)
         return Place(rows, columns, run and run.prompts, state_of(module).share)
