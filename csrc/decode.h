@@ -6,6 +6,7 @@
 #include "kept_keys.h"
 #include "logits.h"
 #include "product.h"
+#include "row_totals.h"
 
 constexpr int kFewRows = kLanes == 16 ? 12 : 8;
 

@@ -1,6 +1,7 @@
 // out = softmax(logits, sink) v for many rows, with each row's normalizer and, on request, its moments.
 #pragma once
 
+#include "row_totals.h"
 #include "sweep.h"
 
 class ForwardWorker {

@@ -208,26 +208,6 @@ HFA_INLINE Vec largest(const float* logits, int64_t count, int64_t stride) {
   return vmax(vmax(a, b), vmax(c, d));
 }
 
-// Writes a finished row's normalizer and moments. Returns the factor that turns its sum of e * v into its output.
-inline float finish_row(const ForwardArgs& args, RowId row, float peak, float sum, float first, float second) {
-  if (args.moments) {
-    const double mean = sum == 0 ? 0 : double(first) / sum;
-    float* moments = &row.at(args.moments);
-    moments[0] = sum != sum ? sum : peak, moments[1] = sum, moments[2] = mean;
-    moments[3] = sum == 0 ? 0 : double(second) / sum - mean * mean;
-  }
-  const float sink = args.sinks ? row.at(args.sinks) : -kInfinity;
-  float top = peak, share = 1, total = sum;
-  if (sink > peak)
-    top = sink, share = expf(peak - sink), total = sum * share + 1;
-  else if (sink != -kInfinity)
-    total += expf(sink - peak);
-  const float log_total = logf(total), lse = top + log_total;
-  row.at(args.normalizer.lse) = lse;
-  row.at(args.normalizer.residual) = total == 0 ? 0 : (top - lse) + log_total;
-  return total == 0 ? 0 : share / total;
-}
-
 // A counter-based generator: whether a cell is kept depends only on its row's two seeds and its key.
 // backends/reference.py draws the same cells.
 struct RowDropout {
