@@ -16,11 +16,13 @@ FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 QUIET_HEADERS = ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]  # GCC 12 warns of its own AVX-512 headers
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", *QUIET_HEADERS]
+AVX512_BF16 = [*AVX512, "-mavx512bf16"]
 
 
 def instruction_sets() -> dict[str, list[str]]:
     if sysconfig.get_platform().endswith("x86_64"):
-        return {"baseline": [], "avx2": AVX2, "avx512": AVX512, "avx512bf16": [*AVX512, "-mavx512bf16"]}
+        sets = {"baseline": [], "avx2": AVX2, "avx512": AVX512, "avx512bf16": AVX512_BF16}
+        return sets | {"amx": AVX512_BF16} if sys.platform == "linux" else sets
     return {"baseline": []}
 
 

@@ -12,15 +12,62 @@
 // A backward sweep holds five arrays for each row where a forward one holds two.
 constexpr int kBackwardSweepRows = 256;
 
+// A sweep's rows of q or grad_out as the right factor of a product over rows, in fp32 or in bf16 pairs.
+class RowFactor {
+ public:
+  RowFactor(Scratch& scratch, const SweepPlan& plan, const Operand& source, int64_t width, bool in_pairs)
+      : source_(source), width_(width), stride_(round_up(width, kLanes)), in_pairs_(in_pairs),
+        rows_(scratch.take(plan.sweep_rows * stride_)),
+        rounded_(in_pairs ? scratch.take((kTileKeys + kLanes) * kRowWords) : nullptr) {}
+
+  // A row's partner is the one a vector further on, so that pairs of weights need no step across lanes.
+  void read(const RowTile& rows) {
+    float* const own = rows_of(rows);
+    for (int r = 0; r < rows.rows; ++r) load_row(source_, rows.row[r].in(source_), width_, own + r * stride_);
+    for (int pair = 0; in_pairs() && pair < depth_of(rows); ++pair)
+      for (int64_t c = 0, first = pair + pair / kLanes * kLanes; c < stride_; c += kLanes) {
+        auto columns = [&](int r) { return r < rows.rows ? load(own + r * stride_ + c) : Vec{}; };
+        store(own + pair * stride_ + c, as_pair(columns(first), columns(first + kLanes)));
+      }
+  }
+
+  // `weights` [count][kTileRows] times these rows.
+  template <class Output>
+  void weighted_by(float* weights, int64_t count, const RowTile& rows, Output output) {
+    const Rows right{rows_of(rows), stride_};
+    if (!in_pairs()) return multiply(by_rows({weights, kTileRows}), right, count, rows.rows, stride_ / kLanes, output);
+    for (int v = 0; v < rows.vectors; v += 2) {
+      const IntVec is_row = lane_index() < rows.rows_in(v), is_partner = lane_index() < rows.rows_in(v + 1);
+      for (int64_t j = 0; j < count; ++j)
+        store(rounded_ + j * kRowWords + v / 2 * kLanes,
+              rounded_pair(is_row ? load(cell(weights, j, v)) : Vec{}, is_partner ? load(cell(weights, j, v + 1)) : Vec{}));
+    }
+    multiply_pairs({rounded_, kRowWords}, right, count, depth_of(rows), stride_ / kLanes, output);
+  }
+
+  bool in_pairs() const { return kHasPairs && in_pairs_; }
+
+ private:
+  static constexpr int kRowWords = kTileRows / 2;
+
+  static int depth_of(const RowTile& rows) { return ceil_div(rows.vectors, 2) * kLanes; }
+  float* rows_of(const RowTile& rows) const { return rows_ + rows.index * kTileRows * stride_; }
+
+  const Operand source_;
+  const int64_t width_, stride_;
+  const bool in_pairs_;
+  float* const rows_;     // for each tile [row or pair of rows][stride_]
+  float* const rounded_;  // [key][pair of rows]
+};
+
 class BackwardWorker {
  public:
   BackwardWorker(Scratch& scratch, const BackwardArgs& args, const SweepPlan& plan, const Deadline& deadline)
       : args_(args), plan_(plan), deadline_(deadline), head_size_(args.logits.head_size), value_size_(args.value_size),
-        head_width_(round_up(head_size_, kLanes)), value_width_(round_up(value_size_, kLanes)),
-        // Any values, even of no width, have the sweep give k as floats.
-        sweep_(scratch, args.logits, args.normalizer, plan, args.v ? args.v : args.logits.k, args.value_size),
-        queries_(scratch.take(plan.sweep_rows * head_width_)), grad_out_(scratch.take(plan.sweep_rows * value_width_)),
-        grad_out_transposed_(scratch.take(plan.sweep_rows * value_size_)),
+        queries_(scratch, plan, args.logits.q, head_size_, go_in_pairs(args.logits.q, args.logits.k)),
+        grad_out_(scratch, plan, args.grad_out, value_size_, go_in_pairs(args.v, args.grad_out)),
+        sweep_(scratch, args.logits, args.normalizer, plan, args.v, value_size_, grad_out_.in_pairs()),
+        grad_out_transposed_(scratch.take(plan.tiles() * factor_size(value_size_))),
         grad_q_transposed_(scratch.take(plan.sweep_rows * head_size_)),
         grad_logits_(scratch.take(kTileKeys * kTileRows)),
         softcap_slope_(args.logits.softcap ? scratch.take(kTileKeys * kTileRows) : nullptr),
@@ -48,19 +95,15 @@ class BackwardWorker {
 
   static float* slice(float* array, const RowTile& rows, int64_t width) { return array + rows.index * kTileRows * width; }
 
+  float* grad_out_transposed(const RowTile& rows) const { return grad_out_transposed_ + rows.index * factor_size(value_size_); }
+
   void prepare(const RowTile& rows) {
-    const Logits& logits = args_.logits;
     Vec* const delta = delta_ + rows.index * kTileVectors;
     for (int v = 0; v < rows.vectors; ++v) delta[v] = Vec{};
-    for (int r = 0; r < rows.rows; ++r) {
-      const RowId row = rows.row[r];
-      delta[r / kLanes][r % kLanes] = row.at(args_.delta);
-      load_row(logits.q, row.in(logits.q), head_size_, slice(queries_, rows, head_width_) + r * head_width_, logits.scale);
-      load_row(args_.grad_out, row.in(args_.grad_out), value_size_, slice(grad_out_, rows, value_width_) + r * value_width_);
-    }
-    float* const transposed = slice(grad_out_transposed_, rows, value_size_);
-    rows.read_transposed(args_.grad_out, 0, value_size_,
-                         [=](int64_t d, int v, Vec values) { store(cell(transposed, d, v), values); });
+    for (int r = 0; r < rows.rows; ++r) delta[r / kLanes][r % kLanes] = rows.row[r].at(args_.delta);
+    queries_.read(rows);
+    grad_out_.read(rows);
+    rows.read_as_factor(args_.grad_out, value_size_, grad_out_.in_pairs(), 1.f, grad_out_transposed(rows));
     if (float* const terms = statistic_ ? slice(statistic_, rows, kTerms) : nullptr)
       rows.read_transposed(args_.statistic, 0, kTerms, [=](int64_t i, int v, Vec values) { store(cell(terms, i, v), values); });
     memset(slice(grad_q_transposed_, rows, head_size_), 0, kTileRows * head_size_ * sizeof(float));
@@ -70,17 +113,15 @@ class BackwardWorker {
   void absorb(const LogitTile& tile, int64_t batch, int64_t copy) {
     const RowTile& rows = tile.rows;
     const int64_t count = tile.keys.size();
-    auto own = [&](const Operand& grad) {
-      return Accumulate{&grad.at<float>(batch, copy, tile.keys.first), grad.stride[2] / 4};
+    auto own = [&](const Operand& grad, float scale) {
+      return AccumulateScaled{&grad.at<float>(batch, copy, tile.keys.first), grad.stride[2] / 4, scale};
     };
     if (statistic_) {
       through_statistic(tile);
     } else {
-      multiply(by_rows(tile.v), Rows{slice(grad_out_transposed_, rows, value_size_), kTileRows}, count, value_size_,
-               rows.vectors, Assign{grad_logits_, kTileRows}, tile.values_ahead);
+      tile.v.times(tile.keys, grad_out_transposed(rows), rows.vectors, Assign{grad_logits_, kTileRows});
       through_softmax(tile);
-      multiply(by_rows({tile.logits, kTileRows}), Rows{slice(grad_out_, rows, value_width_), value_width_}, count,
-               rows.rows, value_width_ / kLanes, own(args_.grad_v));
+      grad_out_.weighted_by(tile.logits, count, rows, own(args_.grad_v, 1.f));
     }
     if (args_.grad_bias)
       rows.write_transposed(args_.grad_bias, tile.keys.first, count,
@@ -91,10 +132,8 @@ class BackwardWorker {
       for (int64_t j = 0; j < count; ++j)
         for (int v = 0; v < rows.vectors; ++v)
           store(cell(grad_logits_, j, v), load(cell(grad_logits_, j, v)) * load(cell(softcap_slope_, j, v)));
-    multiply(by_rows({grad_logits_, kTileRows}), Rows{slice(queries_, rows, head_width_), head_width_}, count, rows.rows,
-             head_width_ / kLanes, own(args_.grad_k));
-    multiply(by_columns(tile.k), Rows{grad_logits_, kTileRows}, head_size_, count, rows.vectors,
-             Accumulate{slice(grad_q_transposed_, rows, head_size_), kTileRows});
+    queries_.weighted_by(grad_logits_, count, rows, own(args_.grad_k, args_.logits.scale));
+    tile.k.transposed_times(tile.keys, grad_logits_, rows.vectors, Accumulate{slice(grad_q_transposed_, rows, head_size_), kTileRows});
   }
 
   void sum_rows(const LogitTile& tile, const EditedRows& edited, float* totals) const {
@@ -151,9 +190,9 @@ class BackwardWorker {
   const BackwardArgs& args_;
   const SweepPlan& plan_;
   const Deadline& deadline_;
-  const int64_t head_size_, value_size_, head_width_, value_width_;
+  const int64_t head_size_, value_size_;
+  RowFactor queries_, grad_out_;
   ProbabilitySweep sweep_;
-  float *const queries_, *const grad_out_;                        // [row][width]
   float *const grad_out_transposed_, *const grad_q_transposed_;  // for each tile [size][kTileRows]
   float *const grad_logits_, *const softcap_slope_;              // [key][kTileRows]
   Vec* const delta_;

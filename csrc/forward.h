@@ -7,7 +7,7 @@
 class ForwardWorker {
  public:
   ForwardWorker(Scratch& scratch, const ForwardArgs& args, const SweepPlan& plan)
-      : args_(args), sweep_(scratch, args.logits, plan, args.v, args.value_size, Values::kAsPairsIfPossible),
+      : args_(args), sweep_(scratch, args.logits, plan, args.v, args.value_size, go_in_pairs(args.logits.q, args.v)),
         softmax_(scratch.take<RunningSoftmax>(plan.tiles() * kTileVectors)),
         dropout_(scratch.take<RowDropout>(plan.tiles() * kTileVectors)),
         sums_(scratch.take(plan.sweep_rows * args.value_size)) {}
@@ -42,16 +42,9 @@ class ForwardWorker {
           const Vec factor = dropout_[slot].factor(IntVec{} + int32_t(tile.keys.first + j));
           store(cell(logits, j, 0), load(cell(logits, j, 0)) * factor);
         }
-      if (sweep_.has_values_in_pairs()) round_to_pairs(logits, count, kTileRows, tile.starts_on_odd_key);
     }
-    auto add_values = [&](auto values, int64_t depth) {
-      multiply(values, Rows{tile.logits, kTileRows}, args_.value_size, depth, tile.rows.vectors,
-               RescaleAndAccumulate{sums(tile.rows), kTileRows, shrink}, tile.values_ahead);
-    };
-    if (sweep_.has_values_in_pairs())
-      add_values(ScalarPairs{by_columns(tile.v)}, ceil_div(count + tile.starts_on_odd_key, 2));
-    else if (args_.v)
-      add_values(by_columns(tile.v), count);
+    if (args_.v)
+      tile.v.transposed_times(tile.keys, tile.logits, tile.rows.vectors, RescaleAndAccumulate{sums(tile.rows), kTileRows, shrink});
   }
 
   void finish(const RowTile& rows) {

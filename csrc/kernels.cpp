@@ -8,12 +8,29 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
+#if defined(__linux__)
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #define HFA_EXPORT extern "C" __attribute__((visibility("default")))
 
 HFA_EXPORT int hfa_abi_version() { return kAbiVersion; }
 
-// 0: baseline, 1: AVX2, 2: AVX-512, 3: with bf16 dot products. Only the baseline build is safe to ask.
+// Linux lends the tile registers only to a process that asks, and a virtual machine may show them and yet refuse.
+[[maybe_unused]] static bool may_use_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr unsigned kBFloat16AndTileBits = 1 << 22 | 1 << 24;
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kBFloat16AndTileBits) == kBFloat16AndTileBits &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
+// 0: baseline, 1: AVX2, 2: AVX-512, 3: with bf16 dot products, 4: with AMX. Only the baseline build is safe to ask.
 HFA_EXPORT int hfa_instruction_level() {
 #if defined(__x86_64__)
   unsigned eax, ebx, ecx, edx;
@@ -24,13 +41,14 @@ HFA_EXPORT int hfa_instruction_level() {
       !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl"))
     return 1;
   constexpr unsigned kBFloat16Bit = 1 << 5;
-  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & kBFloat16Bit) ? 3 : 2;
+  if (!__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) || !(eax & kBFloat16Bit)) return 2;
+  return may_use_amx() ? 4 : 3;
 #else
   return 0;
 #endif
 }
 
-// On Zen 5 a bf16 dot product takes as long as one multiply-add and does two. Intel's have not been timed.
+// On Zen 5 a bf16 dot product takes as long as one multiply-add and does two. Intel's are slower than widening.
 HFA_EXPORT int hfa_prefers_pairs() {
 #if defined(__x86_64__)
   __builtin_cpu_init();
@@ -51,7 +69,9 @@ HFA_EXPORT int hfa_block(Job* job, const BlockArgs* args) {
     const OverHeadsPlan plan(args->logits);
     return run_tasks<OverHeadsWorker>(*job, useful_threads(*job, args->logits), plan.tasks(), *args, plan);
   }
-  if (has_few_rows(args->logits)) {
+  // A sweep in pairs rounds in a way that only another sweep repeats.
+  const bool was_in_pairs = args->rows_of_pass > kFewRows && go_in_pairs(args->logits.q, args->logits.k);
+  if (has_few_rows(args->logits) && !was_in_pairs) {
     const SplitPlan plan(*job, args->logits);
     return run_tasks<FewRowsBlockWorker>(*job, plan.threads, plan.tasks(), *args, plan);
   }

@@ -7,8 +7,8 @@
 class ProbabilitySweep : public Sweep {
  public:
   ProbabilitySweep(Scratch& scratch, const Logits& logits, const Normalizer& normalizer, const SweepPlan& plan,
-                   const Operand& v = {}, int64_t value_size = 0)
-      : Sweep(scratch, logits, plan, v, value_size), source_(normalizer),
+                   const Operand& v = {}, int64_t value_size = 0, bool values_in_pairs = false)
+      : Sweep(scratch, logits, plan, v, value_size, values_in_pairs), source_(normalizer),
         normalizers_(scratch.take<RowNormalizer>(plan.tiles() * kTileVectors)) {}
 
   // As Sweep::run, but each tile holds probabilities (or still logits, if there is no normalizer). `logarithms`, if

@@ -28,7 +28,7 @@ class Scratch {
   bool failed() const { return failed_; }
 
  private:
-  static constexpr int kMaxBlocks = 24;
+  static constexpr int kMaxBlocks = 32;
   void* blocks_[kMaxBlocks];
   int count_ = 0;
   bool failed_ = false;

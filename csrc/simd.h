@@ -66,6 +66,17 @@ HFA_INLINE Vec vmax(Vec a, Vec b) {
 
 HFA_INLINE Vec max_keeping_nan(Vec a, Vec b) { return a != a ? a : vmax(a, b); }
 
+// Each lane of `pairs` holds two bf16 numbers. Adds their dot product with the two in `pair`.
+HFA_INLINE Vec add_pair_products(Vec sum, uint32_t pair, Vec pairs) {
+  const BitVec left = BitVec{} + pair, right = (BitVec)pairs;
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sum, (__m512bh)left, (__m512bh)right);
+#else
+  sum += (Vec)(left & 0xffff0000) * (Vec)(right & 0xffff0000);
+  return sum + (Vec)(left << 16) * (Vec)(right << 16);
+#endif
+}
+
 HFA_INLINE bool any_greater(Vec a, Vec b) {
 #if defined(__AVX512F__)
   return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ);

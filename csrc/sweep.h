@@ -5,9 +5,8 @@
 // therefore comes from memory, and is converted to fp32, once for all those rows.
 #pragma once
 
-#include "pairs.h"
+#include "key_factor.h"
 
-constexpr int kTileRows = kTileVectors * kLanes;
 constexpr int kMaxSweepRows = 384;
 
 // The rows of a tile that one edit changes.
@@ -30,22 +29,35 @@ struct RowTile {
   // Calls visit(column, vector, values) for `count` columns of these rows of `from`.
   template <class Visit>
   HFA_INLINE void read_transposed(const Operand& from, int64_t first, int64_t count, Visit visit) const {
+    const DType dtype = from.dtype;
+    const int64_t stride = from.stride[3];
+    auto columns = [=](const char* row, int64_t c) { return load_columns(dtype, row + c * stride, stride, count - c); };
+    transpose_rows(from, first, count, columns, visit);
+  }
+
+  // Writes these rows of `from` as a product's right factor: [width or its pairs][kTileRows].
+  void read_as_factor(const Operand& from, int64_t width, bool in_pairs, float scale, float* to) const {
+    if (!in_pairs) return read_transposed(from, 0, width, [=](int64_t d, int v, Vec values) { store(cell(to, d, v), values * scale); });
+    const int64_t stride = from.stride[3];
+    auto pairs = [=](const char* row, int64_t w) { return load_pairs(row + 2 * w * stride, stride, width - 2 * w); };
+    transpose_rows(from, 0, depth_in_pairs(width), pairs, [=](int64_t w, int v, Vec words) { store(cell(to, w, v), words); });
+  }
+
+  template <class Load, class Visit>
+  HFA_INLINE void transpose_rows(const Operand& from, int64_t first, int64_t count, Load columns, Visit visit) const {
     for (int v = 0; v < vectors; ++v) {
       const char* sources[kLanes];
       for (int r = 0; r < rows_in(v); ++r) sources[r] = row[v * kLanes + r].in(from, first);
       for (int64_t c = 0; c < count; c += kLanes) {
         Vec block[kLanes];
-        for (int r = 0; r < kLanes; ++r)
-          block[r] = r < rows_in(v)
-                         ? load_columns(from.dtype, sources[r] + c * from.stride[3], from.stride[3], count - c)
-                         : Vec{};
+        for (int r = 0; r < kLanes; ++r) block[r] = r < rows_in(v) ? columns(sources[r], c) : Vec{};
         transpose(block);
         for (int i = 0; i < min(kLanes, count - c); ++i) visit(c + i, v, block[i]);
       }
     }
   }
 
-  // The reverse: value(column, vector) goes to these rows of `to`.
+  // The reverse of read_transposed: value(column, vector) goes to these rows of `to`.
   template <class Element = float, class Value>
   HFA_INLINE void write_transposed(const Operand& to, int64_t first, int64_t count, Value value) const {
     for (int v = 0; v < vectors; ++v) {
@@ -80,8 +92,8 @@ struct RowTile {
   }
 };
 
-// One vector of a transposed tile.
-HFA_INLINE float* cell(float* tile, int64_t column, int vector) { return tile + column * kTileRows + vector * kLanes; }
+// The floats that read_as_factor may write.
+constexpr int64_t factor_size(int64_t width) { return max(width, depth_in_pairs(width)) * kTileRows; }
 
 // How the rows of each head group are cut into sweeps.
 struct SweepPlan {
@@ -112,28 +124,18 @@ struct LogitTile {
   const RowTile& rows;
   Interval keys;
   float* logits;  // the visitor may overwrite them
-  Rows k, v;
-  Prefetcher* values_ahead;
-  bool starts_on_odd_key;  // if v is in pairs, the first key is then the second of its pair
+  KeyFactor &k, &v;
 };
-
-enum class Values { kAsFloats, kAsPairsIfPossible };
 
 class Sweep {
  public:
   Sweep(Scratch& scratch, const Logits& logits, const SweepPlan& plan, const Operand& v = {}, int64_t value_size = 0,
-        Values values = Values::kAsFloats)
-      : logits_(logits), plan_(plan), value_size_(value_size), has_values_(v),
-        are_bfloat16_(logits.q.dtype == kBFloat16 && logits.k.dtype == kBFloat16),
-        wants_value_pairs_(values == Values::kAsPairsIfPossible && v.dtype == kBFloat16),
-        key_pairs_(scratch, logits.k, logits.head_size, has_keys_in_pairs()),
-        value_pairs_(scratch, v, value_size, has_values_in_pairs()),
-        key_reader_(scratch, logits.k, logits.head_size), value_reader_(scratch, v, value_size),
-        tiles_(scratch.take<RowTile>(plan.tiles())), queries_(scratch.take(plan.sweep_rows * logits.head_size)),
-        tile_(scratch.take(kTileKeys * kTileRows)), edited_(scratch.take<EditedRows>(plan.tiles() * logits.edits)) {}
-
-  bool has_keys_in_pairs() const { return kHasPairs && are_bfloat16_; }
-  bool has_values_in_pairs() const { return has_keys_in_pairs() && wants_value_pairs_; }
+        bool values_in_pairs = false)
+      : logits_(logits), plan_(plan), value_size_(value_size),
+        k_(scratch, logits.k, logits.head_size, go_in_pairs(logits.q, logits.k)), v_(scratch, v, value_size, values_in_pairs),
+        units_(k_.in_pairs() || v_.in_pairs()), tiles_(scratch.take<RowTile>(plan.tiles())),
+        queries_(scratch.take(plan.tiles() * factor_size(logits.head_size))), tile_(scratch.take(kTileKeys * kTileRows)),
+        edited_(scratch.take<EditedRows>(plan.tiles() * logits.edits)) {}
 
   RowTile* begin() const { return tiles_; }
   RowTile* end() const { return tiles_ + tile_count_; }
@@ -158,21 +160,13 @@ class Sweep {
     for (int64_t first = keys_.first / kTileKeys * kTileKeys; first < keys_.last; first += kTileKeys) {
       const KeyTile tile(logits_, group_, keys_ & Interval{first, first + kTileKeys});
       if (tile.keys.empty()) continue;
-      const bool needs_floats = has_values_ && !has_values_in_pairs();  // the backward pass needs k as floats too
-      const Rows k = needs_floats || !has_keys_in_pairs() ? key_reader_.read(tile) : Rows{};
-      const Rows factor = has_keys_in_pairs() ? key_pairs_.along_columns(tile) : k;
-      const Rows v = has_values_in_pairs() ? value_pairs_.along_keys(tile)
-                     : needs_floats        ? value_reader_.read(tile)
-                                           : Rows{};
-      key_reader_.prefetch_after(tile, keys_.last, tile_count_ * (kTileKeys / kRegisterRows));
-      if (has_values_) value_reader_.prefetch_after(tile, keys_.last, tile_count_ * (value_size_ / kRegisterRows - 1));
+      k_.read(tile, keys_.last, tile_count_ * (kTileKeys / kRegisterRows));
+      v_.read(tile, keys_.last, tile_count_ * (value_size_ / kRegisterRows - 1));
       for (const RowTile& rows : *this) {
         const Interval keys = tile.keys & rows.seen_by_any;
         if (keys.empty()) continue;
-        const int64_t skipped = keys.first - tile.keys.first;
-        build(rows, tile, keys, factor.from(skipped), softcap_slope);
-        const Rows own_v = v.from(has_values_in_pairs() ? skipped / 2 : skipped);
-        visit(LogitTile{rows, keys, tile_, k.from(skipped), own_v, &value_reader_.ahead, skipped % 2 == 1});
+        build(rows, tile, keys, softcap_slope);
+        visit(LogitTile{rows, keys, tile_, k_, v_});
       }
     }
   }
@@ -196,28 +190,18 @@ class Sweep {
       for (int r = 0; r < tile.rows; ++r)
         if (tile.row[r].at<uint8_t>(logits_.edit_rows, e)) edited.lanes[r / kLanes][r % kLanes] = -1, edited.any = true;
     }
-    float* const queries = tile.queries = queries_ + index * kTileRows * logits_.head_size;
-    if (tile.seen_by_any.empty()) return;
-    if (has_keys_in_pairs())
-      return tile.read_transposed(logits_.q, 0, logits_.head_size, [=](int64_t d, int v, Vec values) {
-        float* const pair = cell(queries, d / 2, v);
-        store(pair, d % 2 ? (Vec)(load<BitVec>(pair) | (BitVec)values) : as_pair(values, Vec{}));
-      });
-    const float scale = logits_.scale;
-    tile.read_transposed(logits_.q, 0, logits_.head_size,
-                         [=](int64_t d, int v, Vec values) { store(cell(queries, d, v), values * scale); });
+    tile.queries = queries_ + index * factor_size(logits_.head_size);
+    if (!tile.seen_by_any.empty()) tile.read_as_factor(logits_.q, logits_.head_size, k_.in_pairs(), logits_.scale, tile.queries);
   }
 
   // The one place where a tile of logits is made, for the forward pass, the backward pass and every readout.
-  void build(const RowTile& rows, const KeyTile& tile, Interval keys, Rows k, float* softcap_slope) {
+  void build(const RowTile& rows, const KeyTile& tile, Interval keys, float* softcap_slope) {
     float* const out = tile_;
     const int64_t count = keys.size();
-    const Rows queries{rows.queries, kTileRows};
-    if (has_keys_in_pairs())
-      multiply(ScalarPairs{by_rows(k)}, queries, count, ceil_div(logits_.head_size, 2), rows.vectors,
-               AssignScaled{out, kTileRows, float(logits_.scale)}, &key_reader_.ahead);
+    if (k_.in_pairs())
+      k_.times(keys, rows.queries, rows.vectors, AssignScaled{out, kTileRows, float(logits_.scale)});
     else
-      multiply(by_rows(k), queries, count, logits_.head_size, rows.vectors, Assign{out, kTileRows}, &key_reader_.ahead);
+      k_.times(keys, rows.queries, rows.vectors, Assign{out, kTileRows});
     if (const float cap = logits_.softcap) {
       const float inverse = 1 / logits_.softcap;
       for (int64_t j = 0; j < count; ++j)
@@ -265,9 +249,8 @@ class Sweep {
   const Logits& logits_;
   const SweepPlan& plan_;
   const int64_t value_size_;
-  const bool has_values_, are_bfloat16_, wants_value_pairs_;
-  PairReader key_pairs_, value_pairs_;
-  KeyReader key_reader_, value_reader_;
+  KeyFactor k_, v_;
+  const PairUnits units_;
   RowTile* const tiles_;
   float* const queries_;
   float* const tile_;

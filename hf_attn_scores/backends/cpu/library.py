@@ -15,7 +15,7 @@ from ... import torch_compat
 from ..interface import PRIMITIVES
 
 ABI_VERSION = 5
-INSTRUCTION_SETS = ("baseline", "avx2", "avx512", "avx512bf16")
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512", "avx512bf16", "amx")
 _ENTRY_POINTS = [f"hfa_{name}" for name in (*PRIMITIVES, "extend")]
 _REINSTALL = "Install a C++ compiler (g++ or clang++) and reinstall hf_attn_scores."
 
@@ -59,8 +59,8 @@ def _torch_parallel_for() -> int:
 
 def runnable_instruction_sets() -> tuple[str, ...]:
     runnable = INSTRUCTION_SETS[: _open("baseline").hfa_instruction_level() + 1]
-    # A compiler from before 2020 cannot build the last.
-    return tuple(name for name in runnable if name != "avx512bf16" or _path(name).exists())
+    # A compiler from before 2021 may not build the last two.
+    return tuple(name for name in runnable if name not in INSTRUCTION_SETS[-2:] or _path(name).exists())
 
 
 def fastest_instruction_set() -> str:

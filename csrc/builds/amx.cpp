@@ -1,0 +1,2 @@
+#define HFA_AMX
+#include "../kernels.cpp"
