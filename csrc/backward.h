@@ -85,7 +85,7 @@ class BackwardWorker {
       sweep_.run([&](const LogitTile& tile) { absorb(tile, group.batch, copy); }, softcap_slope_,
                  statistic_ ? grad_logits_ : nullptr);
       for (const RowTile& rows : sweep_) finish(rows);
-      ++done;
+      if (++done * args_.parts + part >= plan_.sweeps) scale_key_gradients(group.batch, copy);
       if (deadline_.passed()) return;
     }
   }
@@ -113,15 +113,15 @@ class BackwardWorker {
   void absorb(const LogitTile& tile, int64_t batch, int64_t copy) {
     const RowTile& rows = tile.rows;
     const int64_t count = tile.keys.size();
-    auto own = [&](const Operand& grad, float scale) {
-      return AccumulateScaled{&grad.at<float>(batch, copy, tile.keys.first), grad.stride[2] / 4, scale};
+    auto own = [&](const Operand& grad) {
+      return Accumulate{&grad.at<float>(batch, copy, tile.keys.first), grad.stride[2] / 4};
     };
     if (statistic_) {
       through_statistic(tile);
     } else {
       tile.v.times(tile.keys, grad_out_transposed(rows), rows.vectors, Assign{grad_logits_, kTileRows});
       through_softmax(tile);
-      grad_out_.weighted_by(tile.logits, count, rows, own(args_.grad_v, 1.f));
+      grad_out_.weighted_by(tile.logits, count, rows, own(args_.grad_v));
     }
     if (args_.grad_bias)
       rows.write_transposed(args_.grad_bias, tile.keys.first, count,
@@ -132,7 +132,9 @@ class BackwardWorker {
       for (int64_t j = 0; j < count; ++j)
         for (int v = 0; v < rows.vectors; ++v)
           store(cell(grad_logits_, j, v), load(cell(grad_logits_, j, v)) * load(cell(softcap_slope_, j, v)));
-    queries_.weighted_by(grad_logits_, count, rows, own(args_.grad_k, args_.logits.scale));
+    queries_.weighted_by(grad_logits_, count, rows, own(args_.grad_k));
+    if (tile.k.in_pairs())
+      for (int v = 0; v < rows.vectors; ++v) round_to_pairs(cell(grad_logits_, 0, v), count);
     tile.k.transposed_times(tile.keys, grad_logits_, rows.vectors, Accumulate{slice(grad_q_transposed_, rows, head_size_), kTileRows});
   }
 
@@ -185,6 +187,15 @@ class BackwardWorker {
     float* const grad = slice(grad_q_transposed_, rows, head_size_);
     const float scale = args_.logits.scale;
     rows.write_transposed(args_.grad_q, 0, head_size_, [=](int64_t d, int v) { return load(cell(grad, d, v)) * scale; });
+  }
+
+  // Once, at the end, since scaled queries would no longer be bf16 numbers.
+  void scale_key_gradients(int64_t batch, int64_t copy) const {
+    const float scale = args_.logits.scale;
+    for (int64_t key = 0; key < args_.logits.keys; ++key) {
+      float* const grad = &args_.grad_k.at<float>(batch, copy, key);
+      for (int64_t c = 0; c < head_size_; c += kLanes) store(grad + c, load(grad + c) * scale);
+    }
   }
 
   const BackwardArgs& args_;

@@ -33,18 +33,26 @@ class ForwardWorker {
       const int slot = tile.rows.index * kTileVectors + v;
       float* const logits = cell(tile.logits, 0, v);
       shrink[v] = softmax_[slot].raise_peak(largest(logits, count, kTileRows));
-      if (args_.moments)
-        softmax_[slot].absorb<true>(logits, count, kTileRows);
-      else
-        softmax_[slot].absorb<false>(logits, count, kTileRows);
-      if (args_.dropout.seeds)
-        for (int64_t j = 0; j < count; ++j) {
-          const Vec factor = dropout_[slot].factor(IntVec{} + int32_t(tile.keys.first + j));
-          store(cell(logits, j, 0), load(cell(logits, j, 0)) * factor);
-        }
+      args_.moments ? weigh<true>(tile, slot, logits) : weigh<false>(tile, slot, logits);
     }
     if (args_.v)
       tile.v.transposed_times(tile.keys, tile.logits, tile.rows.vectors, RescaleAndAccumulate{sums(tile.rows), kTileRows, shrink});
+  }
+
+  // Turns a column of logits into the weights that meet v.
+  template <bool WithMoments>
+  HFA_INLINE void weigh(const LogitTile& tile, int slot, float* logits) {
+    const int64_t count = tile.keys.size();
+    RunningSoftmax& softmax = softmax_[slot];
+    if (!args_.v) return softmax.absorb<WithMoments>(logits, count, kTileRows, [](int64_t, const auto&) {});
+    if (tile.v.in_pairs() && !args_.dropout.seeds)
+      return softmax.absorb<WithMoments>(logits, count, kTileRows, [=](int64_t j, const auto& e) { store_pairs(logits, j, e); });
+    softmax.absorb<WithMoments>(logits, count, kTileRows);
+    for (int64_t j = 0; args_.dropout.seeds && j < count; ++j) {
+      const Vec factor = dropout_[slot].factor(IntVec{} + int32_t(tile.keys.first + j));
+      store(cell(logits, j, 0), load(cell(logits, j, 0)) * factor);
+    }
+    if (tile.v.in_pairs()) round_to_pairs(logits, count);
   }
 
   void finish(const RowTile& rows) {

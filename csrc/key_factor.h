@@ -9,6 +9,21 @@ constexpr int kTileRows = kTileVectors * kLanes;
 // One vector of a transposed tile, [column][kTileRows].
 HFA_INLINE float* cell(float* tile, int64_t column, int vector) { return tile + column * kTileRows + vector * kLanes; }
 
+// Rounds the weights of keys from `first`, which is even, into a column of pairs. A last, lone key is paired with 0.
+template <int N>
+HFA_INLINE void store_pairs(float* column, int64_t first, const Vec (&weights)[N]) {
+  HFA_UNROLL
+  for (int i = 0; i < N; i += 2)
+    store(column + (first / 2 + i / 2) * kTileRows, rounded_pair(weights[i], i + 1 < N ? weights[i + 1] : Vec{}));
+}
+
+// Does so in place, for a column of `count` weights.
+inline void round_to_pairs(float* column, int64_t count) {
+  int64_t key = 0;
+  for (; key + 1 < count; key += 2) store_pairs(column, key, {load(cell(column, key, 0)), load(cell(column, key + 1, 0))});
+  if (key < count) store_pairs(column, key, {load(cell(column, key, 0))});
+}
+
 class KeyFactor {
  public:
   KeyFactor(Scratch& scratch, const Operand& source, int64_t width, bool in_pairs)
@@ -36,7 +51,7 @@ class KeyFactor {
       multiply(by_rows(left), Rows{right, kTileRows}, keys.size(), width_, vectors, output, &reader_.ahead);
   }
 
-  // [width, keys] times `weights` [keys][kTileRows], which it may overwrite.
+  // [width, keys] times `weights` [keys or their pairs][kTileRows].
   template <class Output>
   HFA_INLINE void transposed_times(Interval keys, float* weights, int vectors, Output output) {
     const int64_t skipped = keys.first - keys_.first;
@@ -44,7 +59,9 @@ class KeyFactor {
     if (!in_pairs())
       return multiply(by_columns(rows_.from(skipped)), right, width_, keys.size(), vectors, output, &reader_.ahead);
     if (!is_transposed_) transpose_pairs();
-    const int64_t depth = round_to_pairs(weights, keys.size(), vectors, skipped % 2);
+    const int64_t depth = depth_in_pairs(keys.size());
+    for (int64_t pair = ceil_div(keys.size(), 2); pair < depth; ++pair)
+      for (int v = 0; v < vectors; ++v) store(cell(weights, pair, v), Vec{});
     multiply_pairs({by_column_ + skipped / 2, kKeyWords}, right, width_, depth, vectors, output, &reader_.ahead);
   }
 
@@ -82,21 +99,6 @@ class KeyFactor {
         }
     for (int64_t c = 0; c < width_; ++c) store(by_column_ + c * kKeyWords + filled, Vec{});
     is_transposed_ = true;
-  }
-
-  // Rounds weights to pairs of keys, in place, and returns their depth. With `is_odd` the first key is the second of its pair.
-  static int64_t round_to_pairs(float* weights, int64_t count, int vectors, bool is_odd) {
-    const int64_t depth = depth_in_pairs(count + is_odd);
-    for (int v = 0; v < vectors; ++v) {
-      auto weight = [=](int64_t key) { return load(cell(weights, key, v)); };
-      int64_t key = 0, pair = 0;
-      if (is_odd) store(cell(weights, pair++, v), rounded_pair(Vec{}, weight(key++)));
-      _Pragma("GCC unroll 4")
-      for (; key + 1 < count; key += 2) store(cell(weights, pair++, v), rounded_pair(weight(key), weight(key + 1)));
-      if (key < count) store(cell(weights, pair++, v), rounded_pair(weight(key), Vec{}));
-      for (; pair < depth; ++pair) store(cell(weights, pair, v), Vec{});
-    }
-    return depth;
   }
 
   const Operand source_;

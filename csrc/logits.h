@@ -168,11 +168,21 @@ struct RunningSoftmax {
   // Replaces `count` vectors of logits, `stride` apart, by e.
   template <bool WithMoments>
   HFA_INLINE void absorb(float* logits, int64_t count, int64_t stride) {
+    absorb<WithMoments>(logits, count, stride, [=](int64_t index, const auto& e) __attribute__((always_inline)) {
+      HFA_UNROLL
+      for (const Vec each : e) store(logits + index++ * stride, each);
+    });
+  }
+
+  // Calls keep(index, e) instead, with arrays of e that start at even indices.
+  template <bool WithMoments, class Keep>
+  HFA_INLINE void absorb(const float* logits, int64_t count, int64_t stride, Keep keep) {
     const Vec base = origin();
     Vec zeroth{}, first{}, second{};
+    int64_t index = 0;
     auto take = [&](auto at_once) __attribute__((always_inline)) {
       constexpr int N = decltype(at_once)::value;
-      for (; count >= N; count -= N, logits += N * stride) {
+      for (; count - index >= N; index += N, logits += N * stride) {
         Vec t[N], e[N];
         HFA_UNROLL
         for (int i = 0; i < N; ++i) {
@@ -180,9 +190,9 @@ struct RunningSoftmax {
           e[i] = t[i] = WithMoments ? finite(t[i]) : t[i];
         }
         exponentiate(e);
+        keep(index, e);
         HFA_UNROLL
         for (int i = 0; i < N; ++i) {
-          store(logits + i * stride, e[i]);
           zeroth += e[i];
           if constexpr (WithMoments) {
             const Vec weighted = e[i] * t[i];
@@ -193,6 +203,7 @@ struct RunningSoftmax {
       }
     };
     take(std::integral_constant<int, 4>{});
+    take(std::integral_constant<int, 2>{});
     take(std::integral_constant<int, 1>{});
     sum += zeroth, first_moment += first, second_moment += second;
   }

@@ -131,8 +131,8 @@ class Prefetcher {
     row_ = first_row, rows_left_ = adjacent ? rows : 0, row_stride_ = from.stride[2];
     row_bytes_ = width * from.stride[3], rows_per_step_ = ceil_div(rows, max(steps, 1));
   }
-  HFA_INLINE void step() {
-    for (int64_t i = min(rows_per_step_, rows_left_); i > 0; --i, --rows_left_, row_ += row_stride_)
+  HFA_INLINE void step(int64_t steps = 1) {
+    for (int64_t i = min(steps * rows_per_step_, rows_left_); i > 0; --i, --rows_left_, row_ += row_stride_)
       for (int64_t offset = 0; offset < row_bytes_; offset += 64) __builtin_prefetch(row_ + offset, 0, 2);
   }
 

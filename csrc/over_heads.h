@@ -47,7 +47,8 @@ class OverHeadsWorker {
   }
 
   void clear(const RowTile& rows, Interval stripe) const {
-    for (int64_t key = rows.seen_by_any.first; key < rows.seen_by_any.last; ++key)
+    // A tile in pairs may start one key early.
+    for (int64_t key = max(rows.seen_by_any.first - 1, stripe.first); key < rows.seen_by_any.last; ++key)
       for (int v = 0; v < rows.vectors; ++v)
         store(cell(totals(rows, key - stripe.first), 0, v), splat(takes_max_ ? -kInfinity : 0.f));
   }

@@ -15,12 +15,12 @@ constexpr bool kHasPairs = false;
 #include "amx.h"
 
 using PairUnits = amx::Configured;
-constexpr int kPairsAtOnce = amx::kSide;
+constexpr bool kHasAmx = true;
 #else
 struct PairUnits {
   explicit PairUnits(bool) {}
 };
-constexpr int kPairsAtOnce = 1;
+constexpr bool kHasAmx = false;
 #endif
 
 inline bool go_in_pairs(const Operand& a, const Operand& b) {
@@ -28,7 +28,7 @@ inline bool go_in_pairs(const Operand& a, const Operand& b) {
 }
 
 // The depth of a product over so many terms. Both factors have zeros after the last term.
-constexpr int64_t depth_in_pairs(int64_t terms) { return round_up(ceil_div(terms, 2), kPairsAtOnce); }
+constexpr int64_t depth_in_pairs(int64_t terms) { return round_up(ceil_div(terms, 2), kHasAmx ? kLanes : 1); }
 
 // A left factor whose scalars, like the right factor's lanes, are pairs.
 struct ScalarPairs : Scalars {

@@ -43,16 +43,6 @@ struct Accumulate {
   }
 };
 
-struct AccumulateScaled {
-  float* data;
-  int64_t stride;
-  float scale;
-  HFA_INLINE void operator()(int64_t row, int64_t vector, Vec sum) const {
-    float* target = data + row * stride + vector * kLanes;
-    store(target, load(target) + sum * scale);
-  }
-};
-
 struct RescaleAndAccumulate {
   float* data;
   int64_t stride;

@@ -21,7 +21,7 @@ struct RowTile {
   RowId row[kTileRows];
   IntVec start[kTileVectors], end[kTileVectors];
   Interval seen_by_any, seen_by_all;
-  float* queries;  // [head_size][kTileRows], scaled; or [pairs][kTileRows], unscaled
+  float* queries;  // [head_size or its pairs][kTileRows]
   EditedRows* edited;  // one for each edit
 
   int rows_in(int vector) const { return min(kLanes, rows - vector * kLanes); }
@@ -35,12 +35,15 @@ struct RowTile {
     transpose_rows(from, first, count, columns, visit);
   }
 
-  // Writes these rows of `from` as a product's right factor: [width or its pairs][kTileRows].
+  // Writes these rows of `from` as a product's right factor: [width or its pairs][kTileRows]. Pairs take only a scale
+  // that is a power of two.
   void read_as_factor(const Operand& from, int64_t width, bool in_pairs, float scale, float* to) const {
     if (!in_pairs) return read_transposed(from, 0, width, [=](int64_t d, int v, Vec values) { store(cell(to, d, v), values * scale); });
     const int64_t stride = from.stride[3];
     auto pairs = [=](const char* row, int64_t w) { return load_pairs(row + 2 * w * stride, stride, width - 2 * w); };
-    transpose_rows(from, 0, depth_in_pairs(width), pairs, [=](int64_t w, int v, Vec words) { store(cell(to, w, v), words); });
+    transpose_rows(from, 0, depth_in_pairs(width), pairs, [=](int64_t w, int v, Vec words) {
+      store(cell(to, w, v), as_pair((Vec)((BitVec)words << 16) * scale, (Vec)((BitVec)words & 0xffff0000) * scale));
+    });
   }
 
   template <class Load, class Visit>
@@ -107,7 +110,10 @@ struct SweepPlan {
     sweeps = ceil_div(rows, sweep_rows);
   }
   static SweepPlan for_rows(const Logits& logits, int64_t threads) {
-    return {logits.batch * logits.kv_heads, logits.queries * logits.heads_per_kv_head(), threads > 1 ? 4 * threads : 1};
+    // Matrix units are so quick that packing the keys would show, so more rows share that.
+    const int64_t most_rows = kHasAmx && go_in_pairs(logits.q, logits.k) ? 2 * kMaxSweepRows : kMaxSweepRows;
+    return {logits.batch * logits.kv_heads, logits.queries * logits.heads_per_kv_head(), threads > 1 ? 4 * threads : 1,
+            most_rows};
   }
 
   int64_t tasks() const { return groups * sweeps; }
@@ -133,7 +139,8 @@ class Sweep {
         bool values_in_pairs = false)
       : logits_(logits), plan_(plan), value_size_(value_size),
         k_(scratch, logits.k, logits.head_size, go_in_pairs(logits.q, logits.k)), v_(scratch, v, value_size, values_in_pairs),
-        units_(k_.in_pairs() || v_.in_pairs()), tiles_(scratch.take<RowTile>(plan.tiles())),
+        units_(k_.in_pairs() || v_.in_pairs()), query_scale_(scales_queries() ? logits.scale : 1),
+        product_scale_(scales_queries() ? 1 : logits.scale), tiles_(scratch.take<RowTile>(plan.tiles())),
         queries_(scratch.take(plan.tiles() * factor_size(logits.head_size))), tile_(scratch.take(kTileKeys * kTileRows)),
         edited_(scratch.take<EditedRows>(plan.tiles() * logits.edits)) {}
 
@@ -163,8 +170,9 @@ class Sweep {
       k_.read(tile, keys_.last, tile_count_ * (kTileKeys / kRegisterRows));
       v_.read(tile, keys_.last, tile_count_ * (value_size_ / kRegisterRows - 1));
       for (const RowTile& rows : *this) {
-        const Interval keys = tile.keys & rows.seen_by_any;
+        Interval keys = tile.keys & rows.seen_by_any;
         if (keys.empty()) continue;
+        if (k_.in_pairs() || v_.in_pairs()) keys.first -= (keys.first - tile.keys.first) % 2;  // a pair is never split
         build(rows, tile, keys, softcap_slope);
         visit(LogitTile{rows, keys, tile_, k_, v_});
       }
@@ -172,6 +180,12 @@ class Sweep {
   }
 
  private:
+  // That spares a pass over each tile. Pairs stay exact only under a small power of two, as for head sizes 64 and 256.
+  bool scales_queries() const {
+    int exponent;
+    return !k_.in_pairs() || (frexp(logits_.scale, &exponent) == 0.5 && -16 < exponent && exponent <= 1);
+  }
+
   void load_rows(RowTile& tile, int index, Interval rows, Interval keys) {
     tile.index = index, tile.rows = rows.size(), tile.vectors = ceil_div(rows.size(), kLanes);
     tile.seen_by_any = {}, tile.seen_by_all = keys;
@@ -191,7 +205,7 @@ class Sweep {
         if (tile.row[r].at<uint8_t>(logits_.edit_rows, e)) edited.lanes[r / kLanes][r % kLanes] = -1, edited.any = true;
     }
     tile.queries = queries_ + index * factor_size(logits_.head_size);
-    if (!tile.seen_by_any.empty()) tile.read_as_factor(logits_.q, logits_.head_size, k_.in_pairs(), logits_.scale, tile.queries);
+    if (!tile.seen_by_any.empty()) tile.read_as_factor(logits_.q, logits_.head_size, k_.in_pairs(), query_scale_, tile.queries);
   }
 
   // The one place where a tile of logits is made, for the forward pass, the backward pass and every readout.
@@ -199,7 +213,7 @@ class Sweep {
     float* const out = tile_;
     const int64_t count = keys.size();
     if (k_.in_pairs())
-      k_.times(keys, rows.queries, rows.vectors, AssignScaled{out, kTileRows, float(logits_.scale)});
+      k_.times(keys, rows.queries, rows.vectors, AssignScaled{out, kTileRows, product_scale_});
     else
       k_.times(keys, rows.queries, rows.vectors, Assign{out, kTileRows});
     if (const float cap = logits_.softcap) {
@@ -251,6 +265,7 @@ class Sweep {
   const int64_t value_size_;
   KeyFactor k_, v_;
   const PairUnits units_;
+  const float query_scale_, product_scale_;
   RowTile* const tiles_;
   float* const queries_;
   float* const tile_;

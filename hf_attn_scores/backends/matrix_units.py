@@ -1,4 +1,4 @@
-"""Whether torch's fused CPU attention would use a processor's matrix units, which our vector kernel cannot match."""
+"""Whether torch's fused CPU attention would use a processor's matrix units, where our kernel has only vectors."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 
 from .. import torch_compat
 from ..spec import Logits
+from .cpu import library
 
 # torch packs its operands for the units from 64 queries and keys, where the products repay it. Its blocks of queries
 # reach 64 rows from this length.
@@ -28,4 +29,12 @@ def _dtypes() -> frozenset[torch.dtype]:
     # A virtual machine may show the units and yet refuse them.
     if not (torch.backends.mkldnn.is_available() and torch_compat.is_amx_tile_supported() and torch_compat.init_amx()):
         return frozenset()
-    return frozenset([torch.bfloat16, *[torch.float16] * torch_compat.is_amx_fp16_supported()])
+    dtypes = frozenset([torch.bfloat16, *[torch.float16] * torch_compat.is_amx_fp16_supported()])
+    return dtypes - {torch.bfloat16} if _is_our_kernel_on_amx() else dtypes
+
+
+def _is_our_kernel_on_amx() -> bool:
+    try:
+        return library.load().instruction_set == "amx"
+    except library.UnavailableError:
+        return False
