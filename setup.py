@@ -22,7 +22,7 @@ AVX512_BF16 = [*AVX512, "-mavx512bf16"]
 def instruction_sets() -> dict[str, list[str]]:
     if sysconfig.get_platform().endswith("x86_64"):
         sets = {"baseline": [], "avx2": AVX2, "avx512": AVX512, "avx512bf16": AVX512_BF16}
-        return sets | {"amx": AVX512_BF16} if sys.platform == "linux" else sets
+        return sets | {"amx": [*AVX512_BF16, "-DHFA_AMX"]} if sys.platform == "linux" else sets
     return {"baseline": []}
 
 

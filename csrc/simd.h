@@ -14,7 +14,8 @@
 #define HFA_UNROLL _Pragma("GCC unroll 16")
 
 // The register tile is 6 x kTileVectors accumulators: 24 of 32 registers, or 12 of 16.
-// HFA_EMULATE_AVX512 gives the baseline build AVX-512's tiles and bf16 dot products, slowly, for tests.
+// HFA_EMULATE_AVX512 gives the baseline build AVX-512's tiles and bf16 dot products, slowly, for tests. With
+// HFA_AMX too, it gets AMX's registers.
 #if defined(__AVX512F__) || defined(HFA_EMULATE_AVX512)
 constexpr int kLanes = 16, kTileVectors = 4;
 #elif defined(__AVX2__)
@@ -211,7 +212,9 @@ HFA_INLINE Vec vtanh(Vec x) {
   series = series * square - 0.0537397019f;
   series = series * square + 0.13331442f;
   series = series * square - 0.333332819f;
+  const Vec small = x + x * square * series, limit = splat(0.625f * 0.625f);
+  if (!any_greater(square, limit)) return small;  // most logits are far below their cap
   const Vec decay = vexp(-2.f * vmax(-x, x));
   const Vec quotient = (1.f - decay) / (1.f + decay);
-  return square < 0.625f * 0.625f ? x + x * square * series : (x < 0.f ? -quotient : quotient);
+  return square > limit ? (x < 0.f ? -quotient : quotient) : small;
 }

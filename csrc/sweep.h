@@ -229,8 +229,13 @@ class Sweep {
       rows.read_transposed(logits_.bias, keys.first, count, [out, dtype = logits_.bias.dtype](int64_t j, int v, Vec bias) {
         store(cell(out, j, v), add_bias(load(cell(out, j, v)), bias, dtype));
       });
-    for (int64_t e = 0; e < logits_.edits; ++e)
-      if (rows.edited[e].any) add_edit(e, rows, keys);
+    for (int64_t e = 0; e < logits_.edits; ++e) {
+      if (!rows.edited[e].any) continue;
+      if (rows.vectors == kTileVectors)
+        add_edit<kTileVectors>(e, rows, 0, keys);
+      else
+        for (int v = 0; v < rows.vectors; ++v) add_edit<1>(e, rows, v, keys);
+    }
     if (logits_.allowed)
       rows.read_transposed(logits_.allowed, keys.first, count, [out](int64_t j, int v, Vec allowed) {
         store(cell(out, j, v), hide_unless(allowed != 0.f, load(cell(out, j, v))));
@@ -245,17 +250,20 @@ class Sweep {
     }
   }
 
-  void add_edit(int64_t edit, const RowTile& rows, Interval keys) {
+  // To `N` vectors of rows side by side, so that their marks stay in registers.
+  template <int N>
+  void add_edit(int64_t edit, const RowTile& rows, int first_vector, Interval keys) {
     const EditedRows edited = rows.edited[edit];
     const char* source = logits_.edit_bias.address(group_.batch, 0, edit, keys.first);
-    const int64_t stride = logits_.edit_bias.stride[3], vectors = rows.vectors;
-    float* const out = tile_;
-    for (int64_t j = 0; j < keys.size(); ++j, source += stride) {
+    const int64_t stride = logits_.edit_bias.stride[3];
+    float* out = cell(tile_, 0, first_vector);
+    for (int64_t j = keys.size(); j > 0; --j, source += stride, out += kTileRows) {
       const float bias = load<float>(source);
       if (bias == 0) continue;
-      for (int v = 0; v < vectors; ++v) {
-        const Vec logit = load(cell(out, j, v));
-        store(cell(out, j, v), edited.lanes[v] ? logit + bias : logit);
+      HFA_UNROLL
+      for (int v = 0; v < N; ++v) {
+        const Vec logit = load(out + v * kLanes);
+        store(out + v * kLanes, edited.lanes[first_vector + v] ? logit + bias : logit);
       }
     }
   }

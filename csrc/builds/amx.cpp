@@ -1,2 +1,1 @@
-#define HFA_AMX
 #include "../kernels.cpp"

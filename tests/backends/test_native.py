@@ -24,8 +24,8 @@ from ..oracle import Problem, assert_close, converted
 ROOT = Path(__file__).parents[2]
 
 
-def everything(problem):
-    inputs = converted(problem.inputs(), requires_grad=True)
+def everything(problem, dtype=torch.float32):
+    inputs = converted(problem.inputs(dtype), requires_grad=True)
     out, a = hfa.attention(**inputs)
     a = a.detach()
     gradients = torch.autograd.grad(out.square().sum(), [inputs[name] for name in "qkv"])
@@ -59,11 +59,31 @@ def test_the_same_thread_count_gives_the_same_bits(threads, queries):
 
 
 @pytest.mark.parametrize("queries", [1, 900])
-def test_a_call_that_pauses_after_every_task_gives_the_same_bits(monkeypatch, queries):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_call_that_pauses_after_every_task_gives_the_same_bits(monkeypatch, queries, dtype):
     problem = Problem(queries=queries, keys=900)
-    unpaused = everything(problem)
+    unpaused = everything(problem, dtype)
     monkeypatch.setattr(abi, "PAUSE_AFTER_NS", 0)
-    assert all(map(torch.equal, everything(problem), unpaused))
+    assert all(map(torch.equal, everything(problem, dtype), unpaused))
+
+
+def test_torch_s_own_bf16_kernels_still_work_between_ours():
+    """Both shape the same AMX registers, on the same threads."""
+    q = torch.randn(1, 4, 300, 72).bfloat16()
+
+    def theirs():
+        return torch.nn.functional.scaled_dot_product_attention(q, q, q), q @ q.mT
+
+    before, ours = theirs(), hfa.attention(q, q, q, backend="cpu")[0]
+    assert all(map(torch.equal, theirs(), before))
+    assert torch.equal(hfa.attention(q, q, q, backend="cpu")[0], ours)
+
+
+def test_a_kernel_with_amx_keeps_the_forward_pass_in_bf16():
+    inputs = Problem(queries=200, keys=200).inputs(torch.bfloat16)
+    if CpuBackend().library.instruction_set != "amx":
+        pytest.skip("needs AMX")
+    assert hfa.attention(**inputs)[1].backend == "cpu"
 
 
 def test_ctrl_c_stops_a_call_that_would_take_hours():
@@ -145,9 +165,10 @@ def test_the_property_suite_passes_under_address_sanitizer(tmp_path):
 
 @pytest.mark.parametrize("size", [64, 24])
 @pytest.mark.parametrize("options", [{}, {"softcap": 3.0, "window": 20}], ids=str)
-def test_a_few_rows_have_the_same_bits_as_in_a_larger_read(size, options):
-    q, k = torch.randn(2, 6, 150, size), torch.randn(2, 2, 150, size)
-    a = hfa.attention(q, k, k, causal=True, backend="cpu", **options)[1]
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_few_rows_have_the_same_bits_as_in_a_larger_read(size, options, dtype):
+    q, k = torch.randn(2, 6, 150, size, dtype=dtype), torch.randn(2, 2, 150, size, dtype=dtype)
+    a = in_fp32(hfa.attention(q, k, k, causal=True, backend="cpu", **options)[1])
     assert torch.equal(a[..., -1, :], a.dense()[..., -1, :]) and torch.equal(a[0, 1, 70:73], a.dense()[0, 1, 70:73])
     assert (a[..., -1, :] >= a.amax(-1, True)[..., -1, :]).any(-1).all()
 

@@ -1,4 +1,4 @@
-"""The property suite on builds that this machine may not run: NEON under qemu, and an emulated AVX-512."""
+"""The property suite on builds that this machine may not run: NEON under qemu, and emulated AVX-512 and AMX."""
 
 import ctypes
 import runpy
@@ -81,13 +81,13 @@ def check_everything(problem):
 
 
 class TestEmulatedAvx512:
-    @pytest.fixture(scope="class", autouse=True)
+    @pytest.fixture(scope="class", autouse=True, params=[[], ["-DHFA_AMX"]], ids=["vectors", "amx"])
     @staticmethod
-    def emulated(tmp_path_factory):
+    def emulated(tmp_path_factory, request):
         folder = tmp_path_factory.mktemp("avx512")
         flags = [*FLAGS, "-O1", "-Wno-psabi", "-Wno-maybe-uninitialized", "-DHFA_EMULATE_AVX512", "-shared", "-fPIC"]
         subprocess.run(
-            ["g++", *flags, HERE / "../../csrc/kernels.cpp", "-o", folder / "kernels_baseline.so"], check=True
+            ["g++", *flags, *request.param, HERE / "../../csrc/kernels.cpp", "-o", folder / "kernels_baseline.so"], check=True
         )
         backend = CpuBackend()
         with pytest.MonkeyPatch.context() as patch:
@@ -107,7 +107,14 @@ class TestEmulatedAvx512:
             "cpu", torch.bfloat16, problem
         )
 
+    @settings(max_examples=60)
+    @given(problem=problems.filter(lambda problem: cost(problem) < 3e7))
+    def test_their_gradients_and_readouts(self, problem):
+        test = suite.test_bf16_products_differ_from_fp32_ones_only_by_rounding_the_weights.hypothesis.inner_test
+        test("cpu", problem, problem.seed % 2 / 4)
+
     def test_their_gradients(self):
+        suite.test_nan_under_padding_changes_no_gradient("cpu", torch.bfloat16)
         suite.test_half_precision_gradients_err_at_most_twice_as_much_as_torch("cpu", torch.bfloat16)
 
     def test_weights_are_rounded_for_the_output_alone(self):

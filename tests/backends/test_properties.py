@@ -173,6 +173,42 @@ def test_half_precision_gradients_err_at_most_twice_as_much_as_torch(backend, dt
         assert (actual - truth).abs().max() <= 2 * (theirs - truth).abs().max()
 
 
+def assert_within_bf16_rounding(actual, expected, terms):
+    """`terms` sums the sizes of all that `expected` adds up. Rounding each of them and the total errs by 2^-8 twice."""
+    assert ((actual.double() - expected).abs() <= 2**-7 * terms + 1e-5).all()
+
+
+@examples(60)
+@given(problem=problems, dropout=st.sampled_from([0, 0, 0.25]))
+def test_bf16_products_differ_from_fp32_ones_only_by_rounding_the_weights(backend, problem, dropout):
+    """bf16 has products of its own, whose tiles have other edges. fp32 on the same numbers is held to float64 above."""
+    inputs = problem.inputs(torch.bfloat16)
+    grad_out = Problem(problem.batch, problem.kv_heads, problem.group, problem.queries, size=problem.value_size)
+    grad_out = grad_out.inputs(torch.bfloat16)["q"]
+
+    def results(inputs):
+        inputs = converted(inputs, requires_grad=True)
+        torch.manual_seed(problem.seed)
+        out, a = hfa.attention(**inputs, dropout=dropout, backend=backend)
+        leaves = [inputs[name] for name in "qkv"]
+        return out.detach(), *torch.autograd.grad(out, leaves, grad_out.to(out.dtype)), in_fp32(a.detach())
+
+    (*ours, a), (*wide, _) = results(inputs), results(converted(inputs, torch.float32))
+    p = oracle.attention(**converted(inputs, torch.float64))[1]
+    q, k, v, g = (each.double().abs() for each in (*(inputs[name] for name in "qkv"), grad_out))
+    k, v = (each.repeat_interleave(problem.group, 1) for each in (k, v))
+    kept, scale = p / (1 - dropout), problem.scale or problem.size**-0.5
+    slopes = (kept * (g @ v.mT) + p * (g * (kept @ v)).sum(-1, keepdim=True)) * scale
+    of_keys = (each.unflatten(1, (-1, problem.group)).sum(2) for each in (slopes.mT @ q, kept.mT @ g))
+    for actual, expected, terms in zip(ours, wide, (kept @ v, slopes @ k, *of_keys), strict=True):
+        assert_within_bf16_rounding(actual, expected, terms)
+    assert_close(hfa.entropy(a), oracle.entropy(p))
+    assert_close(a.topk(1).values, p.topk(1).values)
+    for dim in (1, -1, -2):
+        assert_close(a[..., problem.keys // 3 :].sum(dim), p[..., problem.keys // 3 :].sum(dim))
+        assert_close(a[..., problem.keys // 3 :].amax(dim), p[..., problem.keys // 3 :].amax(dim))
+
+
 @examples(25)
 @given(problem=problems)
 def test_dropout_drops_the_same_cells_forwards_and_backwards(backend, problem):
@@ -210,6 +246,17 @@ def test_a_bad_query_stays_in_its_own_row(backend, queries, poison):
     assert_close(a.dense()[clean], p[clean])
     assert_close(hfa.entropy(a)[clean], oracle.entropy(p)[clean])
     assert_close(a.topk(3).values[clean], p.topk(3).values[clean])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_nan_under_padding_changes_no_gradient(backend, dtype):
+    inputs = Problem(queries=70, keys=201, size=33, value_size=33, mask="holes").inputs(dtype)
+    poisoned = inputs | {name: inputs[name].masked_fill(~inputs["mask"].mT, torch.nan) for name in "kv"}
+    clean, ours = (
+        gradients(hfa.attention, {**converted(each, requires_grad=True), "backend": backend}, False)
+        for each in (inputs, poisoned)
+    )
+    assert all(map(torch.equal, ours, clean))
 
 
 @pytest.mark.parametrize("queries", [1, 70])
