@@ -23,6 +23,8 @@ _ALL = (
     matrix_units,
     readouts.readouts,
     reads.expressions,
+    reads.row_totals,
+    reads.forward_and_read,
     reads.small_reads,
     reads.readout_gradients,
     tracing.accuracy,

@@ -1,14 +1,22 @@
 """What people write to read a map, against the same code on eager's tensor."""
 
 import functools
+import warnings
 from collections.abc import Callable
 
 import torch
+from matplotlib import pyplot as plt
 from torch import Tensor
 from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
+from transformers.masking_utils import causal_mask_function
+from transformers.models.llama.modeling_llama import eager_attention_forward
 
 import hf_attn_scores as hfa
-from tests.maps.expressions import WHOLE_MAP_READS, evaluate
+from hf_attn_scores.backends import cpu
+from hf_attn_scores.hf.forward import flash_scores_attention
+from hf_attn_scores.hf.masks.builder import build_mask
+from hf_attn_scores.spec import Logits, Mask
+from tests.maps.expressions import SMALL_RESULTS, SQUARE_RESULTS, WHOLE_MAP_READS, evaluate
 
 from .kernel import SHAPES, factors, ours
 from .model import load, text
@@ -33,6 +41,72 @@ def expressions() -> None:
     worst_first = sorted(ratios.items(), key=lambda each: -max(each[1]))
     rows = ([f"`{expression}`", *(f"{ratio:.2f}" for ratio in row)] for expression, row in worst_first)
     table("expressions", ("time / eager's, worst first", "2,048 tokens", "4,096 tokens"), rows)
+
+
+def _cost_of_keeping_totals(q: Tensor, k: Tensor, v: Tensor) -> float:
+    logits = Logits(q, k, q.shape[3] ** -0.5, mask=Mask.banded(q.shape[2], k.shape[2], True, None, q.device))
+    backend = cpu.CpuBackend()
+    out, normalizer, moments, _ = backend.forward(logits, v, None, None, False)
+    calls = {"with": moments, "without": None}
+    ways = {
+        name: functools.partial(
+            cpu.forward_call(logits, v, None, None, out, normalizer, each).run, backend.library, "hfa_forward"
+        )
+        for name, each in calls.items()
+    }
+    return times_over("without", ways, 15)["with"]
+
+
+def row_totals() -> None:
+    reads = ("a.max()", "a.amax(-1)", "a.sum(-1)", "(a / a.sum(-1, keepdim=True)).sum(-2)")
+    inputs = factors(SHAPES["SmolLM2"], 3000, 3000)
+    plain = hfa.attention(*inputs, causal=True)[1].dense()
+
+    def over_eager(expression: str, rounds: int = 7) -> str:
+        unread = [hfa.attention(*inputs, causal=True)[1] for _ in range(rounds)]  # a map may keep what a read found
+        ways = {"ours": lambda: evaluate(expression, [unread.pop()]), "eager": lambda: evaluate(expression, [plain])}
+        return f"{times_over('eager', ways, 0, rounds, False)['ours']:.3f}"
+
+    rows = [[f"`{each}` / eager's", over_eager(each)] for each in reads]
+    rows.append(["the forward kernel / one that keeps no peaks and sums", f"{_cost_of_keeping_totals(*inputs):.3f}"])
+    table("row_totals", ("at 3,000 tokens, time of", "ratio"), rows)
+
+
+def _forward_passes(tokens: int) -> dict[str, Callable[[], Tensor]]:
+    """A SmolLM2 layer's attention as Transformers calls it, ours and eager's. Each gives the weights."""
+    (heads, kv_heads, size), layer = SHAPES["SmolLM2"], torch.nn.Module().eval()
+    layer.num_key_value_groups = heads // kv_heads
+    inputs = layer, *factors(SHAPES["SmolLM2"], tokens, tokens)
+    compact = build_mask(batch_size=1, q_length=tokens, kv_length=tokens, mask_function=causal_mask_function)
+    dense = compact + 0
+    return {
+        "ours": lambda: flash_scores_attention(*inputs, compact, scaling=size**-0.5, output_attentions=True)[1],
+        "eager": lambda: eager_attention_forward(*inputs, dense, scaling=size**-0.5)[1],
+    }
+
+
+def _speed_with_forward(expression: str, tokens: int) -> float:
+    layers = 2 if "att" in expression else 1
+
+    def run(forward: Callable[[], Tensor]) -> None:
+        evaluate(expression, [forward() for _ in range(layers)], plt=plt)
+        plt.close()
+
+    ways = {name: functools.partial(run, forward) for name, forward in _forward_passes(tokens).items()}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", hfa.PerformanceWarning)
+        times = race(ways, 0, 3 if tokens <= 2048 else 1, False)
+    return times["eager"] / times["ours"]
+
+
+def forward_and_read() -> None:
+    def row(expression: str) -> list[str]:
+        fits = "tolist" not in expression  # at 4,096 tokens its lists would take 10 GB
+        longer = f"{_speed_with_forward(expression, 4096):.1f}" if fits else ""
+        return [f"`{expression}`", f"{_speed_with_forward(expression, 2048):.1f}", longer]
+
+    rows = sorted(map(row, SMALL_RESULTS + SQUARE_RESULTS), key=lambda each: float(each[1]))
+    table("forward_and_read", ("speed / eager's, worst first", "2,048 tokens", "4,096 tokens"), rows)
 
 
 def _cell_by_cell(implementation: str) -> Contestant:

@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-constexpr int64_t kAbiVersion = 5;
+constexpr int64_t kAbiVersion = 6;
 
 enum DType : int64_t { kFloat32, kBFloat16, kFloat16, kBool, kInt32, kInt64 };
 
@@ -74,6 +74,7 @@ struct ForwardArgs {
   Operand out;  // fp32 or bf16
   Normalizer normalizer;
   Operand moments;  // optional [B,H,Q,4]: see RunningSoftmax
+  Operand free_moments;  // optional [B,H,Q,2]: the first two alone, the peak and the sum, which every pass has
   // A call with few rows adds to `checksums`, int64 [1,1,1,2], that of the keys before `earlier_keys`, and that of
   // those from there to `checked_keys`.
   int64_t earlier_keys, checked_keys;

@@ -5,11 +5,13 @@
 
 // Writes a finished row's normalizer and moments. Returns the factor that turns its sum of e * v into its output.
 inline float finish_row(const ForwardArgs& args, RowId row, float peak, float sum, float first, float second) {
-  if (args.moments) {
-    const double mean = sum == 0 ? 0 : double(first) / sum;
-    float* moments = &row.at(args.moments);
-    moments[0] = sum != sum ? sum : peak, moments[1] = sum, moments[2] = mean;
-    moments[3] = sum == 0 ? 0 : double(second) / sum - mean * mean;
+  if (const Operand& wanted = args.moments ? args.moments : args.free_moments) {
+    float* moments = &row.at(wanted);
+    moments[0] = sum != sum ? sum : peak, moments[1] = sum;
+    if (args.moments) {
+      const double mean = sum == 0 ? 0 : double(first) / sum;
+      moments[2] = mean, moments[3] = sum == 0 ? 0 : double(second) / sum - mean * mean;
+    }
   }
   const float sink = args.sinks ? row.at(args.sinks) : -kInfinity;
   float top = peak, share = 1, total = sum;

@@ -94,13 +94,14 @@ def attend(
     )
     results: tuple[Any, ...]
     if mask.rule is None and _is_traced(q):
-        results = *_attend_op(*arguments), arguments.request()
+        out, lse, residual, moments = _attend_op(*arguments)
+        results = out, lse, residual, moments if with_moments else None, arguments.request()
     elif torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in arguments):
         results = _Attend.apply(*arguments, mask.rule)
     else:
         results = _forward(arguments, mask.rule)
     out, lse, residual, moments, ran = results
-    totals = RowTotals(Normalizer(lse, residual), moments if with_moments else None, ran)
+    totals = RowTotals(Normalizer(lse, residual), moments, ran)
     return out, totals, None if seeds is None else Dropout(dropout, seeds)
 
 
@@ -180,8 +181,9 @@ class _Attend(torch.autograd.Function):
     "hf_attn_scores::attend", mutates_args=(), schema=f"({_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 def _attend_op(*inputs: Any) -> tuple[Any, ...]:
-    out, lse, residual, moments, _ = _forward(Arguments(*inputs), None)
-    return out, lse, residual, lse.new_empty(0) if moments is None else moments
+    out, lse, residual, moments, _ = _forward(arguments := Arguments(*inputs), None)
+    # A graph fixes its shapes before a backend is chosen, so it cannot keep moments that only some backends give.
+    return out, lse, residual, moments if arguments.with_moments else lse.new_empty(0)
 
 
 _attend_backward_op = torch.library.custom_op(

@@ -37,16 +37,16 @@ def forward(problem: Problem, with_moments: bool) -> Forward:
     logits, v, sinks, dropout, request = problem
     backend = backends.choose_forward(logits, *request)
     if 0 in logits.shape:
-        result = _forward_by_rows(backends.REFERENCE, problem)._replace(backend=backend.name)
+        result = _forward_by_rows(backends.REFERENCE, problem, with_moments)._replace(backend=backend.name)
     elif logits.mask.rule is not None:
-        result = _forward_by_rows(backend, problem)
+        result = _forward_by_rows(backend, problem, with_moments)
     else:
         result = backend.forward(logits, v, sinks, dropout, with_moments)
     assert result.out is not None
-    return Forward(result.out.to(v.dtype), result.normalizer, result.moments if with_moments else None, result.backend)
+    return result if result.out.dtype == v.dtype else result._replace(out=result.out.to(v.dtype))
 
 
-def _forward_by_rows(backend: Backend, problem: Problem) -> Forward:
+def _forward_by_rows(backend: Backend, problem: Problem, with_moments: bool) -> Forward:
     logits, v, sinks, dropout, _ = problem
     out = empty_output(logits.q, v.shape[3])
     lse, residual, moments = (out.new_empty(*out.shape[:3], width) for width in (1, 1, 4))
@@ -54,7 +54,7 @@ def _forward_by_rows(backend: Backend, problem: Problem) -> Forward:
         part = backend.forward(block, v, select_optional(sinks, ALL, ALL, rows), dropout and dropout.select(rows), True)
         for whole, piece in zip((out, lse, residual, moments), (part.out, *part.normalizer, part.moments)):
             whole[:, :, rows] = piece  # type: ignore[assignment]
-    return Forward(out, Normalizer(lse, residual), moments, part.backend)
+    return Forward(out, Normalizer(lse, residual), moments if with_moments else None, part.backend)
 
 
 def backward(

@@ -15,6 +15,7 @@ DEVICE_PRIMITIVES = (*PRIMITIVES, "keep")
 MAX_HEAD_SIZE = 512
 VECTOR_BYTES = 16  # a GPU's widest load
 FEW_ROWS = 16  # for each KV head: one tile on a GPU, as in decoding
+FREE_MOMENTS, ALL_MOMENTS = 2, 4  # how many a row has: see `Forward`
 
 
 class Request(NamedTuple):
@@ -31,7 +32,8 @@ class Forward(NamedTuple):
     out: Tensor | None  # [B,H,Q,Dv], laid out by `empty_output`; it may already have the dtype of v
     normalizer: Normalizer
     # [B,H,Q,4], over the keys alone: the largest logit m, the sum of exp(logit - m), and the mean and variance of
-    # logit - m under those weights. Every row statistic follows from these and the normalizer.
+    # logit - m under those weights. Every row statistic follows from these and the normalizer. The first two
+    # cost nothing, so a backend that was asked for none may give those, [B,H,Q,2].
     moments: Tensor | None
     backend: str  # the one that ran
 

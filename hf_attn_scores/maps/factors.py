@@ -86,7 +86,7 @@ class Factors(Node):
         self.normalizer, self.backend, self.gives_logits = normalizer, backend, gives_logits
         self.reader: str | None = backend  # None once the map is somewhere that another may suit better
         self.rows_of_pass = queries * heads // max(1, logits.k.shape[1])  # for each KV head, even once it is trimmed
-        self.moments = moments  # of every whole row, once known
+        self.moments = moments  # of every whole row, as many as are known
         self.hold(logits, keys)
         self.requires_grad = any(tensor.requires_grad for tensor in self.tensors())
 
@@ -251,20 +251,26 @@ class Factors(Node):
             return None
         return piece.backend.block(piece.logits, None if self.gives_logits else piece.normalizer).flatten(0, 1)
 
-    def row_moments(self, cells: Cells) -> list[tuple[Tensor, Normalizer]]:
-        """Each piece's moments and normalizer. The whole map's are kept, so that a second statistic costs nothing."""
-        whole = [isinstance(index, range) and len(index) == size for index, size in zip(cells, self.shape)]
+    def has_every_key(self, cells: Cells) -> bool:
+        return isinstance(cells.columns, range) and len(cells.columns) == self.shape[COLUMNS]
+
+    def known_moments(self, cells: Cells, count: int) -> Tensor | None:
+        """The first `count` moments of every row, if they are known and hold for the columns of `cells`."""
+        if self.moments is None or self.moments.shape[3] < count or not self.has_every_key(cells):
+            return None
+        return self.moments[..., :count]
+
+    def row_moments(self, cells: Cells, count: int) -> list[tuple[Tensor, Normalizer]]:
+        """Each piece's first `count` moments, and its normalizer. The whole map's are kept for the next statistic."""
+        if (known := self.known_moments(cells, count)) is not None:
+            return [(known[piece.place], piece.normalizer) for piece in self.pieces(cells)]
         results = []
         for piece in self.pieces(cells):
-            if whole[COLUMNS] and self.moments is not None:
-                moments = self.moments[piece.place]
-            else:
-                computed = piece.backend.forward(piece.logits, None, None, None, True).moments
-                assert computed is not None
-                moments = computed
-            if all(whole):
+            moments = piece.backend.forward(piece.logits, None, None, None, True).moments
+            assert moments is not None
+            if cells.is_all_of(self.shape):
                 self.moments = moments
-            results.append((moments, piece.normalizer))
+            results.append((moments[..., :count], piece.normalizer))
         return results
 
 

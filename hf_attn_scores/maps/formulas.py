@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,11 +11,18 @@ import torch
 from torch import Tensor
 
 from ..backends import reference
-from ..backends.interface import Backend
-from ..spec import Normalizer
-from .cells import COLUMNS, Cells
+from ..backends.cpu import CpuBackend
+from ..backends.interface import ALL_MOMENTS, FREE_MOMENTS, MAX_HEAD_SIZE, Backend
+from ..spec import Logits, Normalizer
+from .cells import Cells
 from .factors import FEW_ROWS, Factors, Piece, join_planes
-from .kernel_gradients import depends_only_on_factors, differentiable_statistic, differentiable_sums
+from .kernel_gradients import (
+    attended,
+    depends_only_on_factors,
+    differentiable_statistic,
+    differentiable_sums,
+    side_by_side,
+)
 from .streaming import Kernel, Readout, Results, multiplied
 
 _MAX_FUSED_TOP_K = 32  # an insertion costs k steps, so torch's partial sort wins beyond this
@@ -41,9 +49,12 @@ def _fused(call: Callable[[Backend, Piece], Results]) -> Kernel:
 
 
 def _is_whole_softmax(factors: Factors, cells: Cells) -> bool:
-    return (
-        factors.is_whole_softmax and isinstance(cells.columns, range) and len(cells.columns) == factors.shape[COLUMNS]
-    )
+    return factors.is_whole_softmax and factors.has_every_key(cells)
+
+
+def _takes_fp32_values(logits: Logits) -> bool:
+    # A GPU's kernels take values only in the dtype of the keys, which would round them.
+    return (logits.q.is_cpu or logits.q.dtype == torch.float32) and logits.q.shape[3] > 0
 
 
 def _with_gradient(call: Callable[[Backend, Piece], Results], slopes: Callable[[Piece, Tensor], Any]) -> Kernel:
@@ -51,10 +62,7 @@ def _with_gradient(call: Callable[[Backend, Piece], Results], slopes: Callable[[
 
     def kernel(factors: Factors, cells: Cells, _: Tensor | None) -> Results | None:
         logits = factors.logits
-        # A GPU's kernels take values only in the dtype of the keys, which would round the gradient.
-        if not (logits.q.is_cpu or logits.q.dtype == torch.float32) or not depends_only_on_factors(logits):
-            return None
-        if len(cells.rows) <= FEW_ROWS or logits.q.shape[3] == 0:
+        if len(cells.rows) <= FEW_ROWS or not (_takes_fp32_values(logits) and depends_only_on_factors(logits)):
             return None
         results = []
         for piece in factors.pieces(cells):
@@ -76,9 +84,13 @@ class _Rows(NamedTuple):
 
     @staticmethod
     def of(moments: Tensor, normalizer: Normalizer) -> _Rows:
-        peak, total, mean, variance = moments.split(1, dim=-1)
+        """The first two moments give only the sum, whose slope needs nothing else. The others are then left at 0."""
+        peak, total, *higher = moments.split(1, dim=-1)
         log_peak = normalizer.log_probability(peak).clamp(min=-1e4)
-        mass, mean = total * log_peak.exp(), mean + log_peak  # the mean of ln p, with p as weights
+        mass = total * log_peak.exp()
+        if not higher:
+            return _Rows(mass, zero := torch.zeros_like(mass), zero)
+        mean, variance = higher[0] + log_peak, higher[1]  # of ln p, with p as weights
         return _Rows(mass, 0 - mass * mean, mass * (variance.clamp(min=0) + (mean * (1 - mass)) ** 2))
 
     @property
@@ -95,9 +107,10 @@ class _Rows(NamedTuple):
 
 def _from_moments(name: str) -> dict[str, Kernel]:
     """The kernels for one of the statistics in `_Rows`, without a gradient and with one."""
+    count = FREE_MOMENTS if name == "mass" else ALL_MOMENTS
 
     def values(factors: Factors, cells: Cells, _: Tensor | None) -> Results:
-        return (join_planes([getattr(_Rows.of(*each), name) for each in factors.row_moments(cells)]),)
+        return (join_planes([getattr(_Rows.of(*each), name) for each in factors.row_moments(cells, count)]),)
 
     def with_gradient(factors: Factors, cells: Cells, _: Tensor | None) -> Results | None:
         pieces = list(factors.pieces(cells))
@@ -105,7 +118,7 @@ def _from_moments(name: str) -> dict[str, Kernel]:
         if kernel is None or not depends_only_on_factors(factors.logits):
             return None
         with torch.no_grad():
-            figures = [_Rows.of(*each) for each in factors.row_moments(cells)]
+            figures = [_Rows.of(*each) for each in factors.row_moments(cells, count)]
         results = []
         for piece, rows in zip(pieces, figures):
             a, b, c = (torch.zeros_like(rows.mass) + term for term in rows.slope(name))
@@ -133,34 +146,75 @@ def _varentropy(p: Tensor) -> Tensor:
 
 
 def _peak_logit(factors: Factors, cells: Cells, _: Tensor | None) -> Results:
-    return (join_planes([moments[..., :1].clone() for moments, _ in factors.row_moments(cells)]),)
+    return (join_planes([peak.clone() for peak, _ in factors.row_moments(cells, 1)]),)
 
 
 def _columns(take_max: bool) -> Callable[[Backend, Piece], Results]:
     return lambda backend, piece: (backend.columns(piece.logits, piece.normalizer, None, take_max).mT,)
 
 
-def _weighted_columns(factors: Factors, cells: Cells, weights: Tensor | None) -> Results | None:
-    assert weights is not None
-    if not 0 < weights.shape[2] <= _MAX_FUSED_WEIGHTS or len(cells.rows) <= FEW_ROWS:
-        return None
-    results, done = [], 0
-    for piece in factors.pieces(cells):
-        batch, heads, _, _ = piece.logits.shape
-        own = weights[done : done + batch * heads].unflatten(0, (batch, heads)).to(piece.normalizer.lse.dtype)
-        sums = [piece.backend.columns(piece.logits, piece.normalizer, each, False) for each in own.split(1, dim=-1)]
-        results.append(torch.cat(sums, dim=2).mT)
-        done += batch * heads
-    return (join_planes(results),)
+def _weighted(call: Callable[[Piece, Tensor], Tensor]) -> Kernel:
+    """A kernel for a map's product with a few vectors. `call` is given each piece's own, [B,H,n,vectors]."""
+
+    def kernel(factors: Factors, cells: Cells, weights: Tensor | None) -> Results | None:
+        assert weights is not None
+        if not 0 < weights.shape[2] <= _MAX_FUSED_WEIGHTS or len(cells.rows) <= FEW_ROWS:
+            return None
+        results, done = [], 0
+        for piece in factors.pieces(cells):
+            batch, heads, _, _ = piece.logits.shape
+            own = weights[done : done + batch * heads].unflatten(0, (batch, heads))
+            results.append(call(piece, own.to(piece.normalizer.lse.dtype)))
+            done += batch * heads
+        return (join_planes(results),)
+
+    return kernel
 
 
-def _row_max(backend: Backend, piece: Piece) -> Results:
-    # Not from the moments, whose rounding differs: `a == a.amax()` must hold somewhere.
+def _weighted_columns(piece: Piece, weights: Tensor) -> Tensor:
+    sums = [piece.backend.columns(piece.logits, piece.normalizer, each, False) for each in weights.split(1, dim=-1)]
+    return torch.cat(sums, dim=2).mT
+
+
+def _weighted_rows(piece: Piece, weights: Tensor) -> Tensor:
+    """Attends with the weights as values. Heads that share keys have theirs side by side, and each picks its own."""
+    kv_heads, count = piece.logits.k.shape[1], weights.shape[3]
+    out, mass = attended(piece.backend, piece.logits, piece.normalizer, side_by_side(weights, kv_heads))
+    own = out.unflatten(3, (-1, count)).unflatten(1, (kv_heads, -1)).diagonal(0, 2, 4)
+    return own.movedim(-1, 2).flatten(1, 2) * mass
+
+
+def _row_products(factors: Factors, cells: Cells, weights: Tensor | None) -> Results | None:
+    logits = factors.logits
+    fits = _takes_fp32_values(logits) and logits.q.shape[1] <= MAX_HEAD_SIZE * logits.k.shape[1]
+    return _weighted(_weighted_rows)(factors, cells, weights) if fits else None
+
+
+def _row_max(factors: Factors, cells: Cells, _: Tensor | None) -> Results | None:
+    """Each row's largest weight, from its peak where that gives the cell's very bits: `a == a.amax()` must hold."""
+    peaks = factors.known_moments(cells, 1)
+    # Another device rounds logits in its own way, and so may the kernel that reads a few rows of a long pass.
+    is_rounded_alike = factors.reader is not None and (len(cells.rows) > FEW_ROWS or factors.rows_of_pass <= FEW_ROWS)
+    if peaks is not None and is_rounded_alike:
+        pieces = list(factors.pieces(cells))
+        if isinstance(backend := pieces[0].backend, CpuBackend):
+            return (backend.exp(join_planes([each.normalizer.log_probability(peaks[each.place]) for each in pieces])),)
+    return _fused(_max_of_all_keys)(factors, cells, None)
+
+
+def _max_of_all_keys(backend: Backend, piece: Piece) -> Results:
     whole_row = torch.arange(2, dtype=torch.int32, device=piece.logits.q.device)[None] * piece.logits.shape[3]
     return (backend.spans(piece.logits, piece.normalizer, whole_row, True),)
 
 
-ENTROPY = of_rows(_entropy, **_from_moments("entropy"), merge=torch.add)
+def _rescaled_entropy(factor: Tensor, read: Callable[[Readout], Tensor]) -> Tensor:
+    return factor * (read(ENTROPY) - factor.log() * read(SUM))
+
+
+PRODUCT = Readout(multiplied, column_kernel=_weighted(_weighted_columns), linear=True, merge=torch.add)
+# The forward kernel skips hidden keys, so it suits only weights that are known to be finite, as a scaling's are.
+_WEIGHTED_SUM = dataclasses.replace(PRODUCT, row_kernel=_row_products)
+ENTROPY = of_rows(_entropy, **_from_moments("entropy"), merge=torch.add, rescaled=_rescaled_entropy)
 VARENTROPY = of_rows(_varentropy, **_from_moments("varentropy"), fewest_columns=1)
 MAX_LOGIT = of_rows(lambda logits: logits.amax(-1, keepdim=True), row_kernel=_peak_logit, merge=torch.maximum)
 SUM = of_rows(
@@ -172,15 +226,15 @@ SUM = of_rows(
     ),
     linear=True,
     merge=torch.add,
+    weighted=_WEIGHTED_SUM,
 )
 MAX = of_rows(
     lambda p: p.amax(-1, keepdim=True),
-    row_kernel=_fused(_row_max),
+    row_kernel=_row_max,
     column_kernel=_fused(_columns(take_max=True)),
     merge=torch.maximum,
     picks_cells=True,
 )
-PRODUCT = Readout(multiplied, column_kernel=_weighted_columns, linear=True, merge=torch.add)
 
 
 def top_k(count: int) -> Readout:

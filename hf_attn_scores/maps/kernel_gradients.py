@@ -93,6 +93,18 @@ def differentiable_statistic(
 Slopes = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
+def side_by_side(per_head: Tensor, kv_heads: int) -> Tensor:
+    """Values for each head [B,H,K,r] as values for each KV head, [B,Hkv,K,r H / Hkv]."""
+    return per_head.unflatten(1, (kv_heads, -1)).transpose(2, 3).flatten(3).contiguous()
+
+
+def attended(backend: Backend, logits: Logits, normalizer: Normalizer, v: Tensor) -> tuple[Tensor, Tensor]:
+    """A softmax over just these keys times `v`, and each row's sum under `normalizer`. Their product is ``p @ v``."""
+    out, own, _, _ = backend.forward(logits, v, None, None, False)
+    assert out is not None
+    return out, (normalizer.log_probability(own.lse) + own.residual).exp()
+
+
 def _as_values(left: Tensor, right: Tensor, kv_heads: int) -> tuple[Tensor, Tensor]:
     """Values belong to KV heads. Where each head has its own, they lie side by side, and a head picks its share."""
     if right.shape[1] == 1:
@@ -100,7 +112,7 @@ def _as_values(left: Tensor, right: Tensor, kv_heads: int) -> tuple[Tensor, Tens
     group = left.shape[1] // kv_heads
     is_own = torch.eye(group, dtype=left.dtype, device=left.device).repeat(kv_heads, 1)
     grad_out = (left[:, :, :, None] * is_own[:, None, :, None]).flatten(3)
-    return grad_out, right.unflatten(1, (kv_heads, group)).transpose(2, 3).flatten(3).contiguous()
+    return grad_out, side_by_side(right, kv_heads)
 
 
 def differentiable_sums(
@@ -113,9 +125,7 @@ def differentiable_sums(
 
     def backward(logits: Logits, normalizer: Normalizer, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         grad_out, v = _as_values(*slopes(grad), logits.k.shape[1])
-        out, own, _, _ = backend.forward(logits, v, None, None, False)
-        assert out is not None
-        mass = (normalizer.log_probability(own.lse) + own.residual).exp()
+        out, mass = attended(backend, logits, normalizer, v)
         through_lse = (out * grad_out).sum(-1, keepdim=True) * mass
         delta = through_lse if carries_lse else torch.zeros_like(normalizer.lse)
         gradients = backend.backward(logits, normalizer, v, None, grad_out, delta, False, False)

@@ -281,12 +281,13 @@ class Elementwise(Branch):
         self.function, self.args, self.kwargs = ELEMENTWISE[operator], args, kwargs
 
     def plan(self, cells: Cells) -> Plan:
-        return Plan([(child, cells) for child in self.children], self._apply)
+        return Plan([(child, cells) for child in self.children], self.apply)
 
     def varying(self, cells: Cells, axis: int) -> range:
         return hull(child.varying(cells, axis) for child in self.children)
 
-    def _apply(self, *given: Tensor) -> Tensor:
+    def apply(self, *given: Tensor) -> Tensor:
+        """Runs the function on a block for each child."""
         blocks: Sequence[Tensor] = given
         if self.function in COMPARISONS:  # a threshold may have been read from the map, and so be rounded
             blocks = [block.to(child.dtype) for block, child in zip(given, self.children)]

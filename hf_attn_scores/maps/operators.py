@@ -71,10 +71,10 @@ def _dropped_out(values: Tensor, offset: Tensor, step: Tensor, key: Tensor, prob
 
 
 COMPARISONS = frozenset(_spellings(_COMPARISON_NAMES).values())
+PRODUCTS = frozenset(_spellings("mul multiply __mul__ __rmul__").values())
+QUOTIENTS = frozenset(_spellings("div divide true_divide __truediv__").values())  # the first argument over the second
 # These tell on which side of another value a cell lies, as a comparison does: ``a - a.amax()`` is never above 0.
-AGAINST_TENSORS = frozenset(
-    _spellings("sub subtract rsub div divide true_divide __sub__ __rsub__ __truediv__ __rtruediv__").values()
-)
+AGAINST_TENSORS = QUOTIENTS | frozenset(_spellings("sub subtract rsub __sub__ __rsub__ __rtruediv__").values())
 THRESHOLDS = frozenset(_spellings("threshold hardshrink softshrink").values())
 MATHS = _spellings(_COMPARISON_NAMES + _OTHER_NAMES)
 LOSSES = {f"functional.{name}": getattr(F, name) for name in _LOSS_NAMES.split()}  # with reduction="none"

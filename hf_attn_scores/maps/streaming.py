@@ -19,7 +19,21 @@ from .cells import COLUMNS, PLANES, ROWS, Cells, as_array, even_parts, is_sorted
 from .evaluation import evaluate
 from .factors import Factors
 from .limits import check_fits
-from .nodes import Cast, Concat, Constant, Node, Reduced, Transposed, View, map_tensors, tensors_of, unrounded, view
+from .nodes import (
+    Cast,
+    Concat,
+    Constant,
+    Elementwise,
+    Node,
+    Reduced,
+    Transposed,
+    View,
+    map_tensors,
+    tensors_of,
+    unrounded,
+    view,
+)
+from .scaling import Scaling, as_scaling
 
 Results = tuple[Tensor, ...]
 Kernel = Callable[[Factors, Cells, Tensor | None], Results | None]
@@ -47,6 +61,9 @@ class Readout:
     fewest_columns: int | None = None  # if zeros after that many weights change nothing in its kernel's result
     differentiable_row_kernel: Kernel | None = None
     differentiable_column_kernel: Kernel | None = None
+    weighted: Readout | None = None  # the same, with an operand that has a factor for each column
+    # Its result for rows times positive factors, from those factors and a function that reads the rows without them.
+    rescaled: Callable[[Tensor, Callable[[Readout], Tensor]], Tensor] | None = None
 
 
 def multiplied(block: Tensor, operand: Tensor) -> Results:
@@ -123,6 +140,9 @@ def _fuse(node: Node, cells: Cells, flipped: bool, readout: Readout, operand: Te
     elif isinstance(node, Reduced) and readout.linear and node.operator in ("sum", "mean"):
         if child.dtype == node.dtype:
             return _fuse_sum(node, cells, flipped, readout, operand)
+    elif isinstance(node, Elementwise) and (scaling := as_scaling(node, cells, flipped)):
+        if results := _fuse_scaled(scaling, cells, flipped, readout, operand):
+            return results
     elif isinstance(node, Factors) and (results := _in_a_kernel(node, cells, flipped, readout, operand)):
         return results
     if flipped:
@@ -184,6 +204,24 @@ def _fuse_sum(node: Reduced, cells: Cells, flipped: bool, readout: Readout, oper
     results = _fuse(node.children[0], node.members(cells, range(node.group)), flipped, readout, operand)
     reduce = torch.mean if node.operator == "mean" else torch.sum
     return tuple(reduce(result.unflatten(0, (-1, node.group)), 1) for result in results)
+
+
+def _fuse_scaled(
+    scaling: Scaling, cells: Cells, flipped: bool, readout: Readout, operand: Tensor | None
+) -> Results | None:
+    """Reads the map under a scaling. The factor goes onto the result, or along the reduced axis into the operand."""
+    source, factor, is_per_result, applied_to = scaling
+    if not is_per_result:
+        lines = view(source, cells).transposed() if flipped else view(source, cells)
+        if operand is not None:
+            return read(lines, readout, operand * factor)
+        return read(lines, readout.weighted, factor) if readout.weighted else None
+    if not (readout.linear or ((readout.picks_cells or readout.rescaled) and (factor > 0).all())):
+        return None
+    if readout.rescaled:
+        return (readout.rescaled(factor, lambda each: _fuse(source, cells, flipped, each, None)[0]),)
+    first, *others = _fuse(source, cells, flipped, readout, operand)
+    return applied_to(first), *others
 
 
 def _stream(node: Node, cells: Cells, readout: Readout, operand: Tensor | None) -> Results:

@@ -2,24 +2,37 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
+import mmap
 
 import torch
 from torch import Tensor
 
 from ...spec import Dropout, Logits, Normalizer
-from ..interface import Forward, Gradients, empty_output, kernel_declines
+from ..interface import ALL_MOMENTS, FREE_MOMENTS, Forward, Gradients, empty_output, kernel_declines
 from . import abi, library
 from .abi import FLOATS, INT32, INT64, Call
 
+_CPU = torch.device("cpu")
 _MAX_GRADIENT_COPIES = 16
+_OWN_MAPPING_BYTES = 32 << 20  # from here malloc gives fresh pages, and not those of its heap
 _EACH_HEAD, _SUM_OF_HEADS, _MAX_OF_HEADS = range(3)
 OUTPUT_DTYPES = (torch.float32, torch.bfloat16)
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")  # whatever torch's default device and dtype are
+    return torch.empty(*shape, dtype=dtype, device=_CPU)  # whatever torch's default device and dtype are
+
+
+def _in_huge_pages(unwritten: Tensor) -> Tensor:
+    """Asks Linux for huge pages under a large result, as NumPy does. Faults on small ones cost more than the kernel."""
+    if unwritten.nbytes >= _OWN_MAPPING_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -unwritten.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(unwritten.data_ptr() + skipped), ctypes.c_size_t(unwritten.nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+    return unwritten
 
 
 def _adjacent_columns(tensor: Tensor) -> Tensor:
@@ -49,7 +62,9 @@ def forward_call(
     value_size, (lse, residual) = 0 if v is None else v.shape[3], normalizer
     call = _call(logits).per_key("v", None if v is None else _adjacent_columns(v), value_size).integer(value_size)
     call.per_row("sinks", sinks, 1).dropout(dropout).row_output("out", out, value_size, OUTPUT_DTYPES)
-    call.row_output("lse", lse, 1).row_output("residual", residual, 1).row_output("moments", moments, 4)
+    call.row_output("lse", lse, 1).row_output("residual", residual, 1)
+    every, free = (None, moments) if moments is None or moments.shape[3] == FREE_MOMENTS else (moments, None)
+    call.row_output("moments", every, ALL_MOMENTS).row_output("free_moments", free, FREE_MOMENTS)
     return call.integer(0).integer(0).output("checksums", checksums, (1, 1, 1, 2), INT64)
 
 
@@ -95,7 +110,8 @@ class CpuBackend:
         rows = logits.q.shape[:3]
         value_size = 0 if v is None else v.shape[3]
         out = None if v is None else empty_output(logits.q, value_size, output_dtype(v))
-        normalizer, moments = Normalizer(empty(*rows, 1), empty(*rows, 1)), empty(*rows, 4) if with_moments else None
+        normalizer = Normalizer(empty(*rows, 1), empty(*rows, 1))
+        moments = empty(*rows, ALL_MOMENTS if with_moments else FREE_MOMENTS)
         forward_call(logits, v, sinks, dropout, out, normalizer, moments).run(self.library, "hfa_forward")
         return Forward(out, normalizer, moments, self.name)
 
@@ -159,7 +175,13 @@ class CpuBackend:
         return Gradients(grad_q, grad_k, grad_v, grad_logits, None if grad_edits is None else grad_edits.sum(1, True))
 
     def block(self, logits: Logits, normalizer: Normalizer | None) -> Tensor:
-        return self._block(logits, normalizer, _EACH_HEAD, empty(*logits.shape))
+        return self._block(logits, normalizer, _EACH_HEAD, _in_huge_pages(empty(*logits.shape)))
+
+    def exp(self, exponents: Tensor) -> Tensor:
+        """The kernels' own exponential of fp32 values. It gives a cell's very bits, which torch's does not."""
+        row, nothing, zero = exponents.reshape(1, 1, 1, -1), empty(1, 1, 1, 0), empty(1, 1, 1, 1).zero_()
+        logits = Logits(nothing, empty(1, 1, row.shape[3], 0), 1.0, bias=row)
+        return self.block(logits, Normalizer(zero, zero)).view(exponents.shape)
 
     def over_heads(self, logits: Logits, normalizer: Normalizer, take_max: bool) -> Tensor:
         """The sum or the maximum of the probabilities over the heads: [B,1,Q,K]."""

@@ -17,7 +17,7 @@ FLOAT32, BOOL, INT32, INT64 = (torch.float32,), (torch.bool,), (torch.int32,), (
 PAUSE_AFTER_NS = 1_000_000_000
 
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate((*FLOATS, *BOOL, *INT32, *INT64))}
-_ABSENT = (0,) * 6
+_ABSENT = array("q", (0,) * 6)
 _DONE, _PAUSED, _OUT_OF_MEMORY, _THREADS_FAILED = range(4)
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
 
@@ -58,7 +58,7 @@ class Call:
 
     def input(self, name: str, tensor: Tensor | None, shape: Shape, dtypes: tuple[torch.dtype, ...]) -> Call:
         if tensor is None:
-            self._words.extend(_ABSENT)
+            self._words += _ABSENT
             return self
         sizes, dtype = tensor.shape, tensor.dtype
         if dtype not in dtypes or not tensor.is_cpu or len(sizes) != 4:

@@ -14,7 +14,7 @@ import torch
 from ... import torch_compat
 from ..interface import PRIMITIVES
 
-ABI_VERSION = 5
+ABI_VERSION = 6
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512", "avx512bf16")
 _ENTRY_POINTS = [f"hfa_{name}" for name in (*PRIMITIVES, "extend")]
 _REINSTALL = "Install a C++ compiler (g++ or clang++) and reinstall hf_attn_scores."

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ...spec import Logits, Normalizer
+from ..interface import FREE_MOMENTS
 from . import OUTPUT_DTYPES, CpuBackend, empty, forward_call, output_dtype
 from .abi import RepeatedCall
 
@@ -26,16 +28,20 @@ _STAND_IN_CHECKSUMS = empty(1, 1, 1, 2, dtype=torch.int64)
 class _PackedTotals(NamedTuple):
     """Stands for `RowTotals`."""
 
-    words: array[int]  # two checksums of the keys, or zeros, and then fp32 [2,B,H,Q]
+    words: array[int]  # two checksums of the keys, or zeros, and then in fp32 the normalizer [2,B,H,Q] and the moments
     rows: tuple[int, ...]
-    moments: None = None
-    backend: str = CpuBackend.name
-    requires_grad: bool = False
+    backend: str
+    requires_grad: bool
 
     @property
     def normalizer(self) -> Normalizer:
-        both = torch.frombuffer(self.words, dtype=torch.float32, offset=_CHECKSUM_BYTES)
+        both = torch.frombuffer(self.words, dtype=torch.float32, count=2 * math.prod(self.rows), offset=_CHECKSUM_BYTES)
         return Normalizer(*both.view(2, *self.rows, 1).unbind())
+
+    @property
+    def moments(self) -> Tensor:
+        offset = _CHECKSUM_BYTES + 8 * math.prod(self.rows)
+        return torch.frombuffer(self.words, dtype=torch.float32, offset=offset).view(*self.rows, FREE_MOMENTS)
 
 
 def _tensor_of(dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...], data: bytes) -> Tensor:
@@ -49,24 +55,24 @@ class CpuPlan:
         q, (batch, heads, queries, _) = logits.q, logits.shape
         self._library, self._dtype, self._rows = backend.library, v.dtype, (batch, heads, queries)
         self._out = empty(batch, queries, heads, v.shape[3], dtype=output_dtype(v))
-        self._residual_offset = 4 * batch * heads * queries
-        self._blank_normalizer = array("q", bytes(_CHECKSUM_BYTES + 2 * self._residual_offset))
-        stand_in = empty(batch, heads, queries, 1)
-        outputs = self._out.transpose(1, 2), Normalizer(stand_in, stand_in), None, _STAND_IN_CHECKSUMS
+        self._lse_bytes = 4 * batch * heads * queries
+        self._blank_totals = array("q", bytes(_CHECKSUM_BYTES + (2 + FREE_MOMENTS) * self._lse_bytes))
+        stand_in, moments = empty(batch, heads, queries, 1), empty(batch, heads, queries, FREE_MOMENTS)
+        outputs = self._out.transpose(1, 2), Normalizer(stand_in, stand_in), moments, _STAND_IN_CHECKSUMS
         call = forward_call(logits, v, None, None, *outputs)
-        self._call = RepeatedCall(call, ("q", "k", "v", "out", "lse", "residual", "checksums"))
+        self._call = RepeatedCall(call, ("q", "k", "v", "out", "lse", "residual", "free_moments", "checksums"))
         packed_strides = torch.empty_like(q).stride()
         self._q_has_gaps, self._q_bytes = packed_strides != q.stride(), q.nbytes
         self._q_layout = q.dtype, q.shape, packed_strides
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Any]:
-        out, normalizer = torch.empty_like(self._out), self._blank_normalizer[:]
-        lse = (checksums := normalizer.buffer_info()[0]) + _CHECKSUM_BYTES
-        totals = lse, lse + self._residual_offset, checksums
-        self._call.run(
-            self._library, "hfa_forward", (q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), *totals)
-        )
-        return out if self._dtype in OUTPUT_DTYPES else out.to(self._dtype), _PackedTotals(normalizer, self._rows)
+        out, totals = torch.empty_like(self._out), self._blank_totals[:]
+        lse = (checksums := totals.buffer_info()[0]) + _CHECKSUM_BYTES
+        moments = (residual := lse + self._lse_bytes) + self._lse_bytes
+        addresses = q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), lse, residual, moments, checksums
+        self._call.run(self._library, "hfa_forward", addresses)
+        packed = tuple.__new__(_PackedTotals, (totals, self._rows, CpuBackend.name, False))  # with no call into Python
+        return out if self._dtype in OUTPUT_DTYPES else out.to(self._dtype), packed
 
     def ask_for_checksums(self, earlier_keys: int, checked_keys: int) -> None:
         self._call.ask_for_checksums(earlier_keys, checked_keys)
