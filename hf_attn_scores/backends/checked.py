@@ -14,7 +14,7 @@ from ..errors import warn_once
 from ..spec import Logits, is_capturing
 from ..torch_compat import tree_leaves, tree_map_only
 from . import samples
-from .interface import DEVICE_PRIMITIVES
+from .interface import DEVICE_PRIMITIVES, FREE_MOMENTS
 from .reference import ReferenceBackend
 
 _REFERENCE = ReferenceBackend()
@@ -81,6 +81,9 @@ class Checked:
             exact, ours = samples.in_float64(inputs), tree_map_only(Tensor, lambda t: t.to(logits.q.device), inputs)
             if self._backend.declines(ours[0], samples.value_size(primitive, arguments)) is None:
                 results = getattr(self._backend, primitive)(*ours), getattr(_REFERENCE, primitive)(*exact)
+                if primitive == "forward" and results[1].moments is None and results[0].moments is not None:
+                    moments = getattr(_REFERENCE, primitive)(*exact[:-1], True).moments  # it gave some unasked
+                    results = results[0], results[1]._replace(moments=moments[..., :FREE_MOMENTS])
                 written = (ours[1:3], exact[1:3]) if primitive == "keep" else ((), ())
                 _compare((results[0], written[0]), (results[1], written[1]), _TOLERANCES[logits.q.dtype])
                 compared += 1

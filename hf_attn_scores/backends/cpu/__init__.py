@@ -181,7 +181,7 @@ class CpuBackend:
         """The kernels' own exponential of fp32 values. It gives a cell's very bits, which torch's does not."""
         row, nothing, zero = exponents.reshape(1, 1, 1, -1), empty(1, 1, 1, 0), empty(1, 1, 1, 1).zero_()
         logits = Logits(nothing, empty(1, 1, row.shape[3], 0), 1.0, bias=row)
-        return self.block(logits, Normalizer(zero, zero)).view(exponents.shape)
+        return self._block(logits, Normalizer(zero, zero), _EACH_HEAD, empty(*row.shape)).view(exponents.shape)
 
     def over_heads(self, logits: Logits, normalizer: Normalizer, take_max: bool) -> Tensor:
         """The sum or the maximum of the probabilities over the heads: [B,1,Q,K]."""
