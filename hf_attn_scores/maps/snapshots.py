@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,6 +14,7 @@ from .layouts import Place, extent, offsets_of
 
 SMALL_BYTES = 1 << 18
 _CHUNK_WORDS = 4096
+_CHUNKS_FOR_A_THREAD = 512  # fewer do not repay starting one
 # A change cancels out of a sum of 32-bit words times these at most about once in 2^32.
 _WEIGHTS = np.random.default_rng(0).integers(1 << 64, size=_CHUNK_WORDS, dtype=np.uint64)
 
@@ -87,7 +91,19 @@ class Checksums:
         whole, rest = np.split(data, [len(data) // size * size])
         parts = (whole, np.concatenate([rest, np.zeros(size - len(rest), np.uint8)])) if len(rest) else (whole,)
         words = (part.view(np.uint32).reshape(-1, _CHUNK_WORDS) for part in parts)
-        return np.concatenate([np.einsum("cw,w->c", each, _WEIGHTS) for each in words])
+        return np.concatenate([_checksums(each) for each in words])
+
+
+def _checksums(chunks: np.ndarray) -> np.ndarray:
+    """One for each row of words. They cost as much as making the values did, so they take as many threads."""
+
+    def weigh(some: np.ndarray) -> np.ndarray:
+        return np.einsum("cw,w->c", some, _WEIGHTS)
+
+    if (threads := min(torch.get_num_threads(), len(chunks) // _CHUNKS_FOR_A_THREAD)) > 1:
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads) as pool:  # none start while Python exits
+            return np.concatenate(list(pool.map(weigh, np.array_split(chunks, threads))))
+    return weigh(chunks)
 
 
 def is_checksummed(values: Tensor) -> bool:

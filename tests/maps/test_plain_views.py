@@ -149,3 +149,11 @@ def test_a_read_compares_only_the_views_that_hold_its_cells(monkeypatch):
     compared.clear()
     a[0, 3, 7:9].sum()
     assert 0 < sum(run.stop - run.start for run in compared) * 16384 < array.nbytes / 50
+
+
+def test_a_write_to_an_array_is_found_when_threads_share_its_checksums(monkeypatch):
+    monkeypatch.setattr(snapshots, "_CHUNKS_FOR_A_THREAD", 2)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    a = twins(batch=1, kv_heads=1, queries=300, keys=300)[0]
+    a.numpy()[0, 1, -9, 4] = 7
+    assert a.max() == 7 and a[0, 1].amax(-1).argmax() == 291
