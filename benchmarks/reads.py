@@ -85,7 +85,7 @@ def _forward_passes(tokens: int) -> dict[str, Callable[[], Tensor]]:
     }
 
 
-def _speed_with_forward(expression: str, tokens: int) -> float:
+def _speed_with_forward(expression: str, tokens: int, rounds: int) -> float:
     layers = 2 if "att" in expression else 1
 
     def run(forward: Callable[[], Tensor]) -> None:
@@ -95,15 +95,16 @@ def _speed_with_forward(expression: str, tokens: int) -> float:
     ways = {name: functools.partial(run, forward) for name, forward in _forward_passes(tokens).items()}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", hfa.PerformanceWarning)
-        times = race(ways, 0, 3 if tokens <= 2048 else 1, False)
+        times = race(ways, 0, rounds, False)
     return times["eager"] / times["ours"]
 
 
 def forward_and_read() -> None:
     def row(expression: str) -> list[str]:
-        fits = "tolist" not in expression  # at 4,096 tokens its lists would take 10 GB
-        longer = f"{_speed_with_forward(expression, 4096):.1f}" if fits else ""
-        return [f"`{expression}`", f"{_speed_with_forward(expression, 2048):.1f}", longer]
+        if "tolist" in expression:  # it takes many seconds, and at 4,096 tokens 12 GB
+            return [f"`{expression}`", f"{_speed_with_forward(expression, 2048, 1):.1f}", ""]
+        speeds = _speed_with_forward(expression, 2048, 3), _speed_with_forward(expression, 4096, 1)
+        return [f"`{expression}`", *(f"{speed:.1f}" for speed in speeds)]
 
     rows = sorted(map(row, SMALL_RESULTS + SQUARE_RESULTS), key=lambda each: float(each[1]))
     table("forward_and_read", ("speed / eager's, worst first", "2,048 tokens", "4,096 tokens"), rows)
