@@ -59,6 +59,7 @@ def read_call(
     edits: Edits | None,
     may_plan: bool,
     is_wanted: bool,
+    is_in_room: bool,
 ) -> Call | None:
     """Checks the layer's arguments and says what they mean. `factors` are its queries, keys and values.
 
@@ -66,7 +67,7 @@ def read_call(
     """
     key = _key_if_repeatable(module, factors, mask, scaling, keywords) if may_plan else None
     if key is not None:  # the remembered call keeps its edits alive
-        key = None if edits is not None and edits.bias.requires_grad else (key, id(edits), is_wanted)
+        key = None if edits is not None and edits.bias.requires_grad else (key, id(edits), is_wanted, is_in_room)
     if key is not None and (known := _remembered.get(key)):
         return known
     if has_replaced_eager(type(module)):
@@ -82,7 +83,7 @@ def read_call(
         return Call(form_of(logits), shape_of(logits), sinks)
     if len(_remembered) >= _MOST_REMEMBERED:
         _remembered.pop(list(_remembered)[0], None)  # noqa: RUF015 (an iterator would race with other threads)
-    keeper = keeper_for(logits, False, plan) if is_wanted else None
+    keeper = keeper_for(logits, False, plan, is_in_room) if is_wanted else None
     call = _remembered[key] = Call(form_of(logits), shape_of(logits), plan=plan, keeper=keeper)
     if mask is not None:  # another mask may take its id
         weakref.finalize(mask, _remembered.pop, key, None)

@@ -180,6 +180,28 @@ def _with_sub_configs(values: Iterable[Any]) -> list[Any]:
     return [each for config in configs for each in (config, *_with_sub_configs(vars(config).values()))]
 
 
+def intercept_decoding(decode: Function) -> None:
+    """Has ``decode(original, model, ...)`` run the loop of greedy search and sampling, whose keywords hold the cache."""
+    _redirect(find("generation.utils", "GenerationMixin._sample"), decode)
+
+
+def runs_our_attention(model: Any) -> bool:
+    """Whether the part of this model that generates runs flash_scores."""
+    return getattr(model.config.get_text_config(decoder=True), "_attn_implementation", None) == NAME
+
+
+def was_passed_in(cache: Any) -> bool:
+    """Whether `generate` has had this cache from its caller."""
+    return getattr(cache, "_is_user_defined", False)
+
+
+def only_appends(cache_layer: Any) -> bool:
+    """Whether this layer's `update` is that of DynamicLayer, as Transformers wrote it."""
+    stock = transformers.DynamicLayer.update
+    is_unpatched = getattr(stock, "__globals__", None) is vars(transformers.cache_utils)
+    return is_unpatched and getattr(getattr(cache_layer, "update", None), "__func__", None) is stock
+
+
 def ignore_changes_of_implementation(config_class: type, when: Callable[[], bool]) -> None:
     inherited = find("configuration_utils", "PreTrainedConfig._attn_implementation")
 

@@ -25,7 +25,7 @@ from . import compat
 from .edits.block import editing
 from .edits.layer_edits import Edit, unedited
 from .edits.positions import Bias, Positions
-from .growing_cache import growing_cache
+from .growing_cache import cache_with_prefix, growing
 from .layers import AttentionLayers, evaluating, transformers_model, virtual_tokens
 from .listeners import listening
 from .statistics import is_windowed
@@ -131,12 +131,11 @@ class DecoderEngine(_ModelEngine):
         self._cache_keyword = "cache" if "cache" in self._parameters else "past_key_values"
         # A recurrent or a convolutional layer can neither go back nor have a token hidden from it. Its cache tells,
         # or in older releases of Transformers, a flag.
-        kinds = {"stateful"} if getattr(model, "_is_stateful", False) else _cache_layers_of(model)
-        is_plain = kinds <= _PLAIN_CACHE_LAYERS and not self._virtual_tokens
+        kinds = ["stateful"] if getattr(model, "_is_stateful", False) else _cache_layers_of(model)
+        is_plain = set(kinds) <= _PLAIN_CACHE_LAYERS and not self._virtual_tokens
         slides = "DynamicSlidingWindowLayer" in kinds
         self.reuses_prefixes = rereads and is_plain and (not slides or self._masks_its_windows())
-        # Otherwise the model's own cache is the better one where it forgets, or where the user has offloaded it.
-        self._has_default_cache = is_plain and not slides and not _is_offloaded(model.generation_config)
+        self._cache_layers = len(kinds)
         self._kept_ids: list[int] = []
         self._kept: Any = None
 
@@ -164,7 +163,7 @@ class DecoderEngine(_ModelEngine):
         if not self.reuses_prefixes:
             return 0, {}
         known = min(most, common_length(ids, self._kept_ids))
-        return known, {self._cache_keyword: growing_cache(self._kept, known)}
+        return known, {self._cache_keyword: cache_with_prefix(self._cache_layers, self._kept, known)}
 
     def run(self, request: Request, observe: Observer) -> list[int]:
         ids, reply = request.ids, []
@@ -174,9 +173,9 @@ class DecoderEngine(_ModelEngine):
             if request.new_tokens is None:
                 self._read(ids[known:], use_cache=bool(cache), **cache)
             else:
-                cache = cache or ({self._cache_keyword: growing_cache()} if self._has_default_cache else {})
                 own_cache = {**cache, "cache_implementation": None} if cache else {}
-                reply = self._generate(ids, request.new_tokens, **own_cache)[len(ids) :]
+                with growing(self._kept):
+                    reply = self._generate(ids, request.new_tokens, **own_cache)[len(ids) :]
         self._kept_ids = ids + reply[:-1]
         return reply
 
@@ -226,21 +225,17 @@ def transformers_engine(model: Any, tokenizer: Any, rereads: bool) -> DecoderEng
     return DecoderEngine(model, tokenizer, layers, rereads)
 
 
-def _is_offloaded(generation_config: Any) -> bool:
-    return generation_config.cache_implementation == "offloaded"
-
-
 def _greedy_options(generation_config: Any) -> dict[str, Any]:
     """Arguments for `generate` that put every way of decoding in this config back to its default."""
     kept = {*_PART_OF_THE_MODEL, "transformers_version"}
-    kept |= {"cache_implementation"} if _is_offloaded(generation_config) else set()
+    kept |= {"cache_implementation"} if generation_config.cache_implementation == "offloaded" else set()
     names = [name for name in generation_config.to_diff_dict() if name not in kept and not name.startswith("_")]
     defaults = {name: compat.DEFAULT_GENERATION_OPTIONS.get(name) for name in names}
     return defaults | _ONE_ROW_A_STEP | {"max_length": None}
 
 
-def _cache_layers_of(model: Any) -> set[str]:
-    return {type(layer).__name__ for layer in DynamicCache(config=model.config).layers}
+def _cache_layers_of(model: Any) -> list[str]:
+    return [type(layer).__name__ for layer in DynamicCache(config=model.config).layers]
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from ..backends.interface import RowTotals
 from ..errors import warn_once
 from ..maps.gradients import through_map
 from ..maps.keys import keeper_for
+from ..maps.keys.rooms import Room, room_behind
 from ..spec import Dropout
 from . import listeners
 from .calls import Call, for_each_sequence, in_one_dtype, read_call
@@ -44,9 +45,13 @@ def flash_scores_attention(
     dropout = float(dropout) if dropout and getattr(module, "training", True) else 0.0
 
     q, k, v = factors = in_one_dtype(query, key, value)
+    is_cast, room = v is not value, None if is_compiling else room_behind(k)
+    if not is_compiling:  # to hand a kernel what a growing cache has lent would copy it
+        values = room_behind(v)
+        q, k, v = factors = q, k if room is None else room.tokens(), v if values is None else values.tokens()
     edits = edits_of(module, q, k, attention_mask) if layer.edits else None
     may_plan = not (is_recorded or dropout or is_compiling)
-    call = read_call(module, factors, attention_mask, scaling, keywords, edits, may_plan, is_wanted)
+    call = read_call(module, factors, attention_mask, scaling, keywords, edits, may_plan, is_wanted, room is not None)
     if call is None:
         arguments = {"dropout": dropout, "scaling": scaling, **keywords}
         return _by_replaced_eager(module, edits is not None, query, key, value, attention_mask, arguments)
@@ -65,12 +70,23 @@ def flash_scores_attention(
     elif is_wanted or is_recorded:
         hand_out = _hand_out_past_dynamo if call.plan is None else _hand_out
         out, weights = hand_out(
-            module, layer, call, factors, attention_mask, dropped, out, totals, query.dtype, is_wanted, is_compiling
+            module,
+            layer,
+            room,
+            call,
+            factors,
+            attention_mask,
+            dropped,
+            out,
+            totals,
+            query.dtype,
+            is_wanted,
+            is_compiling,
         )
 
     if call.output_sinks is not None:
         out = out * torch.sigmoid(totals.normalizer.lse - call.output_sinks).to(out.dtype).transpose(1, 2)
-    if v is not value and not torch.is_autocast_enabled("cpu" if v.is_meta else v.device.type):
+    if is_cast and not torch.is_autocast_enabled("cpu" if v.is_meta else v.device.type):
         out = out.to(value.dtype)
     return out, weights
 
@@ -111,6 +127,7 @@ def _attend(
 def _hand_out(
     module: nn.Module,
     layer: LayerState,
+    room: Room | None,
     call: Call,
     factors: tuple[Tensor, Tensor, Tensor],
     mask: Tensor | None,
@@ -128,15 +145,16 @@ def _hand_out(
     if not (is_wanted or listeners.of(module)):
         return out, None
     origin = origin_of_call(module, layer, mask, call.shape)
+    latest = layer.keys if room is None else room.latest
     if keeper is None:
         logits = call.form.of(q, k)
         logits, totals = copied_out_of_graph(logits, totals) if is_from_graph else (logits, totals)
         totals = with_backend_named(logits, totals)
         if not (is_wanted or totals.requires_grad):  # autograd may save any part of a map
-            listeners.lend(module, logits, totals, dtype, origin)
+            listeners.lend(module, latest, logits, totals, dtype, origin)
             return out, None
-        keeper = keeper_for(logits, totals.requires_grad)
-    weights = keeper(layer.keys, q, k, totals).as_map(totals, call.shape, dtype, q.device, origin)
+        keeper = keeper_for(logits, totals.requires_grad, None, room is not None)
+    weights = keeper(latest, q, k, totals).as_map(totals, call.shape, dtype, q.device, origin)
     if totals.requires_grad:
         out = through_map(out.transpose(1, 2), weights, v, call.sinks, dropped).transpose(1, 2)
     if layer.listeners:

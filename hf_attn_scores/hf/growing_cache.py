@@ -1,43 +1,109 @@
-"""The KV cache of an Engine. DynamicCache copies all that it holds for each token, a third of a long step on a CPU."""
+"""Lets a DynamicCache grow in place. By itself it copies all that it holds for each token, a third of a long step.
+
+The cache and its layers stay Transformers' own objects. Only `update` is replaced, for the length of a block, and a
+layer goes back to its own for good as soon as anything else changes its tensors.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
-from transformers import DynamicCache, DynamicLayer
+from transformers import Cache, DynamicCache, DynamicLayer
 
-_SPARE_TOKENS = 256
+from ..maps.keys.rooms import Room, can_hold, make_compact
+from ..torch_compat import is_transforming
+from . import compat
 
 
-class _GrowingLayer(DynamicLayer):
-    """Writes new tokens into spare room. It never writes into the tensors that it starts from."""
+class _Growth:
+    """Stands in for the `update` of one layer, until it is ended."""
 
-    keys: Any
-    values: Any
-    _room: tuple[Tensor, ...] = ()
+    def __init__(self, layer: Any) -> None:
+        self._layer, self._has_ended = layer, False
+        self._rooms: tuple[Room, ...] = ()  # of the keys and the values
+        self._stand_ins = {"update": self.update, "__getstate__": self._state_of_layer}
+        vars(layer).update(self._stand_ins)
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        new, start = (key_states, value_states), self.get_seq_length()
-        stop = start + key_states.shape[2]
-        if not self._room or self._room[0].shape[2] < stop:
-            self._room = tuple(each.new_empty(*each.shape[:2], stop + _SPARE_TOKENS, each.shape[3]) for each in new)
-            for room, old in zip(self._room, (self.keys, self.values) if start else ()):
-                room[:, :, :start] = old
-        for room, states in zip(self._room, new):
-            room[:, :, start:stop] = states
-        self.keys, self.values = (room[:, :, :stop] for room in self._room)
-        return self.keys, self.values
+        layer = self._layer
+        if not torch.compiler.is_compiling():
+            if not (torch.is_grad_enabled() or is_transforming()) and (
+                rooms := self._rooms or self._opened(key_states, value_states)
+            ):
+                keys, values = rooms
+                if keys.can_follow(layer.keys, key_states) and values.can_follow(layer.values, value_states):
+                    earlier = weakref.ref(layer.keys), weakref.ref(layer.values)
+                    layer.keys, layer.values = grown = keys.append(key_states), values.append(value_states)
+                    for reference in earlier:
+                        if (taken := reference()) is not None:  # somebody has kept it, and may save it
+                            make_compact(taken)
+                    return grown
+            self.end()
+        return type(layer).update(layer, key_states, value_states, *args, **kwargs)
+
+    def _opened(self, key_states: Tensor, value_states: Tensor) -> tuple[Room, ...]:
+        """Rooms with what the layer holds, or none if they cannot take it."""
+        layer = self._layer
+        if self._has_ended or not (can_hold(key_states) and can_hold(value_states)):
+            return ()
+        if not layer.is_initialized:
+            layer.lazy_initialization(key_states, value_states)
+        held = layer.keys, layer.values
+        if all(map(can_hold, held)):
+            self._rooms = tuple(map(Room, held))
+            layer.keys, layer.values = map(Room.append, self._rooms, held)
+        elif [(each.shape, each.dtype) for each in held] == [((0,), key_states.dtype), ((0,), value_states.dtype)]:
+            self._rooms = Room(key_states), Room(value_states)
+        return self._rooms
+
+    def _state_of_layer(self) -> dict[str, Any]:
+        """What a copy or a pickle of the layer takes: nothing of ours, and no spare room."""
+        state = {
+            name: value for name, value in vars(self._layer).items() if self._stand_ins.get(name, self) is not value
+        }
+        held = {name: state[name] for name in ("keys", "values") if state[name] is not None}
+        return state | {name: each.clone(memory_format=torch.contiguous_format) for name, each in held.items()}
+
+    def end(self) -> None:
+        for name, stand_in in self._stand_ins.items():
+            if vars(self._layer).get(name) is stand_in:  # or somebody has wrapped it
+                delattr(self._layer, name)
+        rooms, self._rooms, self._stand_ins, self._has_ended = self._rooms, (), {}, True
+        with contextlib.ExitStack() as stack:
+            for room in rooms:
+                stack.callback(room.close)
 
 
-def growing_cache(source: Any = None, tokens: int = 0) -> DynamicCache:
-    """Makes a cache that begins with the first `tokens` of `source`, which stays as it is."""
+@contextlib.contextmanager
+def growing(cache: Any) -> Iterator[None]:
+    """A block within which the cache's layers grow in place on the CPU, if they do nothing but add tokens."""
+    cache = getattr(cache, "self_attention_cache", cache)
+    with contextlib.ExitStack() as stack:
+        for layer in cache.layers if isinstance(cache, DynamicCache) else ():
+            if compat.only_appends(layer):
+                stack.callback(_Growth(layer).end)
+        yield
+
+
+def decode_with_growing_cache(original: compat.Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs the loop of greedy search or sampling. Beams and guessed tokens would change the cache at every step."""
+    if torch.compiler.is_compiling() or not compat.runs_our_attention(model):
+        return original(model, *args, **kwargs)
+    own = (each for each in kwargs.values() if isinstance(each, Cache) and not compat.was_passed_in(each))
+    with growing(next(own, None)):
+        return original(model, *args, **kwargs)
+
+
+def cache_with_prefix(layers: int, source: Any, tokens: int) -> DynamicCache:
+    """Makes a cache with no window that begins with the first `tokens` of `source`, which stays as it is."""
     cache = DynamicCache()
-    cache.layer_class_to_replicate = _GrowingLayer
-    for old in source.layers if tokens else ():
-        cache.layers.append(layer := _GrowingLayer())
+    cache.layers += [DynamicLayer() for _ in range(len(source.layers) if tokens else layers)]
+    for layer, old in zip(cache.layers, source.layers if tokens else ()):
         if old.is_initialized:
             layer.lazy_initialization(old.keys, old.values)
             layer.keys, layer.values = old.keys[:, :, :tokens], old.values[:, :, :tokens]

@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from ..maps.tensor import AttentionMap
 from . import compat, data_parallel, model_files, origins, whisper
 from .forward import flash_scores_attention
+from .growing_cache import decode_with_growing_cache
 from .masks import intervals
 from .masks.builder import build_mask
 
@@ -23,6 +24,7 @@ def register() -> None:
     compat.label_compiled_masks()
     compat.intercept_choice(implementation_for)
     compat.intercept_joining_of_batches(_join_batches)
+    compat.intercept_decoding(decode_with_growing_cache)
     data_parallel.register()
     AttentionInterface.register(compat.NAME, flash_scores_attention)
     AttentionMaskInterface.register(compat.NAME, build_mask)

@@ -29,6 +29,7 @@ class LatestKeys:
 
     on_host: Any = None
     on_device: Any = None
+    in_room: Any = None
 
 
 class Holding:
