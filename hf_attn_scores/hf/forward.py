@@ -26,6 +26,7 @@ from .masks.compact import CompactMask
 from .model_files import replaced_eager
 from .origins import origin_of_call
 from .readers import may_be_read
+from .steps import Step, signature_of
 
 
 def flash_scores_attention(
@@ -40,15 +41,19 @@ def flash_scores_attention(
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the output [B,Q,H,Dv], and the map [B,H,Q,K] if anything may read it."""
     layer, is_compiling = state_of(module), torch.compiler.is_compiling()
-    is_recorded = len(layer.listeners) > 0 and (is_compiling or len(layer.listeners_here()) > 0)
     is_wanted = may_be_read(module, keywords)
     dropout = float(dropout) if dropout and getattr(module, "training", True) else 0.0
+    room, carrier = None if is_compiling else room_behind(key, value), cast(CompactMask, attention_mask)
+    signature = room and signature_of(module, layer, room, query, attention_mask, keywords, scaling, dropout, is_wanted)
+    if room and signature and (step := carrier.step) is not None and step.signature == signature:
+        return step.run(module, layer, room, query, carrier)
 
+    is_recorded = len(layer.listeners) > 0 and (is_compiling or len(layer.listeners_here()) > 0)
     q, k, v = factors = in_one_dtype(query, key, value)
-    is_cast, room = v is not value, None if is_compiling else room_behind(k)
-    if not is_compiling:  # to hand a kernel what a growing cache has lent would copy it
-        values = room_behind(v)
-        q, k, v = factors = q, k if room is None else room.tokens(), v if values is None else values.tokens()
+    is_cast, room = v is not value, room if k is key and v is value else None
+    if room is not None:  # to hand a kernel what a growing cache has lent would copy it
+        k, v = room.tokens()
+        factors = q, k, v
     edits = edits_of(module, q, k, attention_mask) if layer.edits else None
     may_plan = not (is_recorded or dropout or is_compiling)
     call = read_call(module, factors, attention_mask, scaling, keywords, edits, may_plan, is_wanted, room is not None)
@@ -61,6 +66,8 @@ def flash_scores_attention(
         out, totals, dropped = _attend(call, q, k, v, dropout, is_recorded)
     else:
         (out, totals), dropped = call.plan.forward(q, k, v), None
+        if room and signature and q is query:
+            carrier.step = Step(signature, call, q.dtype)
 
     weights = None
     if (is_wanted or is_recorded) and call.plan is None and transforms.rules_out_lazy_maps():

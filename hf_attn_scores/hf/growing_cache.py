@@ -7,7 +7,6 @@ layer goes back to its own for good as soon as anything else changes its tensors
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer
 
-from ..maps.keys.rooms import Room, can_hold, make_compact
+from ..maps.keys.rooms import Room, can_hold, room_behind
 from ..torch_compat import is_transforming
 from . import compat
 
@@ -24,42 +23,36 @@ class _Growth:
     """Stands in for the `update` of one layer, until it is ended."""
 
     def __init__(self, layer: Any) -> None:
-        self._layer, self._has_ended = layer, False
-        self._rooms: tuple[Room, ...] = ()  # of the keys and the values
+        self._layer, self._is_new = layer, True
+        self._room: Room | None = None
         self._stand_ins = {"update": self.update, "__getstate__": self._state_of_layer}
         vars(layer).update(self._stand_ins)
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         layer = self._layer
-        if not torch.compiler.is_compiling():
-            if not (torch.is_grad_enabled() or is_transforming()) and (
-                rooms := self._rooms or self._opened(key_states, value_states)
-            ):
-                keys, values = rooms
-                if keys.can_follow(layer.keys, key_states) and values.can_follow(layer.values, value_states):
-                    earlier = weakref.ref(layer.keys), weakref.ref(layer.values)
-                    layer.keys, layer.values = grown = keys.append(key_states), values.append(value_states)
-                    for reference in earlier:
-                        if (taken := reference()) is not None:  # somebody has kept it, and may save it
-                            make_compact(taken)
-                    return grown
+        if not torch.compiler.is_dynamo_compiling():
+            if not (torch.is_grad_enabled() or is_transforming()):
+                if (room := room_behind(layer.keys, layer.values)) is None or room is not self._room:
+                    room = self._opened(key_states, value_states) if self._is_new else None
+                if room is not None and room.append(key_states, value_states):
+                    layer.keys, layer.values = room.lent
+                    return room.lent
             self.end()
         return type(layer).update(layer, key_states, value_states, *args, **kwargs)
 
-    def _opened(self, key_states: Tensor, value_states: Tensor) -> tuple[Room, ...]:
-        """Rooms with what the layer holds, or none if they cannot take it."""
-        layer = self._layer
-        if self._has_ended or not (can_hold(key_states) and can_hold(value_states)):
-            return ()
+    def _opened(self, key_states: Tensor, value_states: Tensor) -> Room | None:
+        """A room with what the layer holds, if one can take it."""
+        layer, self._is_new = self._layer, False
+        if not (can_hold(key_states) and can_hold(value_states)):
+            return None
         if not layer.is_initialized:
             layer.lazy_initialization(key_states, value_states)
         held = layer.keys, layer.values
-        if all(map(can_hold, held)):
-            self._rooms = tuple(map(Room, held))
-            layer.keys, layer.values = map(Room.append, self._rooms, held)
-        elif [(each.shape, each.dtype) for each in held] == [((0,), key_states.dtype), ((0,), value_states.dtype)]:
-            self._rooms = Room(key_states), Room(value_states)
-        return self._rooms
+        if [(each.shape, each.dtype) for each in held] == [((0,), key_states.dtype), ((0,), value_states.dtype)]:
+            self._room = Room(key_states, value_states)
+        elif all(map(can_hold, held)) and (room := Room(*held)).append(*held):
+            self._room = room
+        return self._room
 
     def _state_of_layer(self) -> dict[str, Any]:
         """What a copy or a pickle of the layer takes: nothing of ours, and no spare room."""
@@ -73,10 +66,9 @@ class _Growth:
         for name, stand_in in self._stand_ins.items():
             if vars(self._layer).get(name) is stand_in:  # or somebody has wrapped it
                 delattr(self._layer, name)
-        rooms, self._rooms, self._stand_ins, self._has_ended = self._rooms, (), {}, True
-        with contextlib.ExitStack() as stack:
-            for room in rooms:
-                stack.callback(room.close)
+        room, self._room, self._stand_ins, self._is_new = self._room, None, {}, False
+        if room is not None:
+            room.close()
 
 
 @contextlib.contextmanager

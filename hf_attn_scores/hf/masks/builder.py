@@ -65,9 +65,10 @@ def build_mask(
 
 
 def _valid_keys(padding: Tensor, first: int, count: int) -> Tensor | None:
-    valid = padding[:, first : first + count].bool()
-    valid = F.pad(valid, (0, count - valid.shape[1]))  # a static cache has more slots than tokens; this also copies
+    valid = padding[:, first : first + count]
     is_traced = is_building_a_graph() or is_transforming() or valid.is_meta or is_capturing(valid)
-    if not is_traced and valid.all():  # waits for a GPU once a forward pass, as Transformers does for SDPA
+    # This waits for a GPU once a forward pass, as Transformers does for SDPA.
+    if not is_traced and valid.shape[1] == count and valid.all():
         return None
-    return valid[:, None, None, :]
+    # A static cache has more slots than tokens. Padding also copies.
+    return F.pad(valid.bool(), (0, count - valid.shape[1]))[:, None, None, :]

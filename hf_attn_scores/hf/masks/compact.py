@@ -53,6 +53,7 @@ class CompactMask(Tensor):
     values: Tensor | None  # type: ignore[assignment]
     slice_of: tuple[CompactMask, tuple[Any, ...]] | None
     offsets: Offsets | None = None  # outside compiled code, for a mask of self-attention that may follow a cache
+    step: Any = None  # the latest layer's planned call, which the next may repeat
 
     __torch_function__ = disabled_torch_function
 

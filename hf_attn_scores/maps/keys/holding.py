@@ -60,7 +60,7 @@ class Holding:
         if totals.requires_grad:
             (factors := self._factors(totals, dtype)).origin = origin
             return map_of(factors)
-        return deferred(functools.partial(self._lazy, totals, shape, dtype, origin), shape, dtype, device)
+        return deferred(functools.partial(self.lazy, totals, shape, dtype, origin), shape, dtype, device)
 
     def _factors(self, totals: RowTotals, dtype: torch.dtype) -> Factors:
         assert isinstance(totals.backend, str)
@@ -70,7 +70,8 @@ class Holding:
     def _node(self, totals: RowTotals, dtype: torch.dtype) -> Node:
         return self._factors(totals, dtype)
 
-    def _lazy(self, totals: RowTotals, shape: tuple[int, ...], dtype: torch.dtype, origin: LateOrigin) -> Lazy:
+    def lazy(self, totals: RowTotals, shape: tuple[int, ...], dtype: torch.dtype, origin: LateOrigin) -> Lazy:
+        """What the map holds once it has been read."""
         with outside_inference_mode():  # whatever the first reader's mode, a later one may need gradients
             (node := self._node(totals, dtype)).origin = origin
             return Lazy.of_planes(node, shape[:2])
