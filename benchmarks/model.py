@@ -1,6 +1,9 @@
 """SmolLM2-135M in fp32: flash_scores with every layer's attentions, against SDPA with none."""
 
+import contextlib
 import functools
+import statistics
+import time
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -9,14 +12,14 @@ import transformers
 from torch import Tensor
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-import hf_attn_scores  # noqa: F401
+from hf_attn_scores.hf.growing_cache import growing
 from tests.memory import in_a_fresh_process, peak
 
 from . import figures
 from .timing import Contestant, table, times_over
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GIB, NEW_TOKENS = 1 << 30, 64
+GIB, NEW_TOKENS, TIMED_STEPS = 1 << 30, 64, 32
 _LABELS = {"sdpa": "SDPA", "flash_scores": "flash_scores", "eager": "eager"}
 _weights: dict[tuple[str, torch.dtype], dict[str, Tensor]] = {}
 
@@ -92,6 +95,56 @@ def generation() -> None:
     table(
         "generation", ("prompt", "time / SDPA's", "SDPA prefill, eager decoding: time / SDPA's"), map(row, (16, 4096))
     )
+
+
+def _time_of_steps(way: str, prompt: Tensor, prefix: DynamicCache) -> float:
+    """Times `generate` from its first token until it returns. The prompt's keys and values are copied from `prefix`."""
+    model, started = load("flash_scores" if way == "flash_scores" else "sdpa"), []
+
+    def skip_prefix(_: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        hook.remove()
+        cache = next(each for each in inputs.values() if isinstance(each, transformers.Cache))
+        if way == "sdpa, growing":
+            stack.enter_context(growing(cache))
+        for number, layer in enumerate(prefix.layers):
+            cache.update(layer.keys, layer.values, number)
+        last = {name: inputs[name][:, -1:] for name in ("input_ids", "position_ids")}
+        return args, inputs | last | {"attention_mask": torch.ones_like(prompt)}
+
+    def note_start(_: Tensor, scores: Tensor) -> Tensor:
+        started.append(time.perf_counter())
+        return scores
+
+    with contextlib.ExitStack() as stack:
+        hook = model.register_forward_pre_hook(skip_prefix, with_kwargs=True)
+        kept = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            min_new_tokens=TIMED_STEPS + 1,
+            max_new_tokens=TIMED_STEPS + 1,
+            logits_processor=[note_start],
+            cache_implementation="static" if way == "sdpa, static" else None,
+            output_attentions=way == "flash_scores",
+            return_dict_in_generate=True,
+        )
+    elapsed = time.perf_counter() - started[0]
+    assert kept.sequences.shape[1] == prompt.shape[1] + TIMED_STEPS + 1
+    return elapsed
+
+
+def generation_steps() -> None:
+    """A step of `generate`, with all that its cache costs: moving to more room, and giving up the spare at the end."""
+    ways = ("flash_scores", "sdpa", "sdpa, growing", "sdpa, static")
+
+    def row(tokens: int, rounds: int) -> list[str]:
+        prompt, prefix = text(tokens), DynamicCache()
+        load("flash_scores").model(prompt[:, :-1], None, None, prefix, use_cache=True)
+        times = [{way: _time_of_steps(way, prompt, prefix) for way in ways} for _ in range(rounds)]
+        ratios = (statistics.median(each[way] / each["sdpa"] for each in times) for way in ways if way != "sdpa")
+        return [f"{tokens:,}", *(f"{ratio:.2f}" for ratio in ratios)]
+
+    header = ("prompt", "a step with every map / SDPA's", "SDPA with the same cache", "SDPA with a static cache")
+    table("generation steps", header, map(row, (16, 4096, 8000), (15, 3, 3)))
 
 
 def decoding_steps(implementation: str, prompt: Tensor) -> Contestant:
