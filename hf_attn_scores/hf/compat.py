@@ -181,13 +181,13 @@ def _with_sub_configs(values: Iterable[Any]) -> list[Any]:
 
 
 def intercept_decoding(decode: Function) -> None:
-    """Has ``decode(original, model, ...)`` run the loop of greedy search and sampling, whose keywords hold the cache."""
+    """Has ``decode(original, model, ...)`` run the loop of greedy search and sampling. A keyword has the cache."""
     _redirect(find("generation.utils", "GenerationMixin._sample"), decode)
 
 
 def runs_our_attention(model: Any) -> bool:
-    """Whether the part of this model that generates runs flash_scores."""
-    return getattr(model.config.get_text_config(decoder=True), "_attn_implementation", None) == NAME
+    """Whether this model, or one of its towers, runs flash_scores."""
+    return any(config._attn_implementation == NAME for config in _with_sub_configs([model.config]))
 
 
 def was_passed_in(cache: Any) -> bool:

@@ -76,20 +76,8 @@ def flash_scores_attention(
             listeners.show(module, weights)
     elif is_wanted or is_recorded:
         hand_out = _hand_out_past_dynamo if call.plan is None else _hand_out
-        out, weights = hand_out(
-            module,
-            layer,
-            room,
-            call,
-            factors,
-            attention_mask,
-            dropped,
-            out,
-            totals,
-            query.dtype,
-            is_wanted,
-            is_compiling,
-        )
+        results = dropped, out, totals, query.dtype
+        out, weights = hand_out(module, layer, room, call, factors, attention_mask, *results, is_wanted, is_compiling)
 
     if call.output_sinks is not None:
         out = out * torch.sigmoid(totals.normalizer.lse - call.output_sinks).to(out.dtype).transpose(1, 2)
@@ -152,16 +140,15 @@ def _hand_out(
     if not (is_wanted or listeners.of(module)):
         return out, None
     origin = origin_of_call(module, layer, mask, call.shape)
-    latest = layer.keys if room is None else room.latest
     if keeper is None:
         logits = call.form.of(q, k)
         logits, totals = copied_out_of_graph(logits, totals) if is_from_graph else (logits, totals)
         totals = with_backend_named(logits, totals)
         if not (is_wanted or totals.requires_grad):  # autograd may save any part of a map
-            listeners.lend(module, latest, logits, totals, dtype, origin)
+            listeners.lend(module, room, logits, totals, dtype, origin)
             return out, None
         keeper = keeper_for(logits, totals.requires_grad, None, room is not None)
-    weights = keeper(latest, q, k, totals).as_map(totals, call.shape, dtype, q.device, origin)
+    weights = keeper(room or layer.keys, q, k, totals).as_map(totals, call.shape, dtype, q.device, origin)
     if totals.requires_grad:
         out = through_map(out.transpose(1, 2), weights, v, call.sinks, dropped).transpose(1, 2)
     if layer.listeners:

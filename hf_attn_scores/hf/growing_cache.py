@@ -7,6 +7,7 @@ layer goes back to its own for good as soon as anything else changes its tensors
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer
 
-from ..maps.keys.rooms import Room, can_hold, room_behind
+from ..maps.keys.rooms import Room, can_hold, make_compact, room_behind
 from ..torch_compat import is_transforming
 from . import compat
 
@@ -34,8 +35,12 @@ class _Growth:
             if not (torch.is_grad_enabled() or is_transforming()):
                 if (room := room_behind(layer.keys, layer.values)) is None or room is not self._room:
                     room = self._opened(key_states, value_states) if self._is_new else None
-                if room is not None and room.append(key_states, value_states):
+                earlier = list(map(weakref.ref, room.lent)) if room else ()
+                if room and room.append(key_states, value_states):
                     layer.keys, layer.values = room.lent
+                    for reference in earlier:
+                        if (kept := reference()) is not None:  # by somebody who may save it
+                            make_compact(kept)
                     return room.lent
             self.end()
         return type(layer).update(layer, key_states, value_states, *args, **kwargs)
@@ -56,9 +61,7 @@ class _Growth:
 
     def _state_of_layer(self) -> dict[str, Any]:
         """What a copy or a pickle of the layer takes: nothing of ours, and no spare room."""
-        state = {
-            name: value for name, value in vars(self._layer).items() if self._stand_ins.get(name, self) is not value
-        }
+        state = {name: each for name, each in vars(self._layer).items() if getattr(each, "__self__", None) is not self}
         held = {name: state[name] for name in ("keys", "values") if state[name] is not None}
         return state | {name: each.clone(memory_format=torch.contiguous_format) for name, each in held.items()}
 
@@ -82,7 +85,7 @@ def growing(cache: Any) -> Iterator[None]:
         yield
 
 
-def decode_with_growing_cache(original: compat.Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+def decode_with_growing_cache(original: compat.Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Runs the loop of greedy search or sampling. Beams and guessed tokens would change the cache at every step."""
     if torch.compiler.is_compiling() or not compat.runs_our_attention(model):
         return original(model, *args, **kwargs)

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from ..attention.results import factors_of
 from ..backends.interface import RowTotals
-from ..maps.keys import LatestKeys, keeper_for
+from ..maps.keys import keeper_for
+from ..maps.keys.rooms import Room
 from ..maps.origins import LateOrigin
 from ..maps.tensor import map_of
 from ..spec import Logits
@@ -45,7 +46,7 @@ def show(module: nn.Module, weights: Tensor) -> None:
 
 
 def lend(
-    module: nn.Module, latest: LatestKeys, logits: Logits, totals: RowTotals, dtype: torch.dtype, origin: LateOrigin
+    module: nn.Module, room: Room | None, logits: Logits, totals: RowTotals, dtype: torch.dtype, origin: LateOrigin
 ) -> None:
     """Calls the module's listeners with a map of the layer's own tensors, which are copied only if it is kept."""
     factors = factors_of(logits, totals, dtype)
@@ -56,5 +57,5 @@ def lend(
     finally:
         del factors, weights
         if (kept := survivor()) is not None:
-            keeper = keeper_for(logits, kept.requires_grad, None, latest.in_room is not None)
-            keeper(latest, logits.q, logits.k, totals).give_to(kept)
+            keeper = keeper_for(logits, kept.requires_grad, None, room is not None)
+            keeper(room or state_of(module).keys, logits.q, logits.k, totals).give_to(kept)

@@ -6,13 +6,13 @@ planned, the next layer of the pass only checks that it asks for the same.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..maps.keys.holding import Holding
-from ..maps.keys.rooms import Room
+from ..maps.keys.rooms import Room, RoomKeeper
 from ..maps.lazy import Lazy
 from ..maps.tensor import AttentionMap, empty_shell
 from ..torch_compat import is_transforming
@@ -35,7 +35,7 @@ def signature_of(
         return None
     if not (q.is_cpu and KEYWORDS_WITH_TENSORS.isdisjoint(keywords)):
         return None
-    return type(module), q.shape, q.stride(), q.dtype, room.shapes, room.layout, keywords.get("softcap"), options
+    return type(module), q.shape, q.stride(), q.dtype, room.length, room.layout, keywords.get("softcap"), options
 
 
 class _LateMap(tuple[Any, ...]):
@@ -56,7 +56,7 @@ class Step:
     def __init__(self, signature: tuple[Any, ...], call: Call, dtype: torch.dtype) -> None:
         self.signature, self._shape, self._dtype = signature, call.shape, dtype
         self._plan: Any = call.plan
-        self._form = getattr(call.keeper, "form", None)  # with a mask of its own, if maps are wanted
+        self._form = call.keeper and cast(RoomKeeper, call.keeper).form  # with a mask of its own, if maps are wanted
         self._shells: list[AttentionMap] = []
 
     def run(

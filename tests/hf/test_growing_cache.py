@@ -61,8 +61,8 @@ def reassign(layer, change):
     layer.keys, layer.values = change(layer.keys), change(layer.values)
 
 
-def swap_data(tensor):
-    tensor.data = tensor.data.flip(2)
+def set_data(layer, change):
+    layer.keys.data, layer.values.data = change(layer.keys), change(layer.values)
 
 
 # Each is given a layer that holds at least two tokens. What it returns is kept, and compared from then on.
@@ -81,15 +81,17 @@ CHANGES = {
     "select": lambda layer: layer.batch_select_indices(torch.tensor([0])),
     "offload": lambda layer: (layer.offload(), layer.prefetch())[0],
     "prune": lambda layer: reassign(layer, lambda each: each[:, :, 1:]),
-    "prune through data": lambda layer: [setattr(each, "data", each[:, :, 1:]) for each in (layer.keys, layer.values)][
-        0
-    ],
+    "prune through data": lambda layer: set_data(layer, lambda each: each[:, :, 1:]),
     "widen": lambda layer: reassign(layer, torch.Tensor.double),
     "write keys": lambda layer: [layer.keys.mul_(2)],
     "write a view of values": lambda layer: [layer.values[:, :, 0].zero_()],
     "write through data": lambda layer: [layer.keys.data[:, :, 1].neg_()],
     "write through numpy": lambda layer: layer.keys.detach().numpy()[:, :, 0].fill(3),
-    "swap data": lambda layer: swap_data(layer.keys),
+    "swap data": lambda layer: set_data(layer, lambda each: each.flip(2)),
+    "swap in another cache's data": lambda layer: set_data(layer, lambda each: rooms.lazy_clone(each.flip(2))),
+    "transpose in place": lambda layer: [
+        each.transpose_(0, 1) for each in (layer.keys, layer.values) if len(each) == 2
+    ],
 }
 
 

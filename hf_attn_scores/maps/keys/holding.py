@@ -29,7 +29,6 @@ class LatestKeys:
 
     on_host: Any = None
     on_device: Any = None
-    in_room: Any = None
 
 
 class Holding:
@@ -77,8 +76,9 @@ class Holding:
             return Lazy.of_planes(node, shape[:2])
 
 
-# Given a layer's `LatestKeys`, and a call's queries, keys and totals, it returns copies for a map.
-Keeper = Callable[[LatestKeys, Tensor, Tensor, RowTotals], Holding]
+# Given a layer's `LatestKeys` or the `Room` that has its keys, and a call's queries, keys and totals, it returns
+# tensors for a map.
+Keeper = Callable[[Any, Tensor, Tensor, RowTotals], Holding]
 
 
 class CopyingKeeper:

@@ -1,12 +1,11 @@
 """Memory in which a KV cache grows in place, and which the maps of all its steps read, with no copy and no comparison.
 
-Tokens are only ever added, so what a map shows stays as it is. Everybody else is lent a copy-on-write tensor, which
-torch gives memory of its own before it allows a write or hands out a pointer, by whatever route.
+Tokens are only ever added, so what a map shows stays as it is. Everybody else gets a loan: keys and values that are
+copy-on-write, so that torch moves them to memory of their own before any write, and before it hands out their address.
 """
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import torch
@@ -14,25 +13,23 @@ from torch import Tensor
 
 from ...backends.interface import HostPlan
 from ...spec import Logits
+from ...torch_compat import storage_handle, storage_use_count
 from ...transforms import outside_inference_mode
 from ..factors import KeyBuffer, room_for, with_room
 from .copies import compact_copy
-from .holding import Holding, LatestKeys
+from .holding import Holding
 
-lazy_clone, is_copy_on_write = torch._lazy_clone, torch._C._is_cow_tensor
+lazy_clone, is_copy_on_write = torch._lazy_clone, torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
-# A call into torch costs ten times as much after a layer's weights have emptied the processor's caches as in a loop.
-_STEPS_PREPARED = 16
-
-_lenders: dict[int, Room] = {}  # by the id of the keys in each loan that they hold
+_lenders: dict[int, Room] = {}  # by the id of the keys that each has lent last
 
 
 def room_behind(keys: Tensor, values: Tensor) -> Room | None:
     """The room that lent these last, if nobody has changed them."""
-    if (room := _lenders.get(id(keys))) is None or keys is not room.lent[0] or values is not room.lent[1]:
+    room = _lenders.get(id(keys))
+    if room is None or values is not room.lent[1] or not (is_copy_on_write(keys) and is_copy_on_write(values)):
         return None
-    is_unchanged = is_copy_on_write(keys) and is_copy_on_write(values) and (keys.shape, values.shape) == room.shapes
-    return room if is_unchanged else None
+    return room if keys.is_set_to(room.twins[0]) and values.is_set_to(room.twins[1]) else None
 
 
 def can_hold(states: Tensor) -> bool:
@@ -40,8 +37,15 @@ def can_hold(states: Tensor) -> bool:
     return type(states) is Tensor and states.is_cpu and states.dim() == 4 and states.numel() > 0
 
 
-def _make_compact(lent: Tensor, same: Tensor | None = None) -> None:
-    """Moves a loan to a storage that holds nothing else: no spare room, and no later token. `same` is such a tensor."""
+def _has_views(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return storage_use_count(storage_handle(storage)) > 2  # the tensor and `storage` are two
+
+
+def make_compact(lent: Tensor, same: Tensor | None = None) -> None:
+    """Moves a lent tensor to a storage with no spare room and no later token, such as that of `same`."""
+    if _has_views(lent):  # which would no longer see its writes
+        return
     with torch.inference_mode(lent.is_inference()), torch.no_grad():
         lent.data = lent.clone(memory_format=torch.contiguous_format) if same is None else lazy_clone(same)
 
@@ -52,84 +56,67 @@ class Room:
     It starts empty, and must be closed.
     """
 
+    __slots__ = ("_kind", "_slots", "_sources", "_strides", "buffer", "layout", "length", "lent", "memory", "twins")
+
     def __init__(self, *like: Tensor) -> None:
         self.memory = tuple(each.new_empty(*each.shape[:2], 0, each.shape[3]) for each in like)  # only for reading
-        self.shapes = tuple(each.shape for each in self.memory)  # of what it holds
-        self.layout: tuple[Any, ...] = ()  # with `shapes`, this tells how that lies in memory
-        self.lent: tuple[Tensor, ...] = ()
-        self.buffer = KeyBuffer(self.memory[0])
-        self.latest = LatestKeys(in_room=self.buffer)
-        self._steps: list[tuple[Any, ...]] = []  # each one's slots, loan and shapes. They are freed together too
-        self._next = 0
-        self._prepared_for: tuple[Any, ...] = ()
-        self._earlier: list[weakref.ref[Tensor]] = []
+        self.buffer, self.length = KeyBuffer(self.memory[0]), 0
+        self.layout: tuple[Any, ...] = (0,)  # the capacity, and then all else that tells how `memory` is laid out
+        self.lent: tuple[Tensor, ...] = ()  # the latest loan
+        self.twins: tuple[Tensor, ...] = ()  # of those, which `.data = ...` and `transpose_` leave behind
+        self._kind: tuple[Any, ...] = ()  # of the latest states, which fitted
 
     def append(self, k: Tensor, v: Tensor) -> bool:
         """Adds tokens and makes a new loan, unless they would have to be converted."""
         kind = type(k), type(v), k.shape, v.shape, k.dtype, v.dtype, k.is_cpu, v.is_cpu
-        if self._next == len(self._steps) or kind != self._prepared_for:
-            if not self._prepare(k, v):
+        if kind != self._kind:
+            if not all(_fits(new, k, held) for new, held in zip((k, v), self.memory)):
                 return False
-            self._prepared_for = kind
-        key_slot, value_slot, lent, shapes = self._steps[self._next]
-        key_slot.copy_(k)
-        value_slot.copy_(v)
-        self.lent, self.shapes, self._next = lent, shapes, self._next + 1
+            self._kind = kind
+        start = self.length
+        if (stop := start + kind[2][2]) > self.layout[0]:
+            self._move(room_for(stop))
+        loan = []
+        for new, shape, slot, source, strides in zip((k, v), kind[2:4], self._slots, self._sources, self._strides):
+            batch, heads, _, size = shape
+            slot.as_strided_(shape, strides, start * size).copy_(new)
+            loan.append(lazy_clone(source.as_strided_((batch, heads, stop, size), strides)))
+        keys, values = loan
+        if self.lent:
+            del _lenders[id(self.lent[0])]
+        self.lent, self.twins, self.length, _lenders[id(keys)] = (keys, values), (keys.data, values.data), stop, self
         return True
 
     def tokens(self) -> tuple[Tensor, ...]:
         """What it has lent, for a kernel to read: taking the address of these copies nothing."""
-        return tuple(
-            each.as_strided(shape, lent.stride()) for each, shape, lent in zip(self.memory, self.shapes, self.lent)
-        )
+        return tuple(each.as_strided(twin.shape, twin.stride()) for each, twin in zip(self.memory, self.twins))
 
     def close(self) -> None:
         """Gives up the spare room. The last loan becomes contiguous, and if unchanged still shares the maps' memory."""
-        is_unchanged = bool(self.lent) and room_behind(*self.lent) is self
-        self._replace_steps([])
-        if is_unchanged:
-            self._move(self.shapes[0][2])
-        for index, lent in enumerate(self.lent):
-            _make_compact(lent, self._sources[index] if is_unchanged else None)
-
-    def _prepare(self, *states: Tensor) -> bool:
-        """Makes the tensors for a step that adds these states, and for more of the same if they are one token."""
-        if not all(map(can_hold, states)):
-            return False
-        start, added = self.shapes[0][2], states[0].shape[2]
-        for new, held in zip(states, self.memory):
-            if new.dtype != held.dtype or new.shape != (*held.shape[:2], added, held.shape[3]):
-                return False
-        if start + added > self.memory[0].shape[2]:
-            self._move(room_for(start + added))
-        stop = min(start + _STEPS_PREPARED, self.memory[0].shape[2]) if added == 1 else start + added
-        slots, loans, ends = [], [], range(start + added, stop + 1, added)
-        for memory, source in zip(self.memory, self._sources):
-            (batch, heads, _, size), strides = memory.shape, source.stride()
-            # `data` has a version of its own, and autograd may have saved a map's keys.
-            slots.append(memory.data[:, :, start:stop].split(added, 2))
-            loans.append([lazy_clone(source.as_strided_((batch, heads, end, size), strides)) for end in ends])
-        self._replace_steps([(ks, vs, (k, v), (k.shape, v.shape)) for ks, vs, k, v in zip(*slots, *loans)])
-        return True
-
-    def _replace_steps(self, steps: list[tuple[Any, ...]]) -> None:
-        """Frees the earlier loans but the last. Any that somebody has kept, and may save, leave the room."""
-        self._earlier += [weakref.ref(each) for step in self._steps[: self._next] for each in step[2]]
-        for keys in [id(step[2][0]) for step in self._steps]:
-            del _lenders[keys]
-        self._steps, self._next = steps, 0
-        _lenders.update((id(step[2][0]), self) for step in steps)
-        for reference in self._earlier[:-2]:
-            if (kept := reference()) is not None:
-                _make_compact(kept)
-        del self._earlier[:-2]
+        if not self.lent:
+            return
+        is_unchanged, self.twins = room_behind(*self.lent) is self, ()
+        del _lenders[id(self.lent[0])]
+        if is_moved := is_unchanged and not _has_views(self.lent[0]):
+            self._move(self.length)
+        for lent, source in zip(self.lent, self._sources):
+            make_compact(lent, source if is_moved else None)
 
     def _move(self, capacity: int) -> None:
         with outside_inference_mode():
-            self._sources = tuple(with_room(each[:, :, : self.shapes[0][2]], capacity) for each in self.memory)
+            self._sources = tuple(with_room(each[:, :, : self.length], capacity) for each in self.memory)
             # Other storages over the same memory, which they keep alive. These never become copy-on-write.
             self.memory = tuple(map(torch.from_dlpack, self._sources))
-        self.buffer.tensor, self.layout = self.memory[0], (capacity, *(each.dtype for each in self.memory))
+            # With versions of their own, since autograd may have saved a map's keys.
+            self._slots = tuple(each.data for each in self.memory)
+        self.buffer.tensor, self._strides = self.memory[0], tuple(each.stride() for each in self._sources)
+        self.layout = capacity, *(part for each in self.memory for part in (each.dtype, *each.shape))
+
+
+def _fits(states: Tensor, k: Tensor, held: Tensor) -> bool:
+    """Whether keys or values can follow `held` as they are, and have as many tokens as `k`."""
+    batch, heads, _, size = held.shape
+    return can_hold(states) and states.dtype == held.dtype and states.shape == (batch, heads, k.shape[2], size)
 
 
 class RoomKeeper:
@@ -139,5 +126,5 @@ class RoomKeeper:
         self.form, self._count = logits.form, logits.k.shape[2]
         self._copy_queries = compact_copy if plan is None else plan.copy_queries
 
-    def __call__(self, latest: LatestKeys, q: Tensor, k: Tensor, totals: Any) -> Holding:
-        return Holding(self._copy_queries(q), self.form, self._count, latest.in_room)
+    def __call__(self, room: Room, q: Tensor, k: Tensor, totals: Any) -> Holding:
+        return Holding(self._copy_queries(q), self.form, self._count, room.buffer)
