@@ -33,7 +33,8 @@ class _Growth:
         layer = self._layer
         if not torch.compiler.is_dynamo_compiling():
             if not (torch.is_grad_enabled() or is_transforming()):
-                if (room := room_behind(layer.keys, layer.values)) is None or room is not self._room:
+                room = room_behind(layer.keys, layer.values) if layer.is_initialized else None
+                if room is None or room is not self._room:
                     room = self._opened(key_states, value_states) if self._is_new else None
                 earlier = list(map(weakref.ref, room.lent)) if room else ()
                 if room and room.append(key_states, value_states):
@@ -62,7 +63,7 @@ class _Growth:
     def _state_of_layer(self) -> dict[str, Any]:
         """What a copy or a pickle of the layer takes: nothing of ours, and no spare room."""
         state = {name: each for name, each in vars(self._layer).items() if getattr(each, "__self__", None) is not self}
-        held = {name: state[name] for name in ("keys", "values") if state[name] is not None}
+        held = {name: state[name] for name in ("keys", "values") if state.get(name) is not None}
         return state | {name: each.clone(memory_format=torch.contiguous_format) for name, each in held.items()}
 
     def end(self) -> None:

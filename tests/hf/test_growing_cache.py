@@ -76,6 +76,7 @@ LOOKS = {
 CHANGES = {
     "crop": lambda layer: layer.crop(-1),
     "reset": lambda layer: layer.reset(),
+    "mark as empty": lambda layer: setattr(layer, "is_initialized", False),
     "reorder": lambda layer: layer.reorder_cache(torch.arange(len(layer.keys)).flip(0)),
     "repeat": lambda layer: layer.batch_repeat_interleave(2),
     "select": lambda layer: layer.batch_select_indices(torch.tensor([0])),
