@@ -59,7 +59,7 @@ def read_call(
     edits: Edits | None,
     may_plan: bool,
     is_wanted: bool,
-    is_in_room: bool,
+    is_in_room: bool = False,
 ) -> Call | None:
     """Checks the layer's arguments and says what they mean. `factors` are its queries, keys and values.
 
