@@ -180,6 +180,28 @@ def _with_sub_configs(values: Iterable[Any]) -> list[Any]:
     return [each for config in configs for each in (config, *_with_sub_configs(vars(config).values()))]
 
 
+def intercept_decoding(decode: Function) -> None:
+    """Has ``decode(original, model, ...)`` run the loop of greedy search and sampling. A keyword has the cache."""
+    _redirect(find("generation.utils", "GenerationMixin._sample"), decode)
+
+
+def runs_our_attention(model: Any) -> bool:
+    """Whether this model, or one of its towers, runs flash_scores."""
+    return any(config._attn_implementation == NAME for config in _with_sub_configs([model.config]))
+
+
+def was_passed_in(cache: Any) -> bool:
+    """Whether `generate` has had this cache from its caller."""
+    return getattr(cache, "_is_user_defined", False)
+
+
+def only_appends(cache_layer: Any) -> bool:
+    """Whether this layer's `update` is that of DynamicLayer, as Transformers wrote it."""
+    stock = transformers.DynamicLayer.update
+    is_unpatched = getattr(stock, "__globals__", None) is vars(transformers.cache_utils)
+    return is_unpatched and getattr(getattr(cache_layer, "update", None), "__func__", None) is stock
+
+
 def ignore_changes_of_implementation(config_class: type, when: Callable[[], bool]) -> None:
     inherited = find("configuration_utils", "PreTrainedConfig._attn_implementation")
 

@@ -15,6 +15,7 @@ from ..backends.interface import RowTotals
 from ..errors import warn_once
 from ..maps.gradients import through_map
 from ..maps.keys import keeper_for
+from ..maps.keys.rooms import Room, room_behind
 from ..spec import Dropout
 from . import listeners
 from .calls import Call, for_each_sequence, in_one_dtype, read_call
@@ -25,6 +26,7 @@ from .masks.compact import CompactMask
 from .model_files import replaced_eager
 from .origins import origin_of_call
 from .readers import may_be_read
+from .steps import Step, signature_of
 
 
 def flash_scores_attention(
@@ -39,14 +41,22 @@ def flash_scores_attention(
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the output [B,Q,H,Dv], and the map [B,H,Q,K] if anything may read it."""
     layer, is_compiling = state_of(module), torch.compiler.is_compiling()
-    is_recorded = len(layer.listeners) > 0 and (is_compiling or len(layer.listeners_here()) > 0)
     is_wanted = may_be_read(module, keywords)
     dropout = float(dropout) if dropout and getattr(module, "training", True) else 0.0
+    room, carrier = None if is_compiling else room_behind(key, value), cast(CompactMask, attention_mask)
+    signature = room and signature_of(module, layer, room, query, attention_mask, keywords, scaling, dropout, is_wanted)
+    if room and signature and (step := carrier.step) is not None and step.signature == signature:
+        return step.run(module, layer, room, query, carrier)
 
+    is_recorded = len(layer.listeners) > 0 and (is_compiling or len(layer.listeners_here()) > 0)
     q, k, v = factors = in_one_dtype(query, key, value)
+    is_cast, room = v is not value, room if k is key and v is value else None
+    if room is not None:  # to hand a kernel what a growing cache has lent would copy it
+        k, v = room.tokens()
+        factors = q, k, v
     edits = edits_of(module, q, k, attention_mask) if layer.edits else None
     may_plan = not (is_recorded or dropout or is_compiling)
-    call = read_call(module, factors, attention_mask, scaling, keywords, edits, may_plan, is_wanted)
+    call = read_call(module, factors, attention_mask, scaling, keywords, edits, may_plan, is_wanted, room is not None)
     if call is None:
         arguments = {"dropout": dropout, "scaling": scaling, **keywords}
         return _by_replaced_eager(module, edits is not None, query, key, value, attention_mask, arguments)
@@ -56,6 +66,8 @@ def flash_scores_attention(
         out, totals, dropped = _attend(call, q, k, v, dropout, is_recorded)
     else:
         (out, totals), dropped = call.plan.forward(q, k, v), None
+        if room and signature and q is query:
+            carrier.step = Step(signature, call, q.dtype)
 
     weights = None
     if (is_wanted or is_recorded) and call.plan is None and transforms.rules_out_lazy_maps():
@@ -64,13 +76,12 @@ def flash_scores_attention(
             listeners.show(module, weights)
     elif is_wanted or is_recorded:
         hand_out = _hand_out_past_dynamo if call.plan is None else _hand_out
-        out, weights = hand_out(
-            module, layer, call, factors, attention_mask, dropped, out, totals, query.dtype, is_wanted, is_compiling
-        )
+        results = dropped, out, totals, query.dtype
+        out, weights = hand_out(module, layer, room, call, factors, attention_mask, *results, is_wanted, is_compiling)
 
     if call.output_sinks is not None:
         out = out * torch.sigmoid(totals.normalizer.lse - call.output_sinks).to(out.dtype).transpose(1, 2)
-    if v is not value and not torch.is_autocast_enabled("cpu" if v.is_meta else v.device.type):
+    if is_cast and not torch.is_autocast_enabled("cpu" if v.is_meta else v.device.type):
         out = out.to(value.dtype)
     return out, weights
 
@@ -111,6 +122,7 @@ def _attend(
 def _hand_out(
     module: nn.Module,
     layer: LayerState,
+    room: Room | None,
     call: Call,
     factors: tuple[Tensor, Tensor, Tensor],
     mask: Tensor | None,
@@ -133,10 +145,10 @@ def _hand_out(
         logits, totals = copied_out_of_graph(logits, totals) if is_from_graph else (logits, totals)
         totals = with_backend_named(logits, totals)
         if not (is_wanted or totals.requires_grad):  # autograd may save any part of a map
-            listeners.lend(module, logits, totals, dtype, origin)
+            listeners.lend(module, room, logits, totals, dtype, origin)
             return out, None
-        keeper = keeper_for(logits, totals.requires_grad)
-    weights = keeper(layer.keys, q, k, totals).as_map(totals, call.shape, dtype, q.device, origin)
+        keeper = keeper_for(logits, totals.requires_grad, None, room is not None)
+    weights = keeper(room or layer.keys, q, k, totals).as_map(totals, call.shape, dtype, q.device, origin)
     if totals.requires_grad:
         out = through_map(out.transpose(1, 2), weights, v, call.sinks, dropped).transpose(1, 2)
     if layer.listeners:

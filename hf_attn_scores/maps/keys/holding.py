@@ -59,7 +59,7 @@ class Holding:
         if totals.requires_grad:
             (factors := self._factors(totals, dtype)).origin = origin
             return map_of(factors)
-        return deferred(functools.partial(self._lazy, totals, shape, dtype, origin), shape, dtype, device)
+        return deferred(functools.partial(self.lazy, totals, shape, dtype, origin), shape, dtype, device)
 
     def _factors(self, totals: RowTotals, dtype: torch.dtype) -> Factors:
         assert isinstance(totals.backend, str)
@@ -69,14 +69,16 @@ class Holding:
     def _node(self, totals: RowTotals, dtype: torch.dtype) -> Node:
         return self._factors(totals, dtype)
 
-    def _lazy(self, totals: RowTotals, shape: tuple[int, ...], dtype: torch.dtype, origin: LateOrigin) -> Lazy:
+    def lazy(self, totals: RowTotals, shape: tuple[int, ...], dtype: torch.dtype, origin: LateOrigin) -> Lazy:
+        """What the map holds once it has been read."""
         with outside_inference_mode():  # whatever the first reader's mode, a later one may need gradients
             (node := self._node(totals, dtype)).origin = origin
             return Lazy.of_planes(node, shape[:2])
 
 
-# Given a layer's `LatestKeys`, and a call's queries, keys and totals, it returns copies for a map.
-Keeper = Callable[[LatestKeys, Tensor, Tensor, RowTotals], Holding]
+# Given a layer's `LatestKeys` or the `Room` that has its keys, and a call's queries, keys and totals, it returns
+# tensors for a map.
+Keeper = Callable[[Any, Tensor, Tensor, RowTotals], Holding]
 
 
 class CopyingKeeper:

@@ -1,0 +1,130 @@
+"""Memory in which a KV cache grows in place, and which the maps of all its steps read, with no copy and no comparison.
+
+Tokens are only ever added, so what a map shows stays as it is. Everybody else gets a loan: keys and values that are
+copy-on-write, so that torch moves them to memory of their own before any write, and before it hands out their address.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...backends.interface import HostPlan
+from ...spec import Logits
+from ...torch_compat import storage_handle, storage_use_count
+from ...transforms import outside_inference_mode
+from ..factors import KeyBuffer, room_for, with_room
+from .copies import compact_copy
+from .holding import Holding
+
+lazy_clone, is_copy_on_write = torch._lazy_clone, torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+_lenders: dict[int, Room] = {}  # by the id of the keys that each has lent last
+
+
+def room_behind(keys: Tensor, values: Tensor) -> Room | None:
+    """The room that lent these last, if nobody has changed them."""
+    room = _lenders.get(id(keys))
+    if room is None or values is not room.lent[1] or not (is_copy_on_write(keys) and is_copy_on_write(values)):
+        return None
+    return room if keys.is_set_to(room.twins[0]) and values.is_set_to(room.twins[1]) else None
+
+
+def can_hold(states: Tensor) -> bool:
+    """Whether a room can take these keys or values."""
+    return type(states) is Tensor and states.is_cpu and states.dim() == 4 and states.numel() > 0
+
+
+def _has_views(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return storage_use_count(storage_handle(storage)) > 2  # the tensor and `storage` are two
+
+
+def make_compact(lent: Tensor, same: Tensor | None = None) -> None:
+    """Moves a lent tensor to a storage with no spare room and no later token, such as that of `same`."""
+    if _has_views(lent):  # which would no longer see its writes
+        return
+    with torch.inference_mode(lent.is_inference()), torch.no_grad():
+        lent.data = lent.clone(memory_format=torch.contiguous_format) if same is None else lazy_clone(same)
+
+
+class Room:
+    """One layer's keys and values [B,H,tokens,D] on the CPU, with zeros after them for the tokens to come.
+
+    It starts empty, and must be closed.
+    """
+
+    __slots__ = ("_kind", "_slots", "_sources", "_strides", "buffer", "layout", "length", "lent", "memory", "twins")
+
+    def __init__(self, *like: Tensor) -> None:
+        self.memory = tuple(each.new_empty(*each.shape[:2], 0, each.shape[3]) for each in like)  # only for reading
+        self.buffer, self.length = KeyBuffer(self.memory[0]), 0
+        self.layout: tuple[Any, ...] = (0,)  # the capacity, and then all else that tells how `memory` is laid out
+        self.lent: tuple[Tensor, ...] = ()  # the latest loan
+        self.twins: tuple[Tensor, ...] = ()  # of those, which `.data = ...` and `transpose_` leave behind
+        self._kind: tuple[Any, ...] = ()  # of the latest states, which fitted
+
+    def append(self, k: Tensor, v: Tensor) -> bool:
+        """Adds tokens and makes a new loan, unless they would have to be converted."""
+        kind = type(k), type(v), k.shape, v.shape, k.dtype, v.dtype, k.is_cpu, v.is_cpu
+        if kind != self._kind:
+            if not all(_fits(new, k, held) for new, held in zip((k, v), self.memory)):
+                return False
+            self._kind = kind
+        start = self.length
+        if (stop := start + kind[2][2]) > self.layout[0]:
+            self._move(room_for(stop))
+        loan = []
+        for new, shape, slot, source, strides in zip((k, v), kind[2:4], self._slots, self._sources, self._strides):
+            batch, heads, _, size = shape
+            slot.as_strided_(shape, strides, start * size).copy_(new)
+            loan.append(lazy_clone(source.as_strided_((batch, heads, stop, size), strides)))
+        keys, values = loan
+        if self.lent:
+            del _lenders[id(self.lent[0])]
+        self.lent, self.twins, self.length, _lenders[id(keys)] = (keys, values), (keys.data, values.data), stop, self
+        return True
+
+    def tokens(self) -> tuple[Tensor, ...]:
+        """What it has lent, for a kernel to read: taking the address of these copies nothing."""
+        return tuple(each.as_strided(twin.shape, twin.stride()) for each, twin in zip(self.memory, self.twins))
+
+    def close(self) -> None:
+        """Gives up the spare room. The last loan becomes contiguous, and if unchanged still shares the maps' memory."""
+        if not self.lent:
+            return
+        is_unchanged, self.twins = room_behind(*self.lent) is self, ()
+        del _lenders[id(self.lent[0])]
+        if is_moved := is_unchanged and not _has_views(self.lent[0]):
+            self._move(self.length)
+        for lent, source in zip(self.lent, self._sources):
+            make_compact(lent, source if is_moved else None)
+
+    def _move(self, capacity: int) -> None:
+        with outside_inference_mode():
+            self._sources = tuple(with_room(each[:, :, : self.length], capacity) for each in self.memory)
+            # Other storages over the same memory, which they keep alive. These never become copy-on-write.
+            self.memory = tuple(map(torch.from_dlpack, self._sources))
+            # With versions of their own, since autograd may have saved a map's keys.
+            self._slots = tuple(each.data for each in self.memory)
+        self.buffer.tensor, self._strides = self.memory[0], tuple(each.stride() for each in self._sources)
+        self.layout = capacity, *(part for each in self.memory for part in (each.dtype, *each.shape))
+
+
+def _fits(states: Tensor, k: Tensor, held: Tensor) -> bool:
+    """Whether keys or values can follow `held` as they are, and have as many tokens as `k`."""
+    batch, heads, _, size = held.shape
+    return can_hold(states) and states.dtype == held.dtype and states.shape == (batch, heads, k.shape[2], size)
+
+
+class RoomKeeper:
+    """The `Keeper` for keys that lie in a room."""
+
+    def __init__(self, logits: Logits, plan: HostPlan | None) -> None:
+        self.form, self._count = logits.form, logits.k.shape[2]
+        self._copy_queries = compact_copy if plan is None else plan.copy_queries
+
+    def __call__(self, room: Room, q: Tensor, k: Tensor, totals: Any) -> Holding:
+        return Holding(self._copy_queries(q), self.form, self._count, room.buffer)
