@@ -10,6 +10,7 @@ _ALL = (
     timing.limits,
     model.prefill,
     model.generation,
+    model.generation_steps,
     model.short,
     training.callback,
     interventions.map_gradients,

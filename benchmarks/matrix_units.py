@@ -81,6 +81,7 @@ def _readout_times(name: str) -> dict[str, float]:
     """Gives each readout's time over a forward pass's."""
     inputs = factors(SHAPES[name], TOKENS, TOKENS, torch.bfloat16)
     a = hfa.attention(*inputs, causal=True)[1]
+    spans = [(at, at + TOKENS // 8) for at in range(0, TOKENS, TOKENS // 8)]
 
     def unread_entropy() -> Tensor:
         a._held.node.moments = None  # a map keeps them after its first read
@@ -90,7 +91,7 @@ def _readout_times(name: str) -> dict[str, float]:
         "entropy": unread_entropy,
         "column sums": lambda: a.sum(-2),
         "top 8": lambda: a.topk(8),
-        "the mass of 8 spans": lambda: hfa.span_mass(a, [(at, at + TOKENS // 8) for at in range(0, TOKENS, TOKENS // 8)]),
+        "the mass of 8 spans": lambda: hfa.span_mass(a, spans),
     }
     times = race(ways | {"forward": lambda: ours(*inputs)}, seconds=15)
     return {way: times[way] / times["forward"] for way in ways}

@@ -144,7 +144,7 @@ def generation_steps() -> None:
         return [f"{tokens:,}", *(f"{ratio:.2f}" for ratio in ratios)]
 
     header = ("prompt", "a step with every map / SDPA's", "SDPA with the same cache", "SDPA with a static cache")
-    table("generation steps", header, map(row, (16, 4096, 8000), (15, 3, 3)))
+    table("generation_steps", header, map(row, (16, 4096, 8000), (15, 3, 3)))
 
 
 def decoding_steps(implementation: str, prompt: Tensor) -> Contestant:

@@ -62,6 +62,8 @@ is_view = _find("torch", "Tensor._is_view")
 share_memory = _find("torch", "_C._is_alias_of")
 storage_handle = _reader(torch.UntypedStorage, "_cdata")
 storage_use_count = _find("torch", "_C._storage_Use_Count")
+lazy_clone = _find("torch", "_lazy_clone")
+is_copy_on_write = _find("torch", "_C._is_cow_tensor")
 assert_async = _find("torch", "_assert_async")
 
 # Subclasses of Tensor

@@ -87,7 +87,8 @@ class TestEmulatedAvx512:
         folder = tmp_path_factory.mktemp("avx512")
         flags = [*FLAGS, "-O1", "-Wno-psabi", "-Wno-maybe-uninitialized", "-DHFA_EMULATE_AVX512", "-shared", "-fPIC"]
         subprocess.run(
-            ["g++", *flags, *request.param, HERE / "../../csrc/kernels.cpp", "-o", folder / "kernels_baseline.so"], check=True
+            ["g++", *flags, *request.param, HERE / "../../csrc/kernels.cpp", "-o", folder / "kernels_baseline.so"],
+            check=True,
         )
         backend = CpuBackend()
         with pytest.MonkeyPatch.context() as patch:

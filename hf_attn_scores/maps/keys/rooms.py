@@ -13,13 +13,11 @@ from torch import Tensor
 
 from ...backends.interface import HostPlan
 from ...spec import Logits
-from ...torch_compat import storage_handle, storage_use_count
+from ...torch_compat import is_copy_on_write, lazy_clone, storage_handle, storage_use_count
 from ...transforms import outside_inference_mode
 from ..factors import KeyBuffer, room_for, with_room
 from .copies import compact_copy
 from .holding import Holding
-
-lazy_clone, is_copy_on_write = torch._lazy_clone, torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 _lenders: dict[int, Room] = {}  # by the id of the keys that each has lent last
 
