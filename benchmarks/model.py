@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
-import statistics
 import time
 from pydoc_data.topics import topics
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -97,8 +97,8 @@ def generation() -> None:
     )
 
 
-def _time_of_steps(way: str, prompt: Tensor, prefix: DynamicCache) -> float:
-    """Times `generate` from its first token until it returns. The prompt's keys and values are copied from `prefix`."""
+def _times_of_steps(way: str, prompt: Tensor, prefix: DynamicCache) -> np.ndarray:
+    """Times each step of `generate` after its first, and its return. The prompt's keys and values are `prefix`'s."""
     model, started = load("flash_scores" if way == "flash_scores" else "sdpa"), []
 
     def skip_prefix(_: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -127,24 +127,24 @@ def _time_of_steps(way: str, prompt: Tensor, prefix: DynamicCache) -> float:
             output_attentions=way == "flash_scores",
             return_dict_in_generate=True,
         )
-    elapsed = time.perf_counter() - started[0]
+    started.append(time.perf_counter())
     assert kept.sequences.shape[1] == prompt.shape[1] + TIMED_STEPS + 1
-    return elapsed
+    return np.diff(started)
 
 
 def generation_steps() -> None:
     """A step of `generate`, with all that its cache costs: moving to more room, and giving up the spare at the end."""
-    ways = ("flash_scores", "sdpa", "sdpa, growing", "sdpa, static")
+    ways = ("sdpa", "flash_scores", "sdpa, growing", "sdpa, static")
 
     def row(tokens: int, rounds: int) -> list[str]:
         prompt, prefix = text(tokens), DynamicCache()
         load("flash_scores").model(prompt[:, :-1], None, None, prefix, use_cache=True)
-        times = [{way: _time_of_steps(way, prompt, prefix) for way in ways} for _ in range(rounds)]
-        ratios = (statistics.median(each[way] / each["sdpa"] for each in times) for way in ways if way != "sdpa")
-        return [f"{tokens:,}", *(f"{ratio:.2f}" for ratio in ratios)]
+        times = [[_times_of_steps(way, prompt, prefix) for way in ways] for _ in range(rounds)]
+        sdpa, *others = np.min(times, axis=0).sum(1)  # each step's best, since load comes in bursts
+        return [f"{tokens:,}", *(f"{each / sdpa:.2f}" for each in others)]
 
     header = ("prompt", "a step with every map / SDPA's", "SDPA with the same cache", "SDPA with a static cache")
-    table("generation_steps", header, map(row, (16, 4096, 8000), (15, 3, 3)))
+    table("generation_steps", header, map(row, (16, 4096, 8000), (12, 5, 3)))
 
 
 def decoding_steps(implementation: str, prompt: Tensor) -> Contestant:

@@ -279,7 +279,8 @@ class Normalizer(NamedTuple):
         return Normalizer(self.lse[batches, heads, rows], self.residual[batches, heads, rows])
 
     def log_probability(self, logits: Tensor) -> Tensor:
-        return logits - self.lse.masked_fill(self.lse == -torch.inf, torch.inf) - self.residual
+        """`logits` are masked, so those of an empty row are -inf, and stay so."""
+        return logits - self.lse.clamp(min=torch.finfo(self.lse.dtype).min) - self.residual
 
 
 class Dropout(NamedTuple):
