@@ -104,8 +104,8 @@ def _through_function(attention: tensor.AttentionMap, places: Sequence[int], *ro
     aliases = dict(zip(tensors, _crossing(attention, places, *tensors.values())))
     rebuilt = [nodes.map_tensors(root, lambda each: aliases.get(id(each), each)) for root in roots]
     for old, new in zip(nodes.walk(roots[0]), nodes.walk(rebuilt[0])):
-        if isinstance(old, Factors) and isinstance(new, Factors):
-            new.is_whole_softmax = old.is_whole_softmax
+        if isinstance(old, Factors) and isinstance(new, Factors) and old.whole_rows is not None:
+            new.whole_rows = old.whole_rows if old.whole_rows.learned_sinks is None else None
     return rebuilt
 
 

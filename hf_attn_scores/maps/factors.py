@@ -20,7 +20,7 @@ from ..spec import ALL, Edits, Logits, Normalizer
 from ..torch_compat import is_transforming, version_of
 from .cells import COLUMNS, Cells, Index, as_array, is_sorted, selector, take
 from .evaluation import Plan, evaluate
-from .kernel_gradients import differentiable_block
+from .kernel_gradients import WholeRows, differentiable_block
 from .nodes import Node
 from .operators import with_values_of
 from .origins import origin_of_pass
@@ -68,7 +68,7 @@ class Piece(NamedTuple):
 class Factors(Node):
     """A layer's probabilities, as the logits and the normalizer from which a backend rebuilds any block of them."""
 
-    is_whole_softmax = False  # known to have no sink that learns, so its logsumexp depends on its logits alone
+    whole_rows: WholeRows | None = None  # if all that its logsumexp depends on is known
 
     def __init__(
         self,

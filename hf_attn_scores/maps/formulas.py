@@ -13,10 +13,11 @@ from torch import Tensor
 from ..backends import reference
 from ..backends.cpu import CpuBackend
 from ..backends.interface import ALL_MOMENTS, FREE_MOMENTS, MAX_HEAD_SIZE, Backend
-from ..spec import Logits, Normalizer
+from ..spec import Logits, Normalizer, select_optional
 from .cells import Cells
 from .factors import FEW_ROWS, Factors, Piece, join_planes
 from .kernel_gradients import (
+    WholeRows,
     attended,
     depends_only_on_factors,
     differentiable_statistic,
@@ -48,8 +49,10 @@ def _fused(call: Callable[[Backend, Piece], Results]) -> Kernel:
     return kernel
 
 
-def _is_whole_softmax(factors: Factors, cells: Cells) -> bool:
-    return factors.is_whole_softmax and factors.has_every_key(cells)
+def _whole_rows(factors: Factors, cells: Cells, piece: Piece) -> WholeRows | None:
+    if factors.whole_rows is None or not factors.has_every_key(cells):
+        return None
+    return WholeRows(select_optional(factors.whole_rows.learned_sinks, *piece.place))
 
 
 def _takes_fp32_values(logits: Logits) -> bool:
@@ -68,8 +71,8 @@ def _with_gradient(call: Callable[[Backend, Piece], Results], slopes: Callable[[
         for piece in factors.pieces(cells):
             with torch.no_grad():
                 (values,) = call(piece.backend, piece)
-            how = functools.partial(slopes, piece), _is_whole_softmax(factors, cells)
-            results.append(differentiable_sums(piece.backend, piece.logits, piece.normalizer, values, *how))
+            read = _whole_rows(factors, cells, piece), values, functools.partial(slopes, piece)
+            results.append(differentiable_sums(piece.backend, piece.logits, piece.normalizer, *read))
         return (join_planes(results),)
 
     return kernel
@@ -123,11 +126,9 @@ def _from_moments(name: str) -> dict[str, Kernel]:
         for piece, rows in zip(pieces, figures):
             a, b, c = (torch.zeros_like(rows.mass) + term for term in rows.slope(name))
             lse_slope = -(a * rows.mass + b * rows.drift + c * rows.varentropy)
-            # The logsumexp's slope in each logit is p, so the same pass can carry its gradient, and spare another.
-            if _is_whole_softmax(factors, cells):
-                a, lse_slope = a + lse_slope, torch.zeros_like(a)
+            whole = _whole_rows(factors, cells, piece)
             parts = getattr(rows, name), torch.cat([a, rows.entropy, b, c], dim=-1), lse_slope
-            results.append(differentiable_statistic(kernel, piece.logits, piece.normalizer, *parts))
+            results.append(differentiable_statistic(kernel, piece.logits, piece.normalizer, whole, *parts))
         return (join_planes(results),)
 
     return {"row_kernel": values, "differentiable_row_kernel": with_gradient}

@@ -24,6 +24,7 @@ from . import nodes
 from .cells import COLUMNS, PLANES, Cells, simplify
 from .custom_functions import is_filled_in
 from .factors import Factors
+from .kernel_gradients import WholeRows
 from .keys.copies import compact_copy
 from .lazy import Lazy
 from .row_nodes import Product
@@ -143,7 +144,8 @@ def through_map(
     """Returns `out` [B,H,Q,Dv], with a history that includes the new map that stands for its weights."""
     factors, link = attention._held.node, _Link(attention, v, dropout)
     assert isinstance(factors, Factors)
-    factors.is_whole_softmax = sinks is None or not sinks.requires_grad
+    # A copy, since a sharded model frees its parameters after each layer.
+    factors.whole_rows = WholeRows(sinks.clone() if sinks is not None and sinks.requires_grad else None)
     with DisableTorchFunctionSubclass():
         _, lse = _Source.apply(attention, factors.normalizer.lse, link)
         attention._edge = attention.grad_fn, _SOURCE_OF_MAP

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,30 +50,54 @@ def differentiable_block(backend: Backend, logits: Logits, normalizer: Normalize
 _Backward = Callable[[Logits, Normalizer, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
+class WholeRows(NamedTuple):
+    """Says that a read covers every key, so that its own pass can carry the logsumexp's gradient to q and k.
+
+    That spares a pass. And the two terms nearly cancel, so they must be added before they are rounded to half.
+    """
+
+    learned_sinks: Tensor | None = None  # these get the rest of that gradient
+
+
 class _Read(torch.autograd.Function):
     """Gives a history to values that a kernel has read."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, lse: Tensor, values: Tensor, *rest: Any) -> Tensor:
-        ctx.form, ctx.residual, ctx.differentiate = rest
-        ctx.save_for_backward(q, k, lse)
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, lse: Tensor, sinks: Tensor | None, values: Tensor, *rest: Any
+    ) -> Tensor:
+        ctx.form, ctx.residual, ctx.carries_lse, ctx.differentiate = rest
+        ctx.save_for_backward(q, k, lse, sinks)
         return values.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
         refuse_transformed_gradients(grad)
-        q, k, lse = ctx.saved_tensors
-        grad_q, grad_k, grad_lse = ctx.differentiate(ctx.form.of(q, k), Normalizer(lse, ctx.residual), grad)
-        return grad_q.to(q.dtype), grad_k.to(k.dtype), grad_lse, *[None] * 4
+        q, k, lse, sinks = ctx.saved_tensors
+        normalizer, grad_sinks = Normalizer(lse, ctx.residual), None
+        grad_q, grad_k, grad_lse = ctx.differentiate(ctx.form.of(q, k), normalizer, grad)
+        if sinks is not None:
+            grad_sinks = (normalizer.log_probability(sinks).exp() * grad_lse).sum_to_size(sinks.shape)
+        grad_lse = torch.zeros_like(grad_lse) if ctx.carries_lse else grad_lse
+        return grad_q.to(q.dtype), grad_k.to(k.dtype), grad_lse, grad_sinks, *[None] * 5
 
 
-def _with_history(logits: Logits, normalizer: Normalizer, values: Tensor, backward: _Backward) -> Tensor:
-    return _Read.apply(logits.q, logits.k, normalizer.lse, values, logits.form, normalizer.residual, backward)
+def _with_history(
+    logits: Logits, normalizer: Normalizer, whole: WholeRows | None, values: Tensor, backward: _Backward
+) -> Tensor:
+    inputs = logits.q, logits.k, normalizer.lse, None if whole is None else whole.learned_sinks
+    return _Read.apply(*inputs, values, logits.form, normalizer.residual, whole is not None, backward)
 
 
 def differentiable_statistic(
-    kernel: Any, logits: Logits, normalizer: Normalizer, values: Tensor, terms: Tensor, lse_slope: Tensor
+    kernel: Any,
+    logits: Logits,
+    normalizer: Normalizer,
+    whole: WholeRows | None,
+    values: Tensor,
+    terms: Tensor,
+    lse_slope: Tensor,
 ) -> Tensor:
     """Gives a statistic of each row [B,H,Q,1] a history, whose gradient takes one pass of the backward kernel.
 
@@ -82,11 +106,12 @@ def differentiable_statistic(
 
     def backward(logits: Logits, normalizer: Normalizer, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         constant, shift, linear, square = terms.split(1, dim=-1)
+        constant = constant if whole is None else constant + lse_slope  # the logsumexp's slope in each logit is p
         scaled = torch.cat([constant * grad, shift, linear * grad, square * grad], dim=-1)
         grad_q, grad_k = kernel(logits, normalizer, scaled)
         return grad_q, grad_k, lse_slope * grad
 
-    return _with_history(logits, normalizer, values, backward)
+    return _with_history(logits, normalizer, whole, values, backward)
 
 
 # From the gradient of a result, `left` [B,H,Q,r] and `right` [B,H or 1,K,r], such that p's is ``left @ right.mT``.
@@ -116,19 +141,16 @@ def _as_values(left: Tensor, right: Tensor, kv_heads: int) -> tuple[Tensor, Tens
 
 
 def differentiable_sums(
-    backend: Backend, logits: Logits, normalizer: Normalizer, values: Tensor, slopes: Slopes, carries_lse: bool
+    backend: Backend, logits: Logits, normalizer: Normalizer, whole: WholeRows | None, values: Tensor, slopes: Slopes
 ) -> Tensor:
-    """Gives sums of probabilities a history. Their gradient is attention's own, with `right` as the values.
-
-    With `carries_lse`, the same pass takes the logsumexp's gradient to q and k.
-    """
+    """Gives sums of probabilities a history. Their gradient is attention's own, with `right` as the values."""
 
     def backward(logits: Logits, normalizer: Normalizer, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         grad_out, v = _as_values(*slopes(grad), logits.k.shape[1])
         out, mass = attended(backend, logits, normalizer, v)
         through_lse = (out * grad_out).sum(-1, keepdim=True) * mass
-        delta = through_lse if carries_lse else torch.zeros_like(normalizer.lse)
+        delta = torch.zeros_like(normalizer.lse) if whole is None else through_lse
         gradients = backend.backward(logits, normalizer, v, None, grad_out, delta, False, False)
-        return gradients.q, gradients.k, delta - through_lse
+        return gradients.q, gradients.k, -through_lse
 
-    return _with_history(logits, normalizer, values, backward)
+    return _with_history(logits, normalizer, whole, values, backward)

@@ -8,6 +8,7 @@ import torch
 import hf_attn_scores as hfa
 from hf_attn_scores.maps import factors
 
+from .. import oracle
 from .twins import assert_same, twins
 
 WIDENED = [
@@ -74,3 +75,18 @@ def test_a_map_is_never_above_its_own_maximum(dtype):
     top, dense = a.amax(-1, keepdim=True), a.dense()
     for expression in (lambda a: a - top, lambda a: top - a, lambda a: a / top, lambda a: torch.threshold(a, 0.125, 0)):
         assert torch.equal(expression(a).dense(), expression(dense))
+
+
+@pytest.mark.parametrize("sink", [0.0, -4.0])
+@pytest.mark.parametrize("read", [hfa.sink_mass, hfa.entropy, lambda a: a[:, 1:].sum(-2)[..., :50]])
+def test_a_read_s_gradients_are_as_exact_as_torch_s_when_the_sinks_learn(read, sink):
+    torch.manual_seed(0)
+    inputs = *torch.randn(2, 1, 4, 200, 64).bfloat16(), sink + torch.arange(4).bfloat16() / 4
+
+    def gradients(attend, dtype):
+        q, k, sinks = leaves = [each.to(dtype, copy=True).requires_grad_() for each in inputs]
+        return torch.autograd.grad(read(attend(q, k, k, causal=True, sinks=sinks)[1]).sum(), leaves)
+
+    ways = (hfa.attention, torch.bfloat16), (oracle.attention, torch.bfloat16), (oracle.attention, torch.float64)
+    for ours, plain, exact in zip(*(gradients(*way) for way in ways)):
+        assert (ours - exact).norm() <= 2 * (plain - exact).norm()
