@@ -196,10 +196,10 @@ def was_passed_in(cache: Any) -> bool:
 
 
 def only_appends(cache_layer: Any) -> bool:
-    """Whether this layer's `update` is that of DynamicLayer, as Transformers wrote it."""
-    stock = transformers.DynamicLayer.update
-    is_unpatched = getattr(stock, "__globals__", None) is vars(transformers.cache_utils)
-    return is_unpatched and getattr(getattr(cache_layer, "update", None), "__func__", None) is stock
+    """Whether this layer's `update` is DynamicLayer's, and it and `get_seq_length` are as Transformers wrote them."""
+    functions = [getattr(getattr(cache_layer, name, None), "__func__", None) for name in ("update", "get_seq_length")]
+    are_stock = all(getattr(each, "__globals__", None) is vars(transformers.cache_utils) for each in functions)
+    return are_stock and functions[0] is transformers.DynamicLayer.update
 
 
 def ignore_changes_of_implementation(config_class: type, when: Callable[[], bool]) -> None:

@@ -10,9 +10,8 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from ..maps.tensor import AttentionMap
-from . import compat, data_parallel, model_files, origins, whisper
+from . import compat, data_parallel, growing_cache, model_files, origins, whisper
 from .forward import flash_scores_attention
-from .growing_cache import decode_with_growing_cache
 from .masks import intervals
 from .masks.builder import build_mask
 
@@ -24,7 +23,7 @@ def register() -> None:
     compat.label_compiled_masks()
     compat.intercept_choice(implementation_for)
     compat.intercept_joining_of_batches(_join_batches)
-    compat.intercept_decoding(decode_with_growing_cache)
+    growing_cache.register()
     data_parallel.register()
     AttentionInterface.register(compat.NAME, flash_scores_attention)
     AttentionMaskInterface.register(compat.NAME, build_mask)

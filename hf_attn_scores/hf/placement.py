@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
+from .growing_cache import has_keys
 from .masks.compact import CompactMask, Offsets
 
 
@@ -76,7 +77,7 @@ def _layer_in(cache: Any, module: nn.Module) -> Any:
     """The module's own layer of the cache, or else the first, which has taken in the present tokens too."""
     layers, number = getattr(cache, "layers", ()), getattr(module, "layer_idx", None)
     own = layers[number : number + 1] if isinstance(number, int) else ()
-    return next((layer for layer in (*own, *layers) if getattr(layer, "keys", None) is not None), None)
+    return next((layer for layer in (*own, *layers) if has_keys(layer)), None)
 
 
 def capacity_of(cache_layer: Any) -> int | None:

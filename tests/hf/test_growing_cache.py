@@ -1,10 +1,12 @@
 """A cache that grows in place cannot be told from Transformers' own, and nothing done to it reaches a map."""
 
+import concurrent.futures
 import contextlib
 import copy
 import io
 import pickle
 import random
+import time
 
 import pytest
 import torch
@@ -96,6 +98,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Attention is running in plain torch")  # once it is widened
 @examples(150)
 @given(st.integers(0, 2**32))
 def test_any_operations_give_what_they_give_on_transformers_own_cache(seed):
@@ -108,8 +111,13 @@ def test_any_operations_give_what_they_give_on_transformers_own_cache(seed):
         items = len(theirs.keys) if theirs.get_seq_length() else 2
         k, v, q = torch.randn(items, 2, tokens, 4), torch.randn(items, tokens, 2, 6), torch.randn(items, 4, tokens, 4)
         given, expected = (cache.update(k, v.transpose(1, 2), 0) for cache in caches)
-        assert given[0] is ours.keys and given[1] is ours.values
+        if draw.random() < 0.02:  # as a wrapper of the attention function might
+            for tensors, states in zip(kept, (given, expected)):
+                tensors += states
+        if draw.random() < 0.02:
+            ours.keys.neg_(), theirs.keys.neg_()
         out, weights = forward.flash_scores_attention(module, q, *given, is_causal=False, output_attentions=True)
+        assert all(map(torch.equal, given, expected))
         keys, values = (each.double().repeat_interleave(2, 1) for each in expected)
         maps.append((weights, (q.double() @ keys.mT / 2).softmax(-1)))
         assert_close(out.transpose(1, 2), maps[-1][1] @ values, 1e-4)
@@ -117,12 +125,15 @@ def test_any_operations_give_what_they_give_on_transformers_own_cache(seed):
     with draw.choice([torch.no_grad, torch.inference_mode])(), contextlib.ExitStack() as block:
         block.enter_context(growing(caches[0]))
         for _ in range(12):
-            kind = draw.choices(["steps", "look", "write to the past", "change", "end"], [8, 4, 1, 2, 0.5])[0]
+            kind = draw.choices(["steps", "look", "write to the past", "change", "start again"], [8, 2, 1, 2, 5])[0]
             if kind == "steps" or theirs.get_seq_length() < 2:
                 for tokens in draw.choice([[1], [1], [2], [40], [1] * 18]):
                     step(tokens)
-            elif kind == "end":
+            elif kind == "start again":
                 block.close()
+                for tensors in kept:  # these no longer share memory with the cache
+                    tensors[:] = map(torch.clone, tensors)
+                block.enter_context(growing(caches[0]))
             elif kind == "write to the past":
                 step(1)
                 for tensors in kept:
@@ -131,10 +142,11 @@ def test_any_operations_give_what_they_give_on_transformers_own_cache(seed):
                 operation = draw.choice(list((LOOKS if kind == "look" else CHANGES).values()))
                 for layer, tensors in zip(layers, kept):
                     tensors += operation(layer) or []
-            for mine, reference in zip(*([*tensors_of(c), *each] for c, each in zip(caches, kept)), strict=True):
-                assert mine.dtype == reference.dtype and torch.equal(mine, reference)
+            assert ours.get_seq_length() == theirs.get_seq_length()
+            assert all(map(torch.equal, *kept))
+    for mine, reference in zip(*map(tensors_of, caches), strict=True):
+        assert mine.dtype == reference.dtype and torch.equal(mine, reference)
     assert vars(ours).keys() == vars(theirs).keys()
-    assert all(map(torch.equal, *kept))
     for weights, expected in maps:
         assert_close(weights.dense(), expected)
 
@@ -263,20 +275,67 @@ def test_keys_that_are_steered_in_place_give_eager_s_maps(monkeypatch, place):
         assert_same_maps(step, eager_step)
 
 
-def test_files_hold_nothing_of_ours_no_spare_room_and_no_later_token(grown):
-    sizes = []
-    for model in pair():
-        files, taken = [], []
+TAKEN = {
+    "keys": lambda cache: cache.layers[0].keys,
+    "the newest key": lambda cache: cache.layers[0].keys[:, :, -1],
+    "dlpack": lambda cache: torch.from_dlpack(cache.layers[0].values),
+    "shared memory": lambda cache: cache.layers[0].keys.share_memory_(),
+    "a write through reshape": lambda cache: cache.layers[0].keys.reshape(-1)[:16].zero_(),
+    "a file": lambda cache: torch.load(io.BytesIO(saved(cache)), weights_only=False).layers[0].keys,
+}
 
-        def keep(_, args, out, files=files, taken=taken):
-            files.append(saved(cache_in(out)))
-            taken.extend(tensors_of(cache_in(out)))
+
+@pytest.mark.parametrize("first", [0, 2, 5])
+@pytest.mark.parametrize("take", TAKEN.values(), ids=TAKEN)
+def test_a_hook_gets_the_very_tensors_that_it_gets_under_eager(take, first):
+    results = []
+    for model in pair():
+        taken, passes = [], iter(range(6))
+
+        def keep(_, args, out, taken=taken, passes=passes):
+            if next(passes) >= first:
+                taken.append((tensor := take(cache_in(out)), tensor.data_ptr()))
 
         model.register_forward_hook(keep)
-        files.append(saved(cache_in(generate(model, batch(padding=0), 20))))
-        assert not any(b"hf_attn_scores" in each for each in files) and all(map(is_compact, taken))
-        sizes.append([len(each) for each in files])
-    assert sizes[0] == sizes[1] and grown == [True] * 40
+        cache = cache_in(generate(model, batch(padding=0), 6, min_new_tokens=6))
+        assert all(tensor.data_ptr() == address for tensor, address in taken) and b"hf_attn" not in saved(cache)
+        results.append([tensor for tensor, _ in taken] + tensors_of(cache))
+    for mine, reference in zip(*results, strict=True):
+        assert (mine.stride(), len(saved(mine))) == (reference.stride(), len(saved(reference)))
+        assert_close(mine, reference)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("part", [lambda keys: keys, lambda keys: keys[0, 0, -1]], ids=["whole", "view"])
+def test_no_later_token_enters_the_storage_of_keys_that_are_still_held(part):
+    cache = cache_with_prefix(1, None, 0)
+    with growing(cache):
+        held = part(cache.update(*torch.ones(2, 1, 2, 3, 4), 0)[0])
+        before = saved(held)
+        cache.update(*torch.full((2, 1, 2, 1, 4), 7.0), 0)
+    assert saved(held) == before and cache.layers[0].keys[0, 0, :, 0].tolist() == [1, 1, 1, 7]
+
+
+def test_another_thread_may_read_the_cache_at_any_time():
+    (model, eager), inputs, seen = pair(), batch(padding=0), []
+    expected = generate(eager, inputs, 30)
+
+    def watch(cache):
+        for layer in cache.layers:
+            time.sleep(0.003)
+            seen.append(layer.keys)
+
+    def start_watching(_, args, out):
+        hook.remove()
+        pool.submit(watch, cache_in(out))
+
+    hook = model.register_forward_hook(start_watching)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        ours = generate(model, inputs, 30)
+    for keys, layer in zip(seen, cache_in(expected).layers, strict=True):
+        assert_close(keys, layer.keys[:, :, : keys.shape[2]])
+    for step, eager_step in zip(ours.attentions, expected.attentions, strict=True):
+        assert_same_maps(step, eager_step)
 
 
 @pytest.mark.parametrize("way", ["hfa.save", "torch.save"])

@@ -1,11 +1,12 @@
 """Memory in which a KV cache grows in place, and which the maps of all its steps read, with no copy and no comparison.
 
-Tokens are only ever added, so what a map shows stays as it is. Everybody else gets a loan: keys and values that are
-copy-on-write, so that torch moves them to memory of their own before any write, and before it hands out their address.
+Tokens are only ever added, so what a map shows stays as it is. The layer that attends gets a loan: keys and values that
+are copy-on-write, so that torch moves them to memory of their own before any write, and before it gives their address.
 """
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -40,18 +41,10 @@ def _has_views(tensor: Tensor) -> bool:
     return storage_use_count(storage_handle(storage)) > 2  # the tensor and `storage` are two
 
 
-def make_compact(lent: Tensor, same: Tensor | None = None) -> None:
-    """Moves a lent tensor to a storage with no spare room and no later token, such as that of `same`."""
-    if _has_views(lent):  # which would no longer see its writes
-        return
-    with torch.inference_mode(lent.is_inference()), torch.no_grad():
-        lent.data = lent.clone(memory_format=torch.contiguous_format) if same is None else lazy_clone(same)
-
-
 class Room:
     """One layer's keys and values [B,H,tokens,D] on the CPU, with zeros after them for the tokens to come.
 
-    It starts empty, and must be closed.
+    It starts empty, and its last loan must be recalled.
     """
 
     __slots__ = ("_kind", "_slots", "_sources", "_strides", "buffer", "layout", "length", "lent", "memory", "twins")
@@ -60,12 +53,12 @@ class Room:
         self.memory = tuple(each.new_empty(*each.shape[:2], 0, each.shape[3]) for each in like)  # only for reading
         self.buffer, self.length = KeyBuffer(self.memory[0]), 0
         self.layout: tuple[Any, ...] = (0,)  # the capacity, and then all else that tells how `memory` is laid out
-        self.lent: tuple[Tensor, ...] = ()  # the latest loan
+        self.lent: tuple[Tensor, ...] = ()  # the present loan
         self.twins: tuple[Tensor, ...] = ()  # of those, which `.data = ...` and `transpose_` leave behind
         self._kind: tuple[Any, ...] = ()  # of the latest states, which fitted
 
     def append(self, k: Tensor, v: Tensor) -> bool:
-        """Adds tokens and makes a new loan, unless they would have to be converted."""
+        """Adds tokens and makes a loan, unless they would have to be converted. The last loan has been recalled."""
         kind = type(k), type(v), k.shape, v.shape, k.dtype, v.dtype, k.is_cpu, v.is_cpu
         if kind != self._kind:
             if not all(_fits(new, k, held) for new, held in zip((k, v), self.memory)):
@@ -80,25 +73,37 @@ class Room:
             slot.as_strided_(shape, strides, start * size).copy_(new)
             loan.append(lazy_clone(source.as_strided_((batch, heads, stop, size), strides)))
         keys, values = loan
-        if self.lent:
-            del _lenders[id(self.lent[0])]
         self.lent, self.twins, self.length, _lenders[id(keys)] = (keys, values), (keys.data, values.data), stop, self
         return True
 
-    def tokens(self) -> tuple[Tensor, ...]:
-        """What it has lent, for a kernel to read: taking the address of these copies nothing."""
-        return tuple(each.as_strided(twin.shape, twin.stride()) for each, twin in zip(self.memory, self.twins))
+    def recall(self) -> tuple[Tensor, ...]:
+        """Ends the present loan. Returns its keys and values if somebody has changed them, or still holds either.
 
-    def close(self) -> None:
-        """Gives up the spare room. The last loan becomes contiguous, and if unchanged still shares the maps' memory."""
-        if not self.lent:
-            return
-        is_unchanged, self.twins = room_behind(*self.lent) is self, ()
-        del _lenders[id(self.lent[0])]
-        if is_moved := is_unchanged and not _has_views(self.lent[0]):
-            self._move(self.length)
-        for lent, source in zip(self.lent, self._sources):
-            make_compact(lent, source if is_moved else None)
+        The room must then take no more tokens, since a file of a tensor holds all of its storage.
+        """
+        lent, twins = self.lent, self.twins
+        if not lent:
+            return ()
+        is_changed = room_behind(*lent) is not self
+        del _lenders[id(lent[0])]
+        self.lent = ()
+        if is_changed:
+            return lent
+        references = weakref.ref(lent[0]), weakref.ref(lent[1])
+        del lent
+        if not (_has_views(twins[0]) or _has_views(twins[1])):
+            return ()
+        return tuple(twin if (held := reference()) is None else held for reference, twin in zip(references, twins))
+
+    def tokens(self) -> tuple[Tensor, ...]:
+        """The keys and values, for a kernel to read: taking the address of these copies nothing."""
+        return tuple(each.narrow(2, 0, self.length) for each in self.memory)
+
+    def without_spare_room(self) -> tuple[Tensor, ...]:
+        """Gives up the spare room for good. Returns contiguous keys and values, copy-on-write as a loan is."""
+        self.twins = ()
+        self._move(self.length)
+        return tuple(map(lazy_clone, self._sources))
 
     def _move(self, capacity: int) -> None:
         with outside_inference_mode():
