@@ -126,7 +126,8 @@ __attribute__((noinline)) void product(Rows left, Rows right, int64_t height, in
     if (ahead) ahead->step(2 * kSide / kRegisterRows + 1);
     band<Adds, true>(left.from(row), right, depth, vectors, sums + row * stride, stride);
   }
-  if (height - row >= kSide) band<Adds, false>(left.from(row), right, depth, vectors, sums + row * stride, stride), row += kSide;
+  if (height - row >= kSide)
+    band<Adds, false>(left.from(row), right, depth, vectors, sums + row * stride, stride), row += kSide;
   for (int64_t v = 0; row < height && v < vectors; ++v) {
     alignas(64) float last_rows[kSide * kSide];
     block<false, false, false>(left.from(row), {right.data + v * kSide, right.stride}, depth, last_rows, kSide);
@@ -139,11 +140,13 @@ __attribute__((noinline)) void product(Rows left, Rows right, int64_t height, in
 }
 
 // The outputs of product.h.
-HFA_INLINE void multiply(Rows left, Rows right, int64_t height, int64_t depth, int64_t vectors, Assign to, Prefetcher* ahead) {
+HFA_INLINE void multiply(Rows left, Rows right, int64_t height, int64_t depth, int64_t vectors, Assign to,
+                         Prefetcher* ahead) {
   product<false>(left, right, height, depth, vectors, to.data, to.stride, ahead);
 }
 
-HFA_INLINE void multiply(Rows left, Rows right, int64_t height, int64_t depth, int64_t vectors, Accumulate to, Prefetcher* ahead) {
+HFA_INLINE void multiply(Rows left, Rows right, int64_t height, int64_t depth, int64_t vectors, Accumulate to,
+                         Prefetcher* ahead) {
   product<true>(left, right, height, depth, vectors, to.data, to.stride, ahead);
 }
 
@@ -152,7 +155,8 @@ HFA_INLINE void rescale(float* column, int64_t height, int64_t stride, Vec facto
   for (; height > 0; --height, column += stride) store(column, load(column) * factor);
 }
 
-HFA_INLINE void multiply(Rows left, Rows right, int64_t height, int64_t depth, int64_t vectors, AssignScaled to, Prefetcher* ahead) {
+HFA_INLINE void multiply(Rows left, Rows right, int64_t height, int64_t depth, int64_t vectors, AssignScaled to,
+                         Prefetcher* ahead) {
   multiply(left, right, height, depth, vectors, Assign{to.data, to.stride}, ahead);
   for (int64_t v = 0; to.scale != 1 && v < vectors; ++v) rescale(to.data + v * kSide, height, to.stride, splat(to.scale));
 }

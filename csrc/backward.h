@@ -95,7 +95,9 @@ class BackwardWorker {
 
   static float* slice(float* array, const RowTile& rows, int64_t width) { return array + rows.index * kTileRows * width; }
 
-  float* grad_out_transposed(const RowTile& rows) const { return grad_out_transposed_ + rows.index * factor_size(value_size_); }
+  float* grad_out_transposed(const RowTile& rows) const {
+    return grad_out_transposed_ + rows.index * factor_size(value_size_);
+  }
 
   void prepare(const RowTile& rows) {
     Vec* const delta = delta_ + rows.index * kTileVectors;
@@ -135,7 +137,8 @@ class BackwardWorker {
     queries_.weighted_by(grad_logits_, count, rows, own(args_.grad_k));
     if (tile.k.in_pairs())
       for (int v = 0; v < rows.vectors; ++v) round_to_pairs(cell(grad_logits_, 0, v), count);
-    tile.k.transposed_times(tile.keys, grad_logits_, rows.vectors, Accumulate{slice(grad_q_transposed_, rows, head_size_), kTileRows});
+    tile.k.transposed_times(tile.keys, grad_logits_, rows.vectors,
+                            Accumulate{slice(grad_q_transposed_, rows, head_size_), kTileRows});
   }
 
   void sum_rows(const LogitTile& tile, const EditedRows& edited, float* totals) const {

@@ -36,7 +36,8 @@ class ForwardWorker {
       args_.moments ? weigh<true>(tile, slot, logits) : weigh<false>(tile, slot, logits);
     }
     if (args_.v)
-      tile.v.transposed_times(tile.keys, tile.logits, tile.rows.vectors, RescaleAndAccumulate{sums(tile.rows), kTileRows, shrink});
+      tile.v.transposed_times(tile.keys, tile.logits, tile.rows.vectors,
+                              RescaleAndAccumulate{sums(tile.rows), kTileRows, shrink});
   }
 
   // Turns a column of logits into the weights that meet v.
@@ -46,7 +47,8 @@ class ForwardWorker {
     RunningSoftmax& softmax = softmax_[slot];
     if (!args_.v) return softmax.absorb<WithMoments>(logits, count, kTileRows, [](int64_t, const auto&) {});
     if (tile.v.in_pairs() && !args_.dropout.seeds)
-      return softmax.absorb<WithMoments>(logits, count, kTileRows, [=](int64_t j, const auto& e) { store_pairs(logits, j, e); });
+      return softmax.absorb<WithMoments>(logits, count, kTileRows,
+                                         [=](int64_t j, const auto& e) { store_pairs(logits, j, e); });
     softmax.absorb<WithMoments>(logits, count, kTileRows);
     for (int64_t j = 0; args_.dropout.seeds && j < count; ++j) {
       const Vec factor = dropout_[slot].factor(IntVec{} + int32_t(tile.keys.first + j));

@@ -76,7 +76,8 @@ class KeyFactor {
       const char* const row = source_.address(tile.group.batch, tile.group.kv_head, key);
       const int64_t columns = tile.is_padding(key) ? 0 : width_;
       float* const target = by_key_ + (key - keys_.first) * words_;
-      for (int64_t w = 0; w < words_; w += kLanes) store(target + w, load_pairs(row + 2 * w * stride, stride, columns - 2 * w));
+      for (int64_t w = 0; w < words_; w += kLanes)
+        store(target + w, load_pairs(row + 2 * w * stride, stride, columns - 2 * w));
     }
     return {by_key_, words_};
   }

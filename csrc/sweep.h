@@ -38,7 +38,8 @@ struct RowTile {
   // Writes these rows of `from` as a product's right factor: [width or its pairs][kTileRows]. Pairs take only a scale
   // that is a power of two.
   void read_as_factor(const Operand& from, int64_t width, bool in_pairs, float scale, float* to) const {
-    if (!in_pairs) return read_transposed(from, 0, width, [=](int64_t d, int v, Vec values) { store(cell(to, d, v), values * scale); });
+    if (!in_pairs)
+      return read_transposed(from, 0, width, [=](int64_t d, int v, Vec values) { store(cell(to, d, v), values * scale); });
     const int64_t stride = from.stride[3];
     auto pairs = [=](const char* row, int64_t w) { return load_pairs(row + 2 * w * stride, stride, width - 2 * w); };
     transpose_rows(from, 0, depth_in_pairs(width), pairs, [=](int64_t w, int v, Vec words) {
@@ -138,7 +139,8 @@ class Sweep {
   Sweep(Scratch& scratch, const Logits& logits, const SweepPlan& plan, const Operand& v = {}, int64_t value_size = 0,
         bool values_in_pairs = false)
       : logits_(logits), plan_(plan), value_size_(value_size),
-        k_(scratch, logits.k, logits.head_size, go_in_pairs(logits.q, logits.k)), v_(scratch, v, value_size, values_in_pairs),
+        k_(scratch, logits.k, logits.head_size, go_in_pairs(logits.q, logits.k)),
+        v_(scratch, v, value_size, values_in_pairs),
         units_(k_.in_pairs() || v_.in_pairs()), query_scale_(scales_queries() ? logits.scale : 1),
         product_scale_(scales_queries() ? 1 : logits.scale), tiles_(scratch.take<RowTile>(plan.tiles())),
         queries_(scratch.take(plan.tiles() * factor_size(logits.head_size))), tile_(scratch.take(kTileKeys * kTileRows)),
@@ -205,7 +207,8 @@ class Sweep {
         if (tile.row[r].at<uint8_t>(logits_.edit_rows, e)) edited.lanes[r / kLanes][r % kLanes] = -1, edited.any = true;
     }
     tile.queries = queries_ + index * factor_size(logits_.head_size);
-    if (!tile.seen_by_any.empty()) tile.read_as_factor(logits_.q, logits_.head_size, k_.in_pairs(), query_scale_, tile.queries);
+    if (!tile.seen_by_any.empty())
+      tile.read_as_factor(logits_.q, logits_.head_size, k_.in_pairs(), query_scale_, tile.queries);
   }
 
   // The one place where a tile of logits is made, for the forward pass, the backward pass and every readout.
