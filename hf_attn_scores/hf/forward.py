@@ -49,11 +49,9 @@ def flash_scores_attention(
         return step.run(module, layer, room, query, carrier)
 
     is_recorded = len(layer.listeners) > 0 and (is_compiling or len(layer.listeners_here()) > 0)
-    q, k, v = factors = in_one_dtype(query, key, value)
-    is_cast, room = v is not value, room if k is key and v is value else None
-    if room is not None:  # to hand a kernel what a growing cache has lent would copy it
-        k, v = room.tokens()
-        factors = q, k, v
+    keys, values = (key, value) if room is None else room.tokens()  # to hand a kernel a room's loan would copy it
+    q, k, v = factors = in_one_dtype(query, keys, values)
+    is_cast, room = v is not values, room if k is keys and v is values else None
     edits = edits_of(module, q, k, attention_mask) if layer.edits else None
     may_plan = not (is_recorded or dropout or is_compiling)
     call = read_call(module, factors, attention_mask, scaling, keywords, edits, may_plan, is_wanted, room is not None)

@@ -207,6 +207,16 @@ def test_generate_grows_its_cache_at_every_step_and_returns_an_ordinary_one(grow
         assert_close(tensor, reference, 1e-4)
 
 
+def test_the_cache_grows_under_autocast_where_keys_and_values_differ_in_dtype(grown):
+    model, inputs = small(), batch(padding=0)
+    with torch.autocast("cpu"):
+        ours = generate(model, inputs, 5, min_new_tokens=5)
+        expected = generate(model, inputs, 5, min_new_tokens=5, past_key_values=DynamicCache(config=model.config))
+    assert grown == [True] * 10
+    for step, copied_step in zip(ours.attentions, expected.attentions, strict=True):
+        assert all(map(torch.equal, step, copied_step))
+
+
 @pytest.mark.parametrize("way", ["passed in", "sdpa", "beams", "prompt lookup", "patched"])
 def test_other_caches_are_left_as_they_are(grown, monkeypatch, way):
     model, inputs = small("llama", "sdpa" if way == "sdpa" else "flash_scores"), {"input_ids": batch()["input_ids"][1:]}
