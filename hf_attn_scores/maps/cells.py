@@ -153,6 +153,8 @@ class Cells(NamedTuple):
         """
         planes, rows, columns = self.shape
         rows_that_fit = block_cells(device) // max(1, columns)
+        if device.type == "cpu" and 2 * planes * _ROWS_FOR_A_FULL_TILE <= rows_that_fit < planes * rows:
+            rows_that_fit //= 2  # malloc would give a few whole blocks back to the system, to be faulted in anew
         for some_planes in even_parts(planes, rows_that_fit // max(1, min(rows, _ROWS_FOR_A_FULL_TILE))):
             for some_rows in even_parts(rows, rows_that_fit // max(1, len(some_planes))):
                 place = slice(some_planes.start, some_planes.stop), slice(some_rows.start, some_rows.stop)

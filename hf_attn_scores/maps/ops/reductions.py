@@ -51,10 +51,11 @@ def _reduce(a: Lazy, operator: str, dims: list[int], keepdim: bool, dtype: torch
         return _over_planes(a, operator, dims, keepdim, dtype)
     step = "sum" if operator == "mean" else operator
     reduce = getattr(torch, step)
-    streamed = formulas.of_rows(lambda block: reduce(block, -1, keepdim=True), merge=PLANE_REDUCTIONS[step][1])
-    (result,) = a.read(axis, _FUSED.get(step, streamed))
+    merge = PLANE_REDUCTIONS[step][1]
+    readout = _FUSED.get(step) or formulas.of_rows(lambda block: reduce(block, -1, keepdim=True), merge=merge)
+    (result,) = a.read(axis, readout)
     for dim in dims:
-        result = result if dim == axis else reduce(result, dim, keepdim=True)
+        result = result if result.shape[dim] == 1 else reduce(result, dim, keepdim=True)
     if operator == "mean":
         result = result / math.prod(a.shape[dim] for dim in dims)
     return (result if keepdim else result.squeeze(dims)).to(dtype)
