@@ -7,6 +7,8 @@ and it has no `keys` or `values`. Asking for either ends that for good, and give
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -112,6 +114,12 @@ class _OnDemand:
         return vars(layer)[self._name]
 
 
+@functools.cache
+def _gives_states_on_demand(layer_class: Any) -> bool:
+    """Whether no subclass has put a `keys` or `values` of its own in front of ours."""
+    return all(isinstance(inspect.getattr_static(layer_class, name, None), _OnDemand) for name in _STATES)
+
+
 def has_keys(layer: Any) -> bool:
     """Whether a cache's layer holds keys. Asking the layer itself would end its growth."""
     growth = getattr(layer, _GROWTH, None)
@@ -130,7 +138,7 @@ def growing(cache: Any) -> Iterator[None]:
     cache = getattr(cache, "self_attention_cache", cache)
     with contextlib.ExitStack() as stack:
         for layer in cache.layers if isinstance(cache, DynamicCache) else ():
-            if compat.only_appends(layer):
+            if compat.only_appends(layer) and _gives_states_on_demand(type(layer)):
                 stack.callback(_Growth(layer).end, is_last_step=True)
         yield
 

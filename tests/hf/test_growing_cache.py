@@ -162,6 +162,15 @@ def test_a_branch_leaves_its_source():
         assert all(map(torch.equal, tensors_of(source), states))
 
 
+@torch.no_grad()
+def test_a_layer_whose_class_has_keys_of_its_own_is_left_as_it_is(grown):
+    cache, states = DynamicCache(), torch.randn(2, 1, 2, 3, 4)
+    cache.layers.append(type("Layer", (DynamicLayer,), {"keys": None})())
+    with growing(cache):
+        cache.update(*states, 0)
+        assert torch.equal(cache.layers[0].keys, states[0]) and not grown
+
+
 def test_gradients_pass_through_a_cache_that_had_been_growing():
     cache, (k, v) = cache_with_prefix(1, None, 0), torch.randn(2, 1, 2, 3, 4, requires_grad=True).unbind()
     with growing(cache):

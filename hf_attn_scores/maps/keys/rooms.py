@@ -26,7 +26,9 @@ _lenders: dict[int, Room] = {}  # by the id of the keys that each has lent last
 def room_behind(keys: Tensor, values: Tensor) -> Room | None:
     """The room that lent these last, if nobody has changed them."""
     room = _lenders.get(id(keys))
-    if room is None or values is not room.lent[1] or not (is_copy_on_write(keys) and is_copy_on_write(values)):
+    if room is None or not (lent := room.lent):  # another thread may just have recalled them
+        return None
+    if values is not lent[1] or not (is_copy_on_write(keys) and is_copy_on_write(values)):
         return None
     return room if keys.is_set_to(room.twins[0]) and values.is_set_to(room.twins[1]) else None
 
