@@ -7,7 +7,6 @@ and it has no `keys` or `values`. Asking for either ends that for good, and give
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import threading
 from collections.abc import Iterator
@@ -114,8 +113,7 @@ class _OnDemand:
         return vars(layer)[self._name]
 
 
-@functools.cache
-def _gives_states_on_demand(layer_class: Any) -> bool:
+def _gives_states_on_demand(layer_class: type) -> bool:
     """Whether no subclass has put a `keys` or `values` of its own in front of ours."""
     return all(isinstance(inspect.getattr_static(layer_class, name, None), _OnDemand) for name in _STATES)
 
