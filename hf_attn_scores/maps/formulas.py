@@ -209,7 +209,8 @@ def _max_of_all_keys(backend: Backend, piece: Piece) -> Results:
 
 
 def _rescaled_entropy(factor: Tensor, read: Callable[[Readout], Tensor]) -> Tensor:
-    return factor * (read(ENTROPY) - factor.log() * read(SUM))
+    # A row with an infinite cell has an entropy of -inf, which an infinite sum would turn to NaN.
+    return factor * (read(ENTROPY) - factor.log() * read(SUM).nan_to_num(posinf=0))
 
 
 PRODUCT = Readout(multiplied, column_kernel=_weighted(_weighted_columns), linear=True, merge=torch.add)

@@ -215,6 +215,13 @@ def test_a_scaled_map_reads_as_its_dense_twin(problem):
         assert_same(actual.double(), expected, 1e-5 * max(1, float(expected.detach().nan_to_num(0, 0, 0).abs().max())))
 
 
+@pytest.mark.parametrize("factor", [0.5, 2])
+def test_a_scaled_row_with_an_infinite_cell_has_its_formula_s_entropy(factor):
+    a, p, _ = twins()
+    assert hfa.entropy(p / 0 * factor).isneginf().any()
+    assert_same(hfa.entropy(a / 0 * factor), hfa.entropy(p / 0 * factor))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("scaling", SCALINGS[:10])
 def test_a_scaled_map_s_maxima_are_its_cells(dtype, scaling):
