@@ -63,8 +63,8 @@ class _Growth:
         if not layer.is_initialized:
             layer.lazy_initialization(key_states, value_states)
         held = layer.keys, layer.values
-        if [(each.shape, each.dtype) for each in held] == [((0,), key_states.dtype), ((0,), value_states.dtype)]:
-            self.room = Room(key_states, value_states)
+        if all(each.shape == (0,) for each in held):
+            self.room = Room(key_states.to(held[0].dtype), value_states.to(held[1].dtype))
         elif all(map(can_hold, held)) and (room := Room(*held)).append(*held):
             self.room = room
         if self.room:

@@ -224,6 +224,18 @@ def test_the_cache_grows_under_autocast_where_keys_and_values_differ_in_dtype(gr
     assert grown == [True] * 10
     for step, copied_step in zip(ours.attentions, expected.attentions, strict=True):
         assert all(map(torch.equal, step, copied_step))
+    torch.testing.assert_close(tensors_of(cache_in(ours)), tensors_of(cache_in(expected)), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("first", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("later", [torch.float32, torch.bfloat16, torch.float16])
+def test_tokens_of_another_dtype_are_joined_as_the_plain_cache_joins_them(first, later):
+    ours, plain = (cache_with_prefix(1, None, 0) for _ in range(2))
+    with torch.no_grad(), growing(ours):
+        for dtypes in ((first, later), (later, later), (later, first)):
+            states = [torch.randn(2, 2, 3, 4).to(dtype) for dtype in dtypes]
+            torch.testing.assert_close(ours.update(*states, 0), plain.update(*states, 0), atol=0, rtol=0)
+    torch.testing.assert_close(tensors_of(ours), tensors_of(plain), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("way", ["passed in", "sdpa", "beams", "prompt lookup", "patched"])

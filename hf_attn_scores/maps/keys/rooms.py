@@ -60,7 +60,7 @@ class Room:
         self._kind: tuple[Any, ...] = ()  # of the latest states, which fitted
 
     def append(self, k: Tensor, v: Tensor) -> bool:
-        """Adds tokens and makes a loan, unless they would have to be converted. The last loan has been recalled."""
+        """Adds tokens and makes a loan, unless they do not fit. The last loan has been recalled."""
         kind = type(k), type(v), k.shape, v.shape, k.dtype, v.dtype, k.is_cpu, v.is_cpu
         if kind != self._kind:
             if not all(_fits(new, k, held) for new, held in zip((k, v), self.memory)):
@@ -119,9 +119,10 @@ class Room:
 
 
 def _fits(states: Tensor, k: Tensor, held: Tensor) -> bool:
-    """Whether keys or values can follow `held` as they are, and have as many tokens as `k`."""
+    """Whether keys or values have as many tokens as `k`, and `torch.cat` would join them to `held` in its dtype."""
     batch, heads, _, size = held.shape
-    return can_hold(states) and states.dtype == held.dtype and states.shape == (batch, heads, k.shape[2], size)
+    has_shape = can_hold(states) and states.shape == (batch, heads, k.shape[2], size)
+    return has_shape and torch.promote_types(states.dtype, held.dtype) == held.dtype
 
 
 class RoomKeeper:
