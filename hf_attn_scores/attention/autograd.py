@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import backends, transforms
-from ..backends.interface import RowTotals, empty_output
+from ..backends.interface import ALL_MOMENTS, RowTotals, empty_output
 from ..spec import Band, Dropout, Edits, Logits, Mask, Normalizer, Rule, compute_dtype
 from ..torch_compat import is_transforming
 from . import passes
@@ -199,7 +199,7 @@ _attend_backward_op = torch.library.custom_op(
 def _result_shapes(*inputs: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     arguments = Arguments(*inputs)
     out, rows = empty_output(arguments.q, arguments.v.shape[3]), arguments.q.shape[:3]
-    moments = out.new_empty((*rows, 4) if arguments.with_moments else (0,))
+    moments = out.new_empty((*rows, ALL_MOMENTS) if arguments.with_moments else (0,))
     return out.to(arguments.v.dtype), out.new_empty(*rows, 1), out.new_empty(*rows, 1), moments
 
 

@@ -37,7 +37,7 @@ class Step(NamedTuple):
     @torch.inference_mode(False)
     def _lazy(self, q: Tensor, k: Tensor, versions: tuple[int, int], totals: RowTotals) -> Lazy:
         logits = self.form.of(q.detach(), k.detach())
-        factors = factors_of(logits, RowTotals(totals.normalizer, totals.moments, totals.backend), q.dtype)
+        factors = factors_of(logits, totals, q.dtype)
         return Lazy.of_planes(factors.borrow(zip((logits.q, logits.k), versions)), self.shape[:2])
 
 

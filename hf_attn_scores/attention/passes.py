@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .. import backends
-from ..backends.interface import Backend, Forward, empty_output
+from ..backends.interface import ALL_MOMENTS, Backend, Forward, empty_output
 from ..spec import ALL, Dropout, Logits, Normalizer, select, select_optional
 
 
@@ -49,7 +49,7 @@ def forward(problem: Problem, with_moments: bool) -> Forward:
 def _forward_by_rows(backend: Backend, problem: Problem, with_moments: bool) -> Forward:
     logits, v, sinks, dropout, _ = problem
     out = empty_output(logits.q, v.shape[3])
-    lse, residual, moments = (out.new_empty(*out.shape[:3], width) for width in (1, 1, 4))
+    lse, residual, moments = (out.new_empty(*out.shape[:3], width) for width in (1, 1, ALL_MOMENTS))
     for rows, block in logits.row_blocks(cells_per_row=logits.shape[0] * logits.shape[3]):
         part = backend.forward(block, v, select_optional(sinks, ALL, ALL, rows), dropout and dropout.select(rows), True)
         for whole, piece in zip((out, lse, residual, moments), (part.out, *part.normalizer, part.moments)):

@@ -19,9 +19,9 @@ def with_backend_named(logits: Logits, totals: RowTotals) -> RowTotals:
 
 def factors_of(logits: Logits, totals: RowTotals, dtype: torch.dtype) -> Factors:
     """Factors that refer to the call's own tensors."""
-    normalizer, moments, backend = with_backend_named(logits, totals)
+    backend = with_backend_named(logits, totals).backend
     assert isinstance(backend, str)
-    return Factors(logits, normalizer, dtype, backend, moments)
+    return Factors(logits, totals.normalizer, dtype, backend, totals.moments)
 
 
 def copied_out_of_graph(logits: Logits, totals: RowTotals) -> tuple[Logits, RowTotals]:

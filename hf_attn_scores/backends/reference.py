@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..spec import ALL, Dropout, Logits, Normalizer, compute_dtype, select
-from .interface import Forward, Gradients, KeptKeys, empty_output
+from .interface import ALL_MOMENTS, Forward, Gradients, KeptKeys, empty_output
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager:
@@ -116,7 +116,7 @@ class ReferenceBackend:
         out = None if v is None else empty_output(logits.q, v.shape[3])
         v = None if v is None else _widen(logits, v)
         logits = logits._replace(k=_widen(logits, logits.k))
-        lse, residual, moments = (logits.k.new_empty(*logits.shape[:3], width) for width in (1, 1, 4))
+        lse, residual, moments = (logits.k.new_empty(*logits.shape[:3], width) for width in (1, 1, ALL_MOMENTS))
         with without_autocast(logits.q.device):
             for rows, block in logits.row_blocks():
                 scores = self.block(block, None)
