@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM,
 
 import hf_attn_scores as hfa
 from hf_attn_scores.hf import layer_state
-from hf_attn_scores.maps import nodes
+from hf_attn_scores.maps import trees
 
 from .oracle import assert_close
 
@@ -89,7 +89,7 @@ def generate(model, inputs, steps=4, **options):
 
 
 def held_bytes(maps):
-    storages = [tensor.untyped_storage() for a in maps for tensor in nodes.tensors_of(a._held.node)]
+    storages = [tensor.untyped_storage() for a in maps for tensor in trees.tensors_of(a._held.node)]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..backends.reference import without_autocast
 from ..spec import compute_dtype
-from . import nodes
+from . import nodes, trees
 from .cells import COLUMNS, ROWS, Cells
 from .duplicates import alone_in_storage
 from .erasing import erased_factors, erased_values
@@ -56,10 +56,10 @@ def _as_expressions(roots: Sequence[Node]) -> dict[Node, Node]:
     leaves: dict[Node, Node] = {n: erased_values(n, shown[n]) for n in shown if isinstance(n, nodes.Dense)}
     for keys, sharers in by_keys(shown):
         leaves.update(zip(sharers, _in_fewest_bytes(erased_factors(keys, sharers, shown), keys.tensor)))
-    unread = (node for node in nodes.walk(together) if node not in shown and node.tensors())
+    unread = (node for node in trees.walk(together) if node not in shown and node.tensors())
     leaves.update({node: nodes.zeros(node.shape, node) for node in unread})
     changed = {old: new for old, new in leaves.items() if new is not old}
-    return dict(zip(roots, nodes.replaced(together, changed).children))
+    return dict(zip(roots, trees.replaced(together, changed).children))
 
 
 def _in_fewest_bytes(sharers: Sequence[Factors], source: Tensor) -> Sequence[Node]:
@@ -110,7 +110,7 @@ def _smaller_as_values(expressions: Mapping[Node, Node]) -> set[Node]:
     candidates = [root for root in expressions if _value_bytes(root) and not has_logits(root)]
     if not candidates:
         return set()
-    tensors = {root: nodes.tensors_of(expression) for root, expression in expressions.items()}
+    tensors = {root: trees.tensors_of(expression) for root, expression in expressions.items()}
     demand: collections.Counter[int] = collections.Counter()
     for root, held in tensors.items():
         demand.update(dict.fromkeys(map(id, held), _value_bytes(root)))

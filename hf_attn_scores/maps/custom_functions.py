@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..errors import warn
 from ..torch_compat import BackwardHookNode, DisableTorchFunctionSubclass, is_forward_grad_enabled, will_execute
-from . import limits, nodes, patches, tensor
+from . import limits, nodes, patches, tensor, trees
 from .cells import Cells
 from .factors import Factors
 from .layouts import place_of
@@ -100,10 +100,10 @@ def take_up_history(attention: tensor.AttentionMap) -> None:
 
 
 def _through_function(attention: tensor.AttentionMap, places: Sequence[int], *roots: Node) -> list[Node]:
-    tensors = {id(each): each for root in roots for each in nodes.tensors_of(root) if each.requires_grad}
+    tensors = {id(each): each for root in roots for each in trees.tensors_of(root) if each.requires_grad}
     aliases = dict(zip(tensors, _crossing(attention, places, *tensors.values())))
-    rebuilt = [nodes.map_tensors(root, lambda each: aliases.get(id(each), each)) for root in roots]
-    for old, new in zip(nodes.walk(roots[0]), nodes.walk(rebuilt[0])):
+    rebuilt = [trees.map_tensors(root, lambda each: aliases.get(id(each), each)) for root in roots]
+    for old, new in zip(trees.walk(roots[0]), trees.walk(rebuilt[0])):
         if isinstance(old, Factors) and isinstance(new, Factors) and old.whole_rows is not None:
             new.whole_rows = old.whole_rows if old.whole_rows.learned_sinks is None else None
     return rebuilt
@@ -111,11 +111,11 @@ def _through_function(attention: tensor.AttentionMap, places: Sequence[int], *ro
 
 def _without_gradient(attention: tensor.AttentionMap, node: Node) -> Node:
     """The same values, with a history that raises if a gradient comes."""
-    node = nodes.detached(node)
+    node = trees.detached(node)
     if isinstance(node, Factors):  # which stay factors, for the readouts that need logits
         lse = node.normalizer.lse
         (alias,) = _crossing(attention, (), lse)
-        return nodes.map_tensors(node, lambda each: alias if each is lse else each)
+        return trees.map_tensors(node, lambda each: alias if each is lse else each)
     (alias,) = _crossing(attention, (), torch.zeros(1, 1, 1, dtype=node.dtype, device=node.device))
     return patches.with_values_of(nodes.Dense(alias, node.shape), node)
 

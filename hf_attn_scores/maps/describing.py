@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import nodes, patches, row_nodes
+from . import nodes, patches, row_nodes, trees
 from .cells import COLUMNS, PLANES, ROWS
 from .nodes import Node
 from .origins import UNKNOWN, Origin
@@ -64,7 +64,7 @@ def _joined(node: nodes.Concat, children: Sequence[Origin | None]) -> Origin:
     parts = [each or _unknown(child) for each, child in zip(children, node.children)]
     # One number throughout is padding, and has no say in what the other axes are.
     has_a_say = [
-        each is not None or any(tensor.numel() > 1 for tensor in nodes.tensors_of(child))
+        each is not None or any(tensor.numel() > 1 for tensor in trees.tensors_of(child))
         for each, child in zip(children, node.children)
     ]
     fields = [

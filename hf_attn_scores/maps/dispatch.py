@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..torch_compat import is_transforming, is_wrapped, operator_name, schema_of, tree_leaves, tree_map_only, version_of
-from . import composites, custom_functions, gradients, nodes, ops, views, writes
+from . import composites, custom_functions, gradients, ops, trees, views, writes
 from .lazy import COMPOSITES, HANDLERS, Lazy, NeedsDenseError
 from .limits import check_fits, is_small
 from .synced import EXPORTS
@@ -75,7 +75,7 @@ def _is_transformed(arguments: Any) -> bool:
 
 def _for_autograd(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     if function is Tensor.register_hook and _only_awaits_backward(args[1]):
-        sources = [tensor for tensor in nodes.tensors_of(unwrap(args[0]).node) if tensor.requires_grad]
+        sources = [tensor for tensor in trees.tensors_of(unwrap(args[0]).node) if tensor.requires_grad]
         return [source.register_hook(args[1]) for source in sources][-1]
     if function in _ASKING_FOR_A_GRADIENT:
         return gradients.ask(function, *args, **kwargs)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..spec import Edits, Logits, Mask, Normalizer, check_broadcasts, check_factors
-from . import nodes, patches, row_nodes, stored_origins
+from . import nodes, patches, row_nodes, stored_origins, trees
 from .cells import Cells, simplify
 from .compacting import compacted
 from .describing import origin_of
@@ -120,7 +120,7 @@ class _Encoder:
         return str(self._numbers[id(tensor)])
 
     def _node(self, root: Node) -> int:
-        for node in nodes.walk(root):
+        for node in trees.walk(root):
             if id(node) not in self._numbers:
                 self._alive.append(node)
                 self._numbers[id(node)] = len(self.nodes)

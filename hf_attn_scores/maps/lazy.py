@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..spec import compute_dtype, unexpand
-from . import formulas, nodes, streaming
+from . import formulas, nodes, streaming, trees
 from .cells import COLUMNS, ROWS, Cells, Index, simplify
 from .factors import Factors
 from .limits import check_fits, limit_for
@@ -170,7 +170,7 @@ class Lazy:
         if (block := _in_one_call(self.node)) is not None:
             return self._shaped(block)
         # A block of plain values is a view of them, which the caller must not be able to write through.
-        is_view = any(isinstance(node, nodes.Dense) for node in nodes.walk(self.node))
+        is_view = any(isinstance(node, nodes.Dense) for node in trees.walk(self.node))
         axis = self.axes[0] if ROWS in self.node.whole_axes else self.axes[1]
         return self.read(axis, formulas.of_rows(lambda block: block.to(dtype, copy=is_view)))[0]
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ..spec import LogitForm, is_capturing
 from ..torch_compat import is_transforming
-from . import nodes
+from . import trees
 from .cells import COLUMNS, ROWS
 from .factors import Factors, KeyBuffer, by_keys, keys_in_use, room_for, with_room
 from .nodes import Node
@@ -49,10 +49,10 @@ def moved(root: Node, device: torch.device) -> Node:
     """The same expression on `device`."""
     send = functools.cache(lambda tensor: tensor.to(device))  # so that what is shared stays shared
     # A layer's own map shows all its factors, and is moved often enough that finding so would cost.
-    if not (isinstance(root, Factors) or root.requires_grad) and all(map(_can_be_read, nodes.tensors_of(root))):
+    if not (isinstance(root, Factors) or root.requires_grad) and all(map(_can_be_read, trees.tensors_of(root))):
         (root,) = trimmed(Roots([root])).children
     replacements: dict[Node, Node] = {}
-    for keys, sharers in by_keys(nodes.walk(root)):
+    for keys, sharers in by_keys(trees.walk(root)):
         first, *others = sharers
         if any(each.requires_grad for each in sharers):
             continue
@@ -60,7 +60,7 @@ def moved(root: Node, device: torch.device) -> Node:
             replacements[first] = _moved_step(first, device, send)
         elif all(map(_follows_a_cache, sharers)) and sum(each.row_bytes for each in sharers) < keys.tensor.nbytes:
             replacements.update({each: each.as_rows() for each in sharers})
-    return nodes.map_tensors(nodes.replaced(root, replacements), send)
+    return trees.map_tensors(trees.replaced(root, replacements), send)
 
 
 def _can_be_read(tensor: Tensor) -> bool:

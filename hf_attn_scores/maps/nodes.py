@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -379,8 +379,8 @@ def unrounded(node: Node, depth: int = 24) -> Node:
         return node
     children = [unrounded(child, depth - 1) for child in node.children]
     if isinstance(node, Cast) and node.dtype.is_floating_point:
-        return _in_place_of(node, Cast(children, node.dtype, keeps_fp32=True))
-    return node if isinstance(node, Cast) else _in_place_of(node, node.rebuilt(children, lambda tensor: tensor))
+        return in_place_of(node, Cast(children, node.dtype, keeps_fp32=True))
+    return node if isinstance(node, Cast) else in_place_of(node, node.rebuilt(children, lambda tensor: tensor))
 
 
 def concat(nodes: Sequence[Node], axis: int) -> Node:
@@ -396,56 +396,7 @@ def zeros(shape: Shape, like: Node) -> Node:
     return node
 
 
-def walk(root: Node) -> Iterator[Node]:
-    """Yields every node of an expression once, children before their parents."""
-    seen: set[int] = set()
-    pending = [(root, False)]
-    while pending:
-        node, expanded = pending.pop()
-        if expanded:
-            yield node
-        elif id(node) not in seen:
-            seen.add(id(node))
-            pending.append((node, True))
-            pending.extend((child, False) for child in reversed(node.children))
-
-
-def tensors_of(root: Node) -> list[Tensor]:
-    return list({id(tensor): tensor for node in walk(root) for tensor in node.tensors()}.values())
-
-
-def map_tensors(root: Node, function: Callable[[Tensor], Tensor]) -> Node:
-    """Rebuilds an expression with `function` applied to each tensor, as to move or detach it.
-
-    What is shared stays shared, and a node whose tensors come back as they were is kept.
-    """
-    converted = {id(tensor): (tensor, function(tensor)) for tensor in tensors_of(root)}
-
-    def convert(tensor: Tensor) -> Tensor:
-        return converted[id(tensor)][1] if id(tensor) in converted else function(tensor)
-
-    rebuilt: dict[int, Node] = {}
-    for node in walk(root):
-        children = tuple(rebuilt[id(child)] for child in node.children)
-        unchanged = children == node.children and all(convert(tensor) is tensor for tensor in node.tensors())
-        rebuilt[id(node)] = node if unchanged else _in_place_of(node, node.rebuilt(children, convert))
-    return rebuilt[id(root)]
-
-
-def replaced(root: Node, replacements: Mapping[Node, Node]) -> Node:
-    """Rebuilds an expression with some nodes swapped for others of the same shape."""
-    rebuilt = {old: _in_place_of(old, new) for old, new in replacements.items()}
-    for node in walk(root):
-        if any(child in rebuilt for child in node.children):
-            children = [rebuilt.get(child, child) for child in node.children]
-            rebuilt[node] = _in_place_of(node, node.rebuilt(children, lambda tensor: tensor))
-    return rebuilt.get(root, root)
-
-
-def _in_place_of(old: Node, new: Node) -> Node:
+def in_place_of(old: Node, new: Node) -> Node:
+    """Gives a rebuilt node the record of where the old one came from."""
     new.origin = old.origin
     return new
-
-
-def detached(node: Node) -> Node:
-    return map_tensors(node, lambda tensor: tensor.detach() if tensor.requires_grad else tensor)

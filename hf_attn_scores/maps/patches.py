@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import nodes
+from . import nodes, trees
 from .cells import Cells, Index, as_array, found_in, selector, simplify
 from .evaluation import Plan
 from .nodes import Branch, Child, Node
@@ -114,7 +114,7 @@ def scattered(base: Node, positions: np.ndarray, values: Tensor) -> Node:
 
 def with_values_of(history: Node, values: Node) -> Node:
     """The node for a write that autograd does not see: new values, whose gradient goes where the old ones' went."""
-    values = nodes.detached(values) if values.requires_grad else values
+    values = trees.detached(values) if values.requires_grad else values
     if not history.requires_grad:
         return values
     return nodes.Elementwise([history, values], "with_values_of", (Child(0), Child(1)), {}, history.dtype)

@@ -15,8 +15,9 @@ from ..spec import compute_dtype, is_capturing
 from .cells import COLUMNS, ROWS, Cells
 from .evaluation import evaluate
 from .factors import FEW_ROWS, Factors
-from .nodes import Cast, Child, Concat, Dense, Elementwise, Node, Reduced, Transposed, View, walk
+from .nodes import Cast, Child, Concat, Dense, Elementwise, Node, Reduced, Transposed, View
 from .operators import PRODUCTS, QUOTIENTS
+from .trees import walk
 
 _LARGEST_FACTOR = 2.0**60  # the gradient of a quotient takes its square
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import nodes
+from . import nodes, trees
 from .cells import COLUMNS, PLANES, ROWS, Cells, as_array, compose, distinct, found_in, simplify, take, union_of
 from .factors import Factors
 from .nodes import Child, Elementwise, Node
@@ -45,7 +45,7 @@ def shown_cells(roots: Roots) -> dict[Node, list[Cells]]:
     """The blocks of each node that `roots` depend on, parents first. A node that has none is left out."""
     asked = collections.defaultdict(list, {root: [Cells.all(root.shape)] for root in roots.children})
     shown = {}
-    for node in reversed(list(nodes.walk(roots))):
+    for node in reversed(list(trees.walk(roots))):
         if blocks := [block for block in asked.pop(node, ()) if block.size]:
             shown[node] = blocks = _joined(blocks, node.shape)
             for block in blocks:

@@ -19,21 +19,9 @@ from .cells import COLUMNS, PLANES, ROWS, Cells, as_array, even_parts, is_sorted
 from .evaluation import evaluate
 from .factors import Factors
 from .limits import check_fits
-from .nodes import (
-    Cast,
-    Concat,
-    Constant,
-    Elementwise,
-    Node,
-    Reduced,
-    Transposed,
-    View,
-    map_tensors,
-    tensors_of,
-    unrounded,
-    view,
-)
+from .nodes import Cast, Concat, Constant, Elementwise, Node, Reduced, Transposed, View, unrounded, view
 from .scaling import Scaling, as_scaling
+from .trees import map_tensors, tensors_of
 
 Results = tuple[Tensor, ...]
 Kernel = Callable[[Factors, Cells, Tensor | None], Results | None]

@@ -17,7 +17,7 @@ from ..torch_compat import (
     is_view,
     make_wrapper_subclass,
 )
-from . import custom_functions, dispatch, elements, encoding, nodes
+from . import custom_functions, dispatch, elements, encoding, nodes, trees
 from .factors import Factors
 from .layouts import new_layout
 from .lazy import HANDLERS, Lazy
@@ -90,7 +90,7 @@ class AttentionMap(Tensor):
             >>> hfa.attention(*torch.randn(3, 1, 2, 16, 8))[1].backend
             'cpu'
         """
-        return next((node.backend for node in nodes.walk(self._held.node) if isinstance(node, Factors)), None)
+        return next((node.backend for node in trees.walk(self._held.node) if isinstance(node, Factors)), None)
 
     def dense(self) -> Tensor:
         """Build every value at once, in N x N memory.
@@ -131,9 +131,9 @@ class AttentionMap(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> AttentionMap:
         lazy = unwrap(self)
-        node = nodes.detached(lazy.node)
-        if any(isinstance(each, Factors) and each.is_borrowed for each in nodes.walk(node)):
-            node = nodes.map_tensors(node, torch.clone)
+        node = trees.detached(lazy.node)
+        if any(isinstance(each, Factors) and each.is_borrowed for each in trees.walk(node)):
+            node = trees.map_tensors(node, torch.clone)
         return wrap(lazy.with_node(node))
 
     @classmethod
@@ -206,7 +206,7 @@ def wrap(lazy: Lazy, layout: Tensor | None = None) -> AttentionMap:
     if not node.requires_grad:
         return shell_of(lazy, layout)
     if not torch.is_grad_enabled():
-        return shell_of(lazy.with_node(nodes.detached(node)), layout)
+        return shell_of(lazy.with_node(trees.detached(node)), layout)
     return anchored(shell_of(lazy, layout), node)
 
 
@@ -252,7 +252,7 @@ def unwrap(attention: AttentionMap, is_read: bool = True) -> Lazy:
     is_current = attention._history is None and not custom_functions.has_left_a_function(attention)
     lazy = attention._held if is_current else up_to_date(attention, is_read)
     if lazy.node.requires_grad and not is_anchored(attention):
-        return lazy.with_node(nodes.detached(lazy.node))
+        return lazy.with_node(trees.detached(lazy.node))
     return lazy
 
 

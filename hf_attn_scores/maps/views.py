@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..torch_compat import share_memory, tree_leaves, tree_map_only
-from . import nodes
+from . import trees
 from .lazy import Lazy
 from .sharing import History
 from .synced import shares_memory_with_a_tensor
@@ -128,7 +128,7 @@ def shared(results: Any, function: Function, name: str, args: Any, kwargs: dict[
 
 def _detached(history: History) -> History:
     node = history.node
-    return History.starting(history.memory, nodes.detached(node) if node.requires_grad else node)
+    return History.starting(history.memory, trees.detached(node) if node.requires_grad else node)
 
 
 def alias_of(attention: AttentionMap) -> AttentionMap:

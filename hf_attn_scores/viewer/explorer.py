@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..engines.selection import Head, head_pairs, numbered_heads
-from ..maps import nodes
+from ..maps import trees
 from ..maps.readouts import as_lazy
 from . import packing, summaries, tiles
 from .details import ROOM, Sheet, add_details
@@ -124,7 +124,7 @@ class Explorer:
 
     def _moved(self, attention: Tensor) -> Tensor:
         """Puts a map on the chosen device, unless it holds float64, which MPS lacks and no GPU kernel takes."""
-        if self._device is None or any(each.dtype == torch.float64 for each in nodes.walk(as_lazy(attention).node)):
+        if self._device is None or any(each.dtype == torch.float64 for each in trees.walk(as_lazy(attention).node)):
             return attention
         return attention.to(self._device)
 

@@ -18,7 +18,7 @@ from transformers import DynamicCache, DynamicLayer
 import hf_attn_scores as hfa
 from hf_attn_scores.hf import compat, forward, steps
 from hf_attn_scores.hf.growing_cache import cache_with_prefix, growing
-from hf_attn_scores.maps import nodes
+from hf_attn_scores.maps import trees
 from hf_attn_scores.maps.keys import rooms
 
 from ..conftest import examples
@@ -398,7 +398,7 @@ def test_recorded_maps_that_are_kept_share_the_cache_too():
     with hfa.record(model, lambda a: kept.append(a), layers=[1]):
         generate(model, inputs, 40, output_attentions=False)
     assert_same_maps(kept, [step[1] for step in generate(eager, inputs, 40).attentions])
-    assert len({node.held()[1] for a in kept for node in nodes.walk(a._held.node)}) == 1
+    assert len({node.held()[1] for a in kept for node in trees.walk(a._held.node)}) == 1
 
 
 def test_an_error_in_generate_leaves_an_ordinary_cache():

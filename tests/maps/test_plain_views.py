@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from hf_attn_scores.maps import nodes, snapshots
+from hf_attn_scores.maps import nodes, snapshots, trees
 
 from .test_tensor import huge
 from .twins import assert_same, twins
@@ -133,7 +133,7 @@ def test_a_large_array_that_was_changed_everywhere_becomes_one_block():
     a = huge(300)
     array = a.numpy()
     array += 1
-    assert a.min() == 1 and [type(each) for each in nodes.walk(a._held.node)] == [nodes.Dense]
+    assert a.min() == 1 and [type(each) for each in trees.walk(a._held.node)] == [nodes.Dense]
 
 
 def test_a_read_compares_only_the_views_that_hold_its_cells(monkeypatch):

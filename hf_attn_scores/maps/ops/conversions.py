@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import nodes
+from .. import nodes, trees
 from ..lazy import Lazy, NeedsDenseError, handles
 from ..moving import moved
 
@@ -46,7 +46,7 @@ def convert(function: Function, a: Lazy | Tensor, *args: Any, **kwargs: Any) -> 
 
 @handles("detach", Tensor.data.__get__)  # type: ignore[attr-defined]
 def _detach(function: Function, a: Lazy) -> Lazy:
-    return a.with_node(nodes.detached(a.node))
+    return a.with_node(trees.detached(a.node))
 
 
 @handles("contiguous", "conj", "resolve_conj", "resolve_neg", Tensor.real.__get__)  # type: ignore[attr-defined]
