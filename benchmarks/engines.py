@@ -7,7 +7,7 @@ import torch
 
 import hf_attn_scores as hfa
 from tests.engines.checkpoints import gguf, tokens
-from tests.texts import SMOLLM
+from tests.support.texts import SMOLLM
 
 from . import timing
 from .timing import table, times_over

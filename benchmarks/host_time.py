@@ -13,8 +13,8 @@ from unittest import mock
 import torch
 from transformers import DynamicCache
 
-from tests.models import small
 from tests.rehearsal.driver import recording
+from tests.support.models import small
 
 from .timing import Contestant, table, times_over
 

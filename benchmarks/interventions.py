@@ -8,7 +8,7 @@ from transformers import AutoModel, LlamaConfig
 import hf_attn_scores as hfa
 from hf_attn_scores.attention.autograd import attend
 from hf_attn_scores.spec import Edits, Logits, Mask
-from tests.memory import in_a_fresh_process, peak
+from tests.support.memory import in_a_fresh_process, peak
 
 from .model import GIB, load, text
 from .timing import Contestant, table, times_over

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import jax
 
 from hf_attn_scores.jax import attention
-from tests.memory import in_a_fresh_process, peak
+from tests.support.memory import in_a_fresh_process, peak
 
 from . import timing
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from hf_attn_scores.hf.growing_cache import growing
-from tests.memory import in_a_fresh_process, peak
+from tests.support.memory import in_a_fresh_process, peak
 
 from . import figures
 from .timing import Contestant, table, times_over

@@ -16,7 +16,7 @@ from hf_attn_scores.backends import cpu
 from hf_attn_scores.hf.forward import flash_scores_attention
 from hf_attn_scores.hf.masks.builder import build_mask
 from hf_attn_scores.spec import Logits, Mask
-from tests.maps.expressions import SMALL_RESULTS, SQUARE_RESULTS, WHOLE_MAP_READS, evaluate
+from tests.support.expressions import SMALL_RESULTS, SQUARE_RESULTS, WHOLE_MAP_READS, evaluate
 
 from .kernel import SHAPES, factors, ours
 from .model import load, text

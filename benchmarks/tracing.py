@@ -13,7 +13,7 @@ import hf_attn_scores as hfa
 from hf_attn_scores.analysis.tracing import conversations, prompts
 from hf_attn_scores.analysis.tracing.ranking import words_of
 from hf_attn_scores.analysis.tracing.sentences import sentence_spans
-from tests.memory import in_a_fresh_process, peak
+from tests.support.memory import in_a_fresh_process, peak
 
 from .extractions import extractions
 from .model import NAME, load, text

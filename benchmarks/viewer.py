@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 import hf_attn_scores as hfa
 from hf_attn_scores.viewer.tiles import SIDE
-from tests.models import VOCABULARY, small
+from tests.support.models import VOCABULARY, small
 from tests.viewer.browser import chromium, serving, settled
 
 from .model import NAME, load, text

@@ -12,7 +12,7 @@ from hf_attn_scores import backends, errors
 from hf_attn_scores.backends.cpu import CpuBackend, library
 
 from .gpu.device import TritonOnDevice
-from .texts import SMOLLM
+from .support.texts import SMOLLM
 
 # Examples are seeds, which shrinking cannot make simpler.
 settings.register_profile(
@@ -23,15 +23,6 @@ settings.load_profile("seeded")
 # The default raises if the native library did not load, so that no run can pass on the reference alone.
 _NAMED = os.environ.get("HF_ATTN_SCORES_TEST_BACKENDS", "").split()
 UNDER_TEST = _NAMED or [*library.runnable_instruction_sets(), "reference"]
-
-
-def share_of(count):
-    """A GPU compiles kernels for nearly every example, and other releases repeat the suite, so they take a share."""
-    return max(1, int(count * float(os.environ.get("HF_ATTN_SCORES_TEST_SHARE", 1))))
-
-
-def examples(count):
-    return settings(max_examples=share_of(count))
 
 
 def pytest_collectstart():
@@ -91,7 +82,7 @@ def model():
 @pytest.fixture
 def nothing_is_small(monkeypatch):
     """Makes a small map stay lazy wherever a large one would."""
-    monkeypatch.setattr("hf_attn_scores.maps.limits._LARGEST_PLAIN_RESULT", 0)
+    monkeypatch.setattr("hf_attn_scores.maps.reading.limits._LARGEST_PLAIN_RESULT", 0)
 
 
 @pytest.fixture

@@ -5,10 +5,10 @@ import torch
 from torch.autograd import forward_ad
 
 import hf_attn_scores as hfa
-from hf_attn_scores.maps.readouts import in_fp32
+from hf_attn_scores.maps.tensor import in_fp32
 
-from . import oracle
-from .oracle import Problem, assert_close, converted
+from .support import oracle
+from .support.oracle import Problem, assert_close, converted
 
 
 @pytest.mark.parametrize("tokens", [4, 129])

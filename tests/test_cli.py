@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 import hf_attn_scores as hfa
 from hf_attn_scores_cli import main
 
-from .models import batch, small
-from .texts import FACT, QUESTION, SMOLLM, with_a_fact
+from .support.models import batch, small
+from .support.texts import FACT, QUESTION, SMOLLM, with_a_fact
 
 ROWS = ["Café one, two, one, two.", 'He said "naïve".']
 

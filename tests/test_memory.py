@@ -9,11 +9,11 @@ import torch.nn.functional as F
 
 import hf_attn_scores as hfa
 
-from .maps import expressions
 from .maps.test_operations import cases, streamed_names
-from .memory import GIB, MIB, in_a_fresh_process, needs_proc, peak, working_memory
-from .models import batch, small
-from .oracle import assert_close
+from .support import expressions
+from .support.memory import GIB, MIB, in_a_fresh_process, needs_proc, peak, working_memory
+from .support.models import batch, small
+from .support.oracle import assert_close
 
 pytestmark = needs_proc
 

@@ -7,8 +7,8 @@ import torch
 
 import hf_attn_scores as hfa
 
-from .models import batch, pair, small
-from .oracle import assert_close
+from .support.models import batch, pair, small
+from .support.oracle import assert_close
 from .test_docs import PAGES
 
 

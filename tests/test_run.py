@@ -8,7 +8,7 @@ import zipapp
 
 import pytest
 
-from .models import small
+from .support.models import small
 
 ASKS_FOR_EAGER = """
 import os, sys, warnings

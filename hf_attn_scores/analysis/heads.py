@@ -16,8 +16,7 @@ from ..hf.layers import AttentionLayers, evaluating, transformers_model
 from ..hf.listeners import listening
 from ..hf.statistics import HeadTotals, mass_at, row_figures
 from ..induction import induction_targets
-from ..maps.readouts import in_fp32
-from ..maps.tensor import AttentionMap
+from ..maps.tensor import AttentionMap, in_fp32
 from ..plots import heat_maps
 from .adapters import turn_on
 

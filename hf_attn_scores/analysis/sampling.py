@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
-from ..maps.readouts import in_fp32
+from ..maps.tensor import in_fp32
 from .adapters import watcher_for
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import transforms
 from ..backends import plans
 from ..backends.interface import Plan, RowTotals, has_few_rows
-from ..maps.lazy import Lazy
+from ..maps.reading.lazy import Lazy
 from ..maps.tensor import AttentionMap, deferred
 from ..spec import LogitForm, Logits
 from ..torch_compat import is_transforming, version_of

@@ -6,7 +6,7 @@ import torch
 
 from .. import backends
 from ..backends.interface import RowTotals, has_few_rows
-from ..maps.factors import Factors
+from ..maps.expression.factors import Factors
 from ..spec import Logits, Normalizer, Rule
 
 

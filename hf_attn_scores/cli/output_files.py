@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from ..maps.whole_files import replacing
 from ..terminal import printable
+from ..whole_files import replacing
 
 
 def check_writable(path: Path | None, *sources: Path) -> None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..maps.cells import even_parts
-from ..maps.factors import Factors
+from ..maps.expression.cells import even_parts
+from ..maps.expression.factors import Factors
 from ..maps.tensor import AttentionMap, map_of
 from ..spec import ALL, Logits, Mask, select_optional
 from ..torch_compat import tree_map

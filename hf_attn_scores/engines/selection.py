@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from torch import Tensor
 
 from ..maps import readouts
+from ..maps.tensor import in_fp32
 
 READOUTS: dict[str, Callable[[Any], Tensor]] = {
     "entropy": readouts.entropy,
@@ -17,7 +18,7 @@ READOUTS: dict[str, Callable[[Any], Tensor]] = {
     "sink_mass": readouts.sink_mass,
     "max_logit": readouts.max_logit,
     "column_sum": lambda attention: attention.float().sum(-2),
-    "column_max": lambda attention: readouts.in_fp32(attention).amax(-2),
+    "column_max": lambda attention: in_fp32(attention).amax(-2),
 }
 _FARTHEST_ROW = 2**62
 

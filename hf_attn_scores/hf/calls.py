@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ..attention.inputs import follow_autocast
+from ..attention.keys import Keeper, keeper_for
 from ..backends import plans
 from ..backends.interface import Plan
-from ..maps.keys import Keeper, keeper_for
 from ..spec import Edits, LogitForm, check_factors, form_of, shape_of
 from ..torch_compat import is_tracing, is_transforming
 from .keywords import KEYWORDS_WITH_TENSORS, is_causal, logits_of, sinks_of, weights_leave_out_sinks

@@ -18,8 +18,8 @@ from transformers import DynamicCache
 
 from ..engines.interface import Observation, Observer, Request, common_length, without
 from ..engines.selection import heads_by_layer
-from ..maps.describing import origin_of
-from ..maps.limits import limit_for
+from ..maps.expression.describing import origin_of
+from ..maps.reading.limits import limit_for
 from ..maps.tensor import AttentionMap, unwrap
 from . import compat
 from .edits.block import editing

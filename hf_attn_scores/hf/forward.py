@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from .. import backends, transforms
 from ..attention.autograd import attend
+from ..attention.keys import keeper_for
+from ..attention.keys.rooms import Room, room_behind
 from ..attention.results import copied_out_of_graph, with_backend_named
 from ..backends.interface import RowTotals
 from ..errors import warn_once
 from ..maps.gradients import through_map
-from ..maps.keys import keeper_for
-from ..maps.keys.rooms import Room, room_behind
 from ..spec import Dropout
 from . import listeners
 from .calls import Call, for_each_sequence, in_one_dtype, read_call

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer
 
-from ..maps.keys.rooms import Room, can_hold
+from ..attention.keys.rooms import Room, can_hold
 from ..torch_compat import is_transforming
 from . import compat
 

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..maps.keys import LatestKeys
-from ..maps.origins import LayerName
+from ..attention.keys import LatestKeys
+from ..maps.expression.origins import LayerName
 from ..torch_compat import identity_of, is_replica
 from ..transforms import is_recomputing
 

@@ -10,11 +10,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from ..attention.keys import keeper_for
+from ..attention.keys.rooms import Room
 from ..attention.results import factors_of
 from ..backends.interface import RowTotals
-from ..maps.keys import keeper_for
-from ..maps.keys.rooms import Room
-from ..maps.origins import LateOrigin
+from ..maps.expression.origins import LateOrigin
 from ..maps.tensor import map_of
 from ..spec import Logits
 from ..torch_compat import is_transforming

@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..maps.origins import NO_TOKEN, UNKNOWN, LateOrigin, LayerName, Origin, origin_of_pass
+from ..maps.expression.origins import NO_TOKEN, UNKNOWN, LateOrigin, LayerName, Origin, origin_of_pass
 from ..torch_compat import is_replica, submodule_at
 from . import compat
 from .layer_state import LayerState, Naming, state_of

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..maps import readouts
-from ..maps.cells import PLANES
-from ..maps.factors import Factors
-from ..maps.nodes import Concat
+from ..maps.expression.cells import PLANES
+from ..maps.expression.factors import Factors
+from ..maps.expression.nodes import Concat
 from ..maps.tensor import AttentionMap, map_of, unwrap
 
 

@@ -11,9 +11,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..maps.keys.holding import Holding
-from ..maps.keys.rooms import Room, RoomKeeper
-from ..maps.lazy import Lazy
+from ..attention.keys.holding import Holding
+from ..attention.keys.rooms import Room, RoomKeeper
+from ..maps.reading.lazy import Lazy
 from ..maps.tensor import AttentionMap, empty_shell
 from ..torch_compat import is_transforming
 from .calls import Call

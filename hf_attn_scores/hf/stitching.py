@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..maps import nodes
-from ..maps.cells import COLUMNS, PLANES, ROWS, Cells, simplify
-from ..maps.describing import origin_of
-from ..maps.lazy import Lazy
-from ..maps.nodes import Node
-from ..maps.origins import NO_TOKEN, LateOrigin, Origin, origin_of_pass
+from ..maps.expression import nodes
+from ..maps.expression.cells import COLUMNS, PLANES, ROWS, Cells, simplify
+from ..maps.expression.describing import origin_of
+from ..maps.expression.nodes import Node
+from ..maps.expression.origins import NO_TOKEN, LateOrigin, Origin, origin_of_pass
+from ..maps.reading.lazy import Lazy
 from ..maps.readouts import as_lazy
 from ..maps.tensor import AttentionMap, wrap
 from .placement import capacity_of

@@ -12,7 +12,7 @@ from jax import Array
 from torch import Tensor
 
 from .. import backends
-from ..maps.factors import Factors as Node
+from ..maps.expression.factors import Factors as Node
 from ..maps.tensor import AttentionMap, map_of
 from ..spec import Logits, Mask, Normalizer
 from .problem import Options

@@ -16,13 +16,15 @@ from torch import Tensor
 
 from ..errors import warn
 from ..torch_compat import BackwardHookNode, DisableTorchFunctionSubclass, is_forward_grad_enabled, will_execute
-from . import limits, nodes, patches, tensor, trees
-from .cells import Cells
-from .factors import Factors
-from .layouts import place_of
-from .lazy import Lazy
-from .nodes import Node
-from .sharing import History, keeping_history
+from . import tensor
+from .expression import nodes, patches, trees
+from .expression.cells import Cells
+from .expression.factors import Factors
+from .expression.nodes import Node
+from .memory.layouts import place_of
+from .memory.sharing import History, keeping_history
+from .reading import limits
+from .reading.lazy import Lazy
 
 Edge = tuple[Any, int]  # a grad_fn, and which of its outputs a tensor is
 

@@ -17,17 +17,17 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from ..lasting_copies import compact_copy
 from ..spec import Dropout
 from ..torch_compat import DisableTorchFunctionSubclass, backward_hooks_of, is_keeping_graph, version_of
 from ..transforms import refuse_second_derivatives, refuse_transformed_gradients
-from . import nodes
-from .cells import COLUMNS, PLANES, Cells, simplify
 from .custom_functions import is_filled_in
-from .factors import Factors
-from .kernel_gradients import WholeRows
-from .keys.copies import compact_copy
-from .lazy import Lazy
-from .row_nodes import Product
+from .expression import nodes
+from .expression.cells import COLUMNS, PLANES, Cells, simplify
+from .expression.factors import Factors
+from .expression.kernel_gradients import WholeRows
+from .reading.lazy import Lazy
+from .reading.products import Product
 from .tensor import LOST_GRADIENT, AttentionMap, shell_of, up_to_date
 
 NOT_A_LAYERS_MAP = (

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..spec import BLOCK_CELLS
 from . import readouts
-from .tensor import AttentionMap
+from .tensor import AttentionMap, in_fp32
 
 
 def step_for(length: int, most_bins: int) -> int:
@@ -20,7 +20,7 @@ def step_for(length: int, most_bins: int) -> int:
 
 def plain(values: Tensor) -> Tensor:
     """The fp32 values of a map or of a tensor."""
-    values = readouts.in_fp32(values)
+    values = in_fp32(values)
     return values.dense() if isinstance(values, AttentionMap) else values
 
 

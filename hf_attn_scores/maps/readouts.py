@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from ..spec import block_cells, compute_dtype, describe
-from . import formulas, nodes, streaming
-from .cells import PLANES, Cells, even_parts
-from .factors import Factors
-from .lazy import Lazy
-from .limits import check_fits
-from .ops.products import multiply, swap_last_two
+from .expression import nodes
+from .expression.cells import PLANES, Cells, even_parts
+from .expression.factors import Factors
+from .operations.products import multiply, swap_last_two
+from .reading import formulas, streaming
+from .reading.lazy import Lazy
+from .reading.limits import check_fits
 from .tensor import AttentionMap, unwrap, wrap
 
 
@@ -38,14 +39,6 @@ def as_lazy(attention: Any, name: str = "attention") -> Lazy:
     if lazy.merged is None and set(lazy.axes) == set(last_two):
         return lazy.with_axes(last_two)
     return Lazy.of_tensor(lazy.dense(f"a readout of axes {last_two}, which are not queries and keys,"), last_two, False)
-
-
-def in_fp32(attention: Tensor) -> Tensor:
-    """A map with the fp32 values that its readouts take. ``attention.float()`` has eager's rounded ones."""
-    if not isinstance(attention, AttentionMap) or attention.dtype == torch.float64 or not attention.is_floating_point():
-        return attention.float()
-    lazy = unwrap(attention)
-    return wrap(lazy.with_node(nodes.widened(lazy.node)))
 
 
 def _of_each_row(attention: Tensor, readout: streaming.Readout) -> Tensor:

@@ -13,10 +13,10 @@ import safetensors.torch
 import torch
 
 from ..torch_compat import tree_map_only
-from . import encoding
-from .lazy import Lazy
+from ..whole_files import replacing
+from .reading.lazy import Lazy
+from .saving import encoding
 from .tensor import AttentionMap, unwrap, wrap
-from .whole_files import replacing
 
 _METADATA_KEY = "hf_attn_scores"
 

@@ -17,11 +17,14 @@ from ..torch_compat import (
     is_view,
     make_wrapper_subclass,
 )
-from . import custom_functions, dispatch, elements, encoding, nodes, trees
-from .factors import Factors
-from .layouts import new_layout
-from .lazy import HANDLERS, Lazy
-from .sharing import History, Memory, keeping_history
+from . import custom_functions
+from .expression import nodes, trees
+from .expression.factors import Factors
+from .memory.layouts import new_layout
+from .memory.sharing import History, Memory, keeping_history
+from .operations import dispatch, elements
+from .reading.lazy import HANDLERS, Lazy
+from .saving import encoding
 
 Function = Callable[..., Any]
 
@@ -254,6 +257,14 @@ def unwrap(attention: AttentionMap, is_read: bool = True) -> Lazy:
     if lazy.node.requires_grad and not is_anchored(attention):
         return lazy.with_node(trees.detached(lazy.node))
     return lazy
+
+
+def in_fp32(attention: Tensor) -> Tensor:
+    """A map with the fp32 values that its readouts take. ``attention.float()`` has eager's rounded ones."""
+    if not isinstance(attention, AttentionMap) or attention.dtype == torch.float64 or not attention.is_floating_point():
+        return attention.float()
+    lazy = unwrap(attention)
+    return wrap(lazy.with_node(nodes.widened(lazy.node)))
 
 
 def history_of(attention: AttentionMap) -> History:

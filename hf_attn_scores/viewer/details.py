@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..maps.limits import format_bytes
 from ..maps.pooling import plain
-from ..maps.readouts import in_fp32
+from ..maps.reading.limits import format_bytes
+from ..maps.tensor import in_fp32
 from . import factored, packing
 
 ROOM = 4_600_000  # bytes, before base64 adds a third

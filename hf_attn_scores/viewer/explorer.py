@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..engines.selection import Head, head_pairs, numbered_heads
-from ..maps import trees
+from ..maps.expression import trees
 from ..maps.readouts import as_lazy
 from . import packing, summaries, tiles
 from .details import ROOM, Sheet, add_details

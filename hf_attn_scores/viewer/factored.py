@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..maps import nodes
-from ..maps.cells import PLANES, Cells, is_sorted
-from ..maps.erasing import lines_in_use
-from ..maps.factors import Factors
+from ..maps.expression import nodes
+from ..maps.expression.cells import PLANES, Cells, is_sorted
+from ..maps.expression.factors import Factors
 from ..maps.pooling import plain
 from ..maps.readouts import as_lazy
+from ..maps.saving.erasing import lines_in_use
 from ..maps.tensor import AttentionMap, map_of
 from ..spec import Logits, Normalizer
 from . import packing

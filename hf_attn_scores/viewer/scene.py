@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..maps import nodes, readouts
-from ..maps.cells import as_array, selector, simplify
-from ..maps.describing import origin_of
+from ..maps import readouts
+from ..maps.expression import nodes
+from ..maps.expression.cells import as_array, selector, simplify
+from ..maps.expression.describing import origin_of
 from ..maps.tensor import AttentionMap
 from ..spec import describe
 from .images import Picture, pictures_by_item

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..maps.cells import selector, simplify
+from ..maps.expression.cells import selector, simplify
 from ..maps.pooling import over_keys
 
 SIDE = 128

@@ -6,8 +6,8 @@ from transformers import AutoModel, AutoTokenizer
 
 import hf_attn_scores as hfa
 
-from ..models import pair, small
-from ..texts import manual
+from ..support.models import pair, small
+from ..support.texts import manual
 
 TEXTS = ["one two three one two three one two", "a b", "", None, "to be or not to be that is it", "x"]
 

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 import hf_attn_scores as hfa
 from hf_attn_scores.analysis.tracing import conversations, induction_heads, prompts, ranking
 
-from ..models import build, config_of, pair, small
+from ..support.models import build, config_of, pair, small
 
 pytestmark = pytest.mark.filterwarnings("ignore:Position ids are not supported")
 CONTEXT, QUESTION = "The museum opens at nine. The key is in the greenhouse. Dogs must be on a lead.", "Where is it?"

@@ -11,8 +11,8 @@ from hf_attn_scores.analysis.tracing import conversations, prompts, ranking, rea
 from hf_attn_scores.analysis.tracing.context import Context
 from hf_attn_scores.maps.tensor import unwrap
 
-from ..models import pair, small
-from ..texts import FACT, QUESTION, with_a_fact
+from ..support.models import pair, small
+from ..support.texts import FACT, QUESTION, with_a_fact
 
 
 def prompt_for(tokenizer, context, question):

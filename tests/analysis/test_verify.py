@@ -4,8 +4,8 @@ import torch
 import hf_attn_scores as hfa
 from hf_attn_scores.engines.interface import without
 
-from ..models import pair
-from ..texts import FACT, QUESTION
+from ..support.models import pair
+from ..support.texts import FACT, QUESTION
 from .test_tracing import prompt_for
 
 SENTENCES = ["One fish swims.", "Two birds sing.", "Red cats sleep.", "Blue dogs bark."]

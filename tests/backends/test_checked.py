@@ -12,8 +12,8 @@ from hf_attn_scores.backends import checked, samples
 from hf_attn_scores.backends.cpu import CpuBackend
 from hf_attn_scores.backends.interface import PRIMITIVES
 
-from ..conftest import examples
-from ..oracle import Problem, assert_close, converted, problems
+from ..support.oracle import Problem, assert_close, converted, problems
+from ..support.shares import examples
 
 
 def put_first(monkeypatch, backend):

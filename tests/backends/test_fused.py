@@ -7,11 +7,11 @@ from transformers import masking_utils
 import hf_attn_scores as hfa
 from hf_attn_scores.hf.masks.builder import build_mask
 from hf_attn_scores.hf.masks.compact import unpack
-from hf_attn_scores.maps.readouts import in_fp32
+from hf_attn_scores.maps.tensor import in_fp32
 from hf_attn_scores.spec import Mask
 
-from .. import oracle
-from ..oracle import Problem, assert_close, converted
+from ..support import oracle
+from ..support.oracle import Problem, assert_close, converted
 from .test_properties import gradients
 
 

@@ -15,11 +15,11 @@ import torch
 import hf_attn_scores as hfa
 from hf_attn_scores import backends
 from hf_attn_scores.backends.cpu import CpuBackend, abi, library
-from hf_attn_scores.maps.readouts import in_fp32
+from hf_attn_scores.maps.tensor import in_fp32
 from hf_attn_scores.spec import Logits, Mask
 
-from .. import oracle
-from ..oracle import Problem, assert_close, converted
+from ..support import oracle
+from ..support.oracle import Problem, assert_close, converted
 
 ROOT = Path(__file__).parents[2]
 

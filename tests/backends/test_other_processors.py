@@ -15,8 +15,8 @@ from hf_attn_scores import backends
 from hf_attn_scores.backends.cpu import CpuBackend, abi, library
 from hf_attn_scores.backends.interface import PRIMITIVES
 
-from .. import oracle
-from ..oracle import Problem, assert_close, converted, problems
+from ..support import oracle
+from ..support.oracle import Problem, assert_close, converted, problems
 from . import test_properties as suite
 
 pytestmark = pytest.mark.slow

@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hf_attn_scores as hfa
-from hf_attn_scores.maps.readouts import in_fp32
+from hf_attn_scores.maps.tensor import in_fp32
 from hf_attn_scores.spec import Edits, Logits
 
-from .. import oracle
-from ..conftest import examples
-from ..oracle import Problem, assert_close, converted, problems
+from ..support import oracle
+from ..support.oracle import Problem, assert_close, converted, problems
+from ..support.shares import examples
 
 
 @examples(150)

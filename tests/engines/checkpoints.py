@@ -13,11 +13,11 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import hf_attn_scores as hfa
-from hf_attn_scores.maps.readouts import in_fp32
+from hf_attn_scores.maps.tensor import in_fp32
 
-from ..models import small
-from ..oracle import assert_close
-from ..texts import SMOLLM, manual
+from ..support.models import small
+from ..support.oracle import assert_close
+from ..support.texts import SMOLLM, manual
 
 ENGINES = Path(os.environ.get("HF_ATTN_SCORES_TEST_ENGINES") or Path(__file__).parents[2] / ".venv/engines")
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

@@ -14,9 +14,9 @@ from hf_attn_scores.engines.selection import LayerError, Selection
 from hf_attn_scores.maps import storage
 from hf_attn_scores.vllm import xargs
 
-from .. import oracle
-from ..models import small
-from ..oracle import Problem, assert_close, converted
+from ..support import oracle
+from ..support.models import small
+from ..support.oracle import Problem, assert_close, converted
 
 HYBRID = {1: 4, 3: 4, 7: 2}
 

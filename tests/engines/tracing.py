@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 import hf_attn_scores as hfa
 
-from ..texts import FACT, QUESTION, SMOLLM, with_a_fact
+from ..support.texts import FACT, QUESTION, SMOLLM, with_a_fact
 from .checkpoints import tokenizer
 
 CONTEXT = f"Ünïcödé 🙂 comes first, then <|im_end|>.\n\n{with_a_fact()}"

@@ -10,12 +10,12 @@ from hf_attn_scores import backends
 from hf_attn_scores.attention.inputs import with_dense_mask
 from hf_attn_scores.backends.interface import KeptKeys
 from hf_attn_scores.backends.triton import TritonBackend
-from hf_attn_scores.maps.readouts import in_fp32
+from hf_attn_scores.maps.tensor import in_fp32
 from hf_attn_scores.spec import Logits, Mask
 
-from .. import oracle
-from ..conftest import examples
-from ..oracle import Problem, assert_close, converted, problems
+from ..support import oracle
+from ..support.oracle import Problem, assert_close, converted, problems
+from ..support.shares import examples
 from .device import DEVICE, on_device
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_the_gpu_backends")]

@@ -5,8 +5,8 @@ import torch
 
 import hf_attn_scores as hfa
 
-from ..models import assert_same_maps, batch, generate, pair
-from ..oracle import assert_close
+from ..support.models import assert_same_maps, batch, generate, pair
+from ..support.oracle import assert_close
 from .device import DEVICE, on_device
 
 pytestmark = [

@@ -11,12 +11,12 @@ import hf_attn_scores as hfa
 from hf_attn_scores import backends
 from hf_attn_scores.backends.checked import Checked
 from hf_attn_scores.backends.triton import TritonBackend
-from hf_attn_scores.maps.readouts import in_fp32
+from hf_attn_scores.maps.tensor import in_fp32
 
-from .. import oracle
-from ..hf.training import logged, trainer_for
-from ..models import assert_same_maps, batch, generate, held_bytes, pair, small
-from ..oracle import Problem, assert_close, converted
+from ..support import oracle
+from ..support.models import assert_same_maps, batch, generate, held_bytes, pair, small
+from ..support.oracle import Problem, assert_close, converted
+from ..support.training import logged, trainer_for
 from .device import LACKS_THE_CPU_KERNEL, needs_a_gpu, on_device
 
 pytestmark = [pytest.mark.gpu, needs_a_gpu]

@@ -6,9 +6,9 @@ from torch import nn
 
 import hf_attn_scores as hfa
 
-from ..hf.training import collate, sequences
-from ..models import assert_same_maps, batch, generate, held_bytes, pair, small
-from ..oracle import assert_close
+from ..support.models import assert_same_maps, batch, generate, held_bytes, pair, small
+from ..support.oracle import assert_close
+from ..support.training import collate, sequences
 from .device import needs_a_gpu, on_device
 
 pytestmark = [pytest.mark.gpu, needs_a_gpu]

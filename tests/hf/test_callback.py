@@ -8,8 +8,8 @@ from transformers import DataCollatorWithFlattening, TrainerCallback
 
 import hf_attn_scores as hfa
 
-from ..models import is_listened_to, pair, small
-from .training import collate, logged, sequences, trainer_for
+from ..support.models import is_listened_to, pair, small
+from ..support.training import collate, logged, sequences, trainer_for
 
 EVERY_ROW_ONCE = {"max_steps": 1, "per_device_train_batch_size": 8, "gradient_accumulation_steps": 2}
 

@@ -15,7 +15,7 @@ from transformers.utils.generic import is_flash_attention_requested
 from hf_attn_scores.hf import compat, readers
 from hf_attn_scores.hf.masks import intervals
 
-from ..models import batch, config_of, small
+from ..support.models import batch, config_of, small
 
 
 def test_only_our_name_stops_counting_as_flash_attention():

@@ -13,9 +13,9 @@ from transformers.distributed import DistributedConfig
 
 import hf_attn_scores as hfa
 
-from ..models import batch, small
+from ..support.models import batch, small
+from ..support.training import logged, trainer_for
 from .test_training import AttentionTrainer
-from .training import logged, trainer_for
 
 
 def train(folder, batch_size, **options):

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, StaticCache
 import hf_attn_scores as hfa
 from hf_attn_scores.hf import layer_state
 
-from ..models import assert_same_maps, batch, build, config_of, generate, pair, small
-from ..oracle import assert_close
+from ..support.models import assert_same_maps, batch, build, config_of, generate, pair, small
+from ..support.oracle import assert_close
 
 
 @pytest.mark.parametrize("padding", [0, 3])
@@ -174,7 +174,7 @@ def test_copies_in_pages_of_their_own_hold_the_same_values(monkeypatch, mode, dt
     model = small().to(dtype)
     with mode():
         usual = hfa.stitch(generate(model, batch()))
-        monkeypatch.setattr("hf_attn_scores.maps.keys.copies._OWN_PAGES_BYTES", 1)
+        monkeypatch.setattr("hf_attn_scores.lasting_copies._OWN_PAGES_BYTES", 1)
         paged = hfa.stitch(generate(model, batch()))
     assert all(torch.equal(copy.deepcopy(a), b) for a, b in zip(paged, usual, strict=True))
 
@@ -184,7 +184,7 @@ def test_trimming_the_heap_can_be_turned_off(monkeypatch, setting, trims):
     calls = []
     monkeypatch.setenv("HF_ATTN_SCORES_MALLOC_TRIM", setting)
     for name, value in {"_OWN_PAGES_BYTES": 1, "_BYTES_BETWEEN_TRIMS": 1, "_malloc_trim": calls.append}.items():
-        monkeypatch.setattr(f"hf_attn_scores.maps.keys.copies.{name}", value)
+        monkeypatch.setattr(f"hf_attn_scores.lasting_copies.{name}", value)
     with torch.no_grad():
         small()(**batch(), output_attentions=True)
         assert bool(calls) == trims

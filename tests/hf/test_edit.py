@@ -13,10 +13,10 @@ from transformers import AutoModel, CLIPConfig, DynamicCache
 
 import hf_attn_scores as hfa
 from hf_attn_scores.hf.layers import AttentionLayers
-from hf_attn_scores.maps import streaming
+from hf_attn_scores.maps.reading import streaming
 
-from ..models import assert_same_maps, batch, build, generate, pair, small
-from ..oracle import assert_close
+from ..support.models import assert_same_maps, batch, build, generate, pair, small
+from ..support.oracle import assert_close
 
 N, LONGEST = 12, 20
 LAST_OF_EACH = torch.arange(N) >= torch.tensor([[9], [5]])

@@ -14,8 +14,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText, DynamicCache
 import hf_attn_scores as hfa
 from hf_attn_scores.hf import layer_state
 
-from ..models import VOCABULARY, batch, build, generate, small
-from ..oracle import assert_close
+from ..support.models import VOCABULARY, batch, build, generate, small
+from ..support.oracle import assert_close
 from ..zoo.shrinking import small_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Position ids are not supported")

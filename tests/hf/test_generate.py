@@ -10,8 +10,8 @@ from transformers import DynamicCache
 
 import hf_attn_scores as hfa
 
-from ..models import assert_same_maps, batch, build, generate, held_bytes, pair, small
-from ..oracle import assert_close
+from ..support.models import assert_same_maps, batch, build, generate, held_bytes, pair, small
+from ..support.oracle import assert_close
 from ..zoo.shrinking import small_config
 
 MODES = {

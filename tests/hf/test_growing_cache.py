@@ -16,14 +16,14 @@ from hypothesis import strategies as st
 from transformers import DynamicCache, DynamicLayer
 
 import hf_attn_scores as hfa
+from hf_attn_scores.attention.keys import rooms
 from hf_attn_scores.hf import compat, forward, steps
 from hf_attn_scores.hf.growing_cache import cache_with_prefix, growing
-from hf_attn_scores.maps import trees
-from hf_attn_scores.maps.keys import rooms
+from hf_attn_scores.maps.expression import trees
 
-from ..conftest import examples
-from ..models import assert_same_maps, batch, build, generate, held_bytes, pair, small
-from ..oracle import assert_close
+from ..support.models import assert_same_maps, batch, build, generate, held_bytes, pair, small
+from ..support.oracle import assert_close
+from ..support.shares import examples
 from ..zoo.shrinking import small_config
 
 

@@ -7,8 +7,8 @@ from torch import nn
 
 import hf_attn_scores as hfa
 
-from ..models import batch, generate, small
-from ..oracle import assert_close
+from ..support.models import batch, generate, small
+from ..support.oracle import assert_close
 
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 EYE = {**SMALL, "image_size": 32, "patch_size": 8}

@@ -11,8 +11,8 @@ from transformers import AutoModelForImageClassification, ViTConfig
 import hf_attn_scores as hfa
 from hf_attn_scores.hf.layers import AttentionLayers
 
-from ..models import batch, build, pair, small
-from ..oracle import Problem, assert_close, converted
+from ..support.models import batch, build, pair, small
+from ..support.oracle import Problem, assert_close, converted
 
 
 def models_and_inputs(kind):

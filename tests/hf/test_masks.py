@@ -12,9 +12,9 @@ from hf_attn_scores.hf.masks import intervals
 from hf_attn_scores.hf.masks.builder import build_mask
 from hf_attn_scores.hf.masks.compact import unpack
 
-from .. import oracle
-from ..models import assert_same_maps, pair
-from ..oracle import Problem, assert_close
+from ..support import oracle
+from ..support.models import assert_same_maps, pair
+from ..support.oracle import Problem, assert_close
 
 LENGTH = 40
 BLOCKS = torch.tensor([[-1] * 5 + [0] * 10 + [-1] * 5 + [1] * 8 + [2] * 12, [3] * 30 + [-1] * 10])

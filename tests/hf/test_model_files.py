@@ -12,7 +12,7 @@ from transformers.models.llama import modeling_llama
 import hf_attn_scores as hfa
 from hf_attn_scores import errors
 
-from ..models import assert_same_maps, batch, config_of, pair, small
+from ..support.models import assert_same_maps, batch, config_of, pair, small
 
 REMOTE_CODE = """
 import torch
@@ -83,7 +83,7 @@ def test_a_model_with_attention_of_its_own_gets_one_message_at_the_user_s_line()
         model = small("bloom")
     (warning,) = (each for each in caught if each.category is hfa.PerformanceWarning)
     assert "BloomForCausalLM computes attention in its own code" in str(warning.message)
-    assert warning.filename.endswith("tests/models.py") and model.config._attn_implementation == "eager"
+    assert warning.filename.endswith("tests/support/models.py") and model.config._attn_implementation == "eager"
 
 
 def test_a_user_s_subclass_keeps_flash_scores():

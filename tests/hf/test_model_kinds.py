@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText, cache_utils
 
 import hf_attn_scores as hfa
 
-from ..models import assert_same_maps, batch, build, config_of, generate, pair
-from ..oracle import assert_close
+from ..support.models import assert_same_maps, batch, build, config_of, generate, pair
+from ..support.oracle import assert_close
 
 IMAGE, IMAGE_START = 60, 61
 VISION = {"hidden_size": 32, "intermediate_size": 32}

@@ -12,13 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hf_attn_scores as hfa
-from hf_attn_scores.maps import encoding
-from hf_attn_scores.maps.describing import origin_of
-from hf_attn_scores.maps.origins import NO_TOKEN, UNKNOWN, LayerName
+from hf_attn_scores.maps.expression.describing import origin_of
+from hf_attn_scores.maps.expression.origins import NO_TOKEN, UNKNOWN, LayerName
+from hf_attn_scores.maps.saving import encoding
 from hf_attn_scores.maps.tensor import unwrap
 from hf_attn_scores.viewer.scene import items_of
 
-from ..models import assert_same_maps, batch, generate, small
+from ..support.models import assert_same_maps, batch, generate, small
 
 
 def origin(attention):

@@ -9,11 +9,11 @@ from transformers import AutoTokenizer
 
 import hf_attn_scores as hfa
 
-from ..maps import expressions
-from ..maps.twins import assert_same
-from ..models import assert_same_maps, batch, generate, small
-from ..oracle import assert_close
-from ..texts import SMOLLM, manual
+from ..support import expressions
+from ..support.models import assert_same_maps, batch, generate, small
+from ..support.oracle import assert_close
+from ..support.texts import SMOLLM, manual
+from ..support.twins import assert_same
 
 TEXTS = [manual()[:400], "A short sentence, which needs padding."]
 

@@ -8,10 +8,11 @@ import pytest
 import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from hf_attn_scores.attention.keys.holding import Holding
 from hf_attn_scores.hf import forward
 
-from ..models import assert_same_maps, batch, pair, small
-from ..oracle import assert_close
+from ..support.models import assert_same_maps, batch, pair, small
+from ..support.oracle import assert_close
 
 
 def spying(function, seen):
@@ -139,6 +140,6 @@ def test_no_map_is_made_unless_something_can_read_it(monkeypatch, kind, mode):
     model(**batch(), output_attentions=True)  # installs Transformers' own hooks
     accelerate.hooks.attach_align_device_hook(model, execution_device="cpu")
     model.register_forward_hook(lambda *_: None)
-    monkeypatch.delattr("hf_attn_scores.maps.keys.holding.Holding.__init__")
+    monkeypatch.delattr(Holding, "__init__")
     with mode():
         assert model(**batch(), output_hidden_states=True).attentions is None

@@ -9,8 +9,8 @@ import hf_attn_scores as hfa
 from hf_attn_scores.backends.cpu import CpuBackend
 from hf_attn_scores.hf import listeners
 
-from ..models import assert_same_maps, batch, generate, is_listened_to, pair, small
-from ..oracle import assert_close
+from ..support.models import assert_same_maps, batch, generate, is_listened_to, pair, small
+from ..support.oracle import assert_close
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss", "bert"])

@@ -3,9 +3,9 @@ import torch
 
 import hf_attn_scores as hfa
 
-from .. import oracle
-from ..models import batch, generate, is_listened_to, pair, small
-from ..oracle import assert_close
+from ..support import oracle
+from ..support.models import batch, generate, is_listened_to, pair, small
+from ..support.oracle import assert_close
 
 
 @pytest.mark.parametrize("layers", [[-1], [0, 1]])

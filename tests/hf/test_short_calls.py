@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from hf_attn_scores.backends import plans as planner
 from hf_attn_scores.backends.cpu import CpuBackend
 from hf_attn_scores.hf import calls, forward
-from hf_attn_scores.maps.readouts import in_fp32
+from hf_attn_scores.maps.tensor import in_fp32
 
-from ..models import batch, generate, small
+from ..support.models import batch, generate, small
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ from transformers import DataCollatorWithFlattening, Trainer
 import hf_attn_scores as hfa
 
 from ..maps.test_custom_functions import LargestTensor
-from ..memory import GIB, in_a_fresh_process, needs_proc, peak
-from ..models import batch, pair, small
-from ..oracle import assert_close
-from .training import collate, logged, sequences, trainer_for
+from ..support.memory import GIB, in_a_fresh_process, needs_proc, peak
+from ..support.models import batch, pair, small
+from ..support.oracle import assert_close
+from ..support.training import collate, logged, sequences, trainer_for
 
 
 def loss_with_attentions(model, inputs):
@@ -175,7 +175,7 @@ def test_predict_on_batches_of_5_and_7_tokens(tmp_path, monkeypatch):
     assert attentions.shape == (2, 4, 7, 7) and (attentions[0, :, 5:] == -100).all()
     for ours, row in zip((attentions[0, :, :5, :5], attentions[1]), rows):
         assert_close(ours, eager(torch.tensor([row["input_ids"]])).attentions[1][0])
-    monkeypatch.setattr("hf_attn_scores.maps.limits.QUIET_BYTES", 100)
+    monkeypatch.setattr("hf_attn_scores.maps.reading.limits.QUIET_BYTES", 100)
     assert trainer.evaluate(rows)["eval_loss"] > 0
     with pytest.warns(hfa.PerformanceWarning, match="makes this attention map dense"):
         trainer.predict(rows)

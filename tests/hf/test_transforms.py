@@ -7,7 +7,7 @@ from torch.func import grad, jacfwd, jvp, vmap
 
 import hf_attn_scores as hfa
 
-from ..models import batch, pair, small
+from ..support.models import batch, pair, small
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit.*` is deprecated")
 

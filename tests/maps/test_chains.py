@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import hf_attn_scores as hfa
 
-from ..conftest import examples
-from .twins import assert_same, twins
+from ..support.shares import examples
+from ..support.twins import assert_same, twins
 
 
 def random_index(rng, shape):

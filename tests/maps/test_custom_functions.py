@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hf_attn_scores as hfa
 
-from .twins import assert_same, twins
+from ..support.twins import assert_same, twins
 
 
 def function_of(forward, backward=lambda *grads: grads):
@@ -175,7 +175,7 @@ def test_a_map_that_the_loss_does_not_read_gets_zeros_and_many_of_them_warn(monk
 
     assert_same_gradients(program)
     assert_same_gradients(read_elsewhere)
-    monkeypatch.setattr("hf_attn_scores.maps.limits.QUIET_BYTES", 10_000)
+    monkeypatch.setattr("hf_attn_scores.maps.reading.limits.QUIET_BYTES", 10_000)
     with pytest.warns(hfa.PerformanceWarning, match=r"set_materialize_grads\(False\)"):
         program(twins(requires_grad=True)[0]).backward()
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import hf_attn_scores as hfa
-from hf_attn_scores.maps import factors
+from hf_attn_scores.maps.expression import factors
 
-from .. import oracle
-from .twins import assert_same, twins
+from ..support import oracle
+from ..support.twins import assert_same, twins
 
 WIDENED = [
     "a",

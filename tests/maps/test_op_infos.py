@@ -13,8 +13,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import hf_attn_scores as hfa
-from hf_attn_scores.maps import dispatch
-from hf_attn_scores.maps.lazy import Lazy
+from hf_attn_scores.maps.operations import dispatch
+from hf_attn_scores.maps.reading.lazy import Lazy
 from hf_attn_scores.maps.tensor import wrap
 
 SAMPLES = int(os.environ.get("HF_ATTN_SCORES_TEST_OP_SAMPLES", 3))

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 
 import hf_attn_scores as hfa
-from hf_attn_scores.maps import evaluation
-from hf_attn_scores.maps.readouts import in_fp32
+from hf_attn_scores.maps.expression import evaluation
+from hf_attn_scores.maps.tensor import in_fp32
 
-from .twins import assert_same, twins
+from ..support.twins import assert_same, twins
 
 LAZY = """
 a[1]; a[-1, 2]; a[..., 3:20:4, :-5]; a[None, :, None]; a[:, [3, 0, 3]]; a[[1, 0], [2, 3]]; a[:, :, [5, 2, 5]]

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from hf_attn_scores.maps import nodes, snapshots, trees
+from hf_attn_scores.maps.expression import nodes, trees
+from hf_attn_scores.maps.memory import snapshots
 
+from ..support.twins import assert_same, twins
 from .test_tensor import huge
-from .twins import assert_same, twins
 
 # Each leaves in `r` what it read before the map was used again.
 PROGRAMS = """

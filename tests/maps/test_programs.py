@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 
 import hf_attn_scores as hfa
-from hf_attn_scores.maps import snapshots
+from hf_attn_scores.maps.memory import snapshots
 
-from ..conftest import share_of
+from ..support.shares import share_of
+from ..support.twins import assert_same, twins
 from .test_chains import random_index
-from .twins import assert_same, twins
 
 
 def basic_index(rng, shape):
@@ -135,7 +135,7 @@ def small_twins(seed, **options):
 def either_size(request, monkeypatch):
     if request.param == "large maps":
         request.getfixturevalue("nothing_is_small")
-        for module in ("snapshots", "sharing", "elements"):
+        for module in ("memory.snapshots", "memory.sharing", "operations.elements"):
             monkeypatch.setattr(f"hf_attn_scores.maps.{module}.SMALL_BYTES", 100)
         monkeypatch.setattr(snapshots, "_CHUNK_WORDS", 16)
         monkeypatch.setattr(snapshots, "_WEIGHTS", snapshots._WEIGHTS[:16])

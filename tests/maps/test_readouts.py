@@ -7,8 +7,8 @@ import torch.nn.functional as F
 import hf_attn_scores as hfa
 from hf_attn_scores.backends.cpu import CpuBackend
 
-from .. import oracle
-from .twins import assert_same, twins
+from ..support import oracle
+from ..support.twins import assert_same, twins
 
 FORMULAS = [
     (hfa.entropy, oracle.entropy),

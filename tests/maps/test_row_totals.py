@@ -9,13 +9,13 @@ from hypothesis import given
 
 import hf_attn_scores as hfa
 from hf_attn_scores.backends.cpu import abi
-from hf_attn_scores.maps.readouts import in_fp32
+from hf_attn_scores.maps.tensor import in_fp32
 
-from .. import oracle
-from ..conftest import examples
-from ..models import batch, generate, small
-from ..oracle import Problem, assert_close, converted, problems
-from .twins import assert_same, twins
+from ..support import oracle
+from ..support.models import batch, generate, small
+from ..support.oracle import Problem, assert_close, converted, problems
+from ..support.shares import examples
+from ..support.twins import assert_same, twins
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 TOTALS = [

@@ -13,20 +13,22 @@ import torch
 import hf_attn_scores as hfa
 from hf_attn_scores.hf.forward import flash_scores_attention
 from hf_attn_scores.hf.masks.builder import build_mask
-from hf_attn_scores.maps import compacting, nodes, storage
-from hf_attn_scores.maps.cells import Cells
-from hf_attn_scores.maps.origins import Origin
-from hf_attn_scores.maps.shown import Roots
-from hf_attn_scores.maps.trimming import trimmed
+from hf_attn_scores.maps import storage
+from hf_attn_scores.maps.expression import nodes
+from hf_attn_scores.maps.expression.cells import Cells
+from hf_attn_scores.maps.expression.origins import Origin
+from hf_attn_scores.maps.saving import compacting
+from hf_attn_scores.maps.saving.shown import Roots
+from hf_attn_scores.maps.saving.trimming import trimmed
 
-from .. import oracle
-from ..conftest import share_of
 from ..hf.test_masks import LENGTH, arguments
-from ..models import batch, generate, small
-from ..oracle import Problem
+from ..support import oracle
+from ..support.models import batch, generate, small
+from ..support.oracle import Problem
+from ..support.shares import share_of
+from ..support.twins import assert_same, twins
 from .test_chains import random_index
 from .test_programs import basic_index, run_program
-from .twins import assert_same, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore:Attention is running in plain torch", "ignore:A map that was sorted")
 

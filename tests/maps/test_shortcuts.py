@@ -12,13 +12,12 @@ import hf_attn_scores as hfa
 from hf_attn_scores import backends
 from hf_attn_scores.backends import matrix_units
 from hf_attn_scores.backends.cpu import CpuBackend
-from hf_attn_scores.maps.readouts import in_fp32
-from hf_attn_scores.maps.tensor import unwrap
+from hf_attn_scores.maps.tensor import in_fp32, unwrap
 
-from .. import oracle
-from ..conftest import examples
-from ..models import assert_same_maps, batch, generate, pair, small
-from ..oracle import Problem, assert_close, converted, problems
+from ..support import oracle
+from ..support.models import assert_same_maps, batch, generate, pair, small
+from ..support.oracle import Problem, assert_close, converted, problems
+from ..support.shares import examples
 
 FORMULAS = [
     "(a + 1).log().add(2).sum(-1)",

@@ -16,10 +16,10 @@ from transformers import BatchEncoding
 from transformers.modeling_outputs import BaseModelOutput
 
 import hf_attn_scores as hfa
-from hf_attn_scores.maps.readouts import in_fp32
+from hf_attn_scores.maps.tensor import in_fp32
 
-from ..oracle import assert_close
-from .twins import assert_same, twins
+from ..support.oracle import assert_close
+from ..support.twins import assert_same, twins
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 import hf_attn_scores as hfa
 
-from .twins import assert_same, twins
+from ..support.twins import assert_same, twins
 
 
 def huge(tokens):

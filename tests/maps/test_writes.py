@@ -11,9 +11,9 @@ import torch.nn.functional as F
 
 import hf_attn_scores as hfa
 
-from ..models import batch, small
+from ..support.models import batch, small
+from ..support.twins import assert_same, twins
 from .test_tensor import huge
-from .twins import assert_same, twins
 
 PROGRAMS = """
 m = a.amax(1); flat = m.view(2, -1); flat[0, idx] = 0; r = m

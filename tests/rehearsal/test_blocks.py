@@ -9,8 +9,9 @@ import hf_attn_scores as hfa
 from hf_attn_scores import backends, spec
 from hf_attn_scores.backends.reference import ReferenceBackend
 from hf_attn_scores.hf.masks import intervals
-from hf_attn_scores.maps import formulas, limits, nodes, streaming
-from hf_attn_scores.maps.evaluation import Plan
+from hf_attn_scores.maps.expression import nodes
+from hf_attn_scores.maps.expression.evaluation import Plan
+from hf_attn_scores.maps.reading import formulas, limits, streaming
 
 from .device import DEVICE
 

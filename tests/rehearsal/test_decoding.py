@@ -10,10 +10,10 @@ from transformers import DynamicCache
 
 import hf_attn_scores as hfa
 from hf_attn_scores import backends
-from hf_attn_scores.maps.keys import device as device_keys
+from hf_attn_scores.attention.keys import device as device_keys
 
-from ..conftest import examples
-from ..models import assert_same_maps, batch, generate, held_bytes, small
+from ..support.models import assert_same_maps, batch, generate, held_bytes, small
+from ..support.shares import examples
 from .device import DEVICE, watching
 
 pytestmark = pytest.mark.filterwarnings("ignore:Attention is running in plain torch")

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hf_attn_scores.maps.lazy import Lazy
+from hf_attn_scores.maps.reading.lazy import Lazy
 from hf_attn_scores.maps.tensor import deferred
 
 from .device import DEVICE, on_host, watching

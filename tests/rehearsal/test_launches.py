@@ -14,10 +14,10 @@ from hf_attn_scores.backends.triton import arguments
 from hf_attn_scores.backends.triton import plan as triton_plan
 from hf_attn_scores.hf import calls
 from hf_attn_scores.hf.forward import flash_scores_attention
-from hf_attn_scores.maps.readouts import in_fp32
+from hf_attn_scores.maps.tensor import in_fp32
 from hf_attn_scores.spec import Logits, Mask
 
-from ..models import small
+from ..support.models import small
 from .device import DEVICE, on_device, watching
 from .driver import launches, recording
 

@@ -8,7 +8,7 @@ import hf_attn_scores as hfa
 
 from ..maps.test_operations import STREAMED, cases, streamed_names
 from ..maps.test_writes import PROGRAMS
-from ..maps.twins import assert_same
+from ..support.twins import assert_same
 from .device import DEVICE
 
 pytestmark = [

@@ -10,8 +10,8 @@ import hf_attn_scores as hfa
 from hf_attn_scores.cli import devices
 from hf_attn_scores_cli import main
 
-from ..models import batch, small
-from ..oracle import assert_close
+from ..support.models import batch, small
+from ..support.oracle import assert_close
 from .device import DEVICE, watching
 
 pytestmark = [pytest.mark.usefixtures("as_mps"), pytest.mark.filterwarnings("ignore:Attention is running in plain")]

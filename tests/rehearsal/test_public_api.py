@@ -19,9 +19,10 @@ from hf_attn_scores.hf.forward import flash_scores_attention
 from hf_attn_scores.hf.masks.builder import build_mask
 
 from ..hf import test_masks
-from ..maps import expressions, test_operations
-from ..models import batch, generate, small
-from ..oracle import Problem, assert_close
+from ..maps import test_operations
+from ..support import expressions
+from ..support.models import batch, generate, small
+from ..support.oracle import Problem, assert_close
 from .device import DEVICE
 
 pytestmark = [pytest.mark.usefixtures("as_mps"), pytest.mark.filterwarnings("ignore:Attention is running in plain")]

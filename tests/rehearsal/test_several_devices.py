@@ -19,9 +19,9 @@ from transformers.trainer_callback import CallbackHandler
 import hf_attn_scores as hfa
 from hf_attn_scores import backends
 
-from ..hf.training import collate, sequences
-from ..models import assert_same_maps, batch, generate, held_bytes, pair, small
-from ..oracle import assert_close
+from ..support.models import assert_same_maps, batch, generate, held_bytes, pair, small
+from ..support.oracle import assert_close
+from ..support.training import collate, sequences
 from .device import DEVICE, watching
 
 pytestmark = pytest.mark.filterwarnings("ignore:Attention is running in plain torch", "ignore:Was asked to gather")

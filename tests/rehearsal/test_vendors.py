@@ -16,12 +16,12 @@ from hf_attn_scores import backends, torch_compat
 from hf_attn_scores.backends import efficient, fused
 from hf_attn_scores.backends.checked import Checked
 from hf_attn_scores.backends.triton import TritonBackend
-from hf_attn_scores.maps.readouts import in_fp32
+from hf_attn_scores.maps.tensor import in_fp32
 
-from .. import oracle
-from ..conftest import examples
-from ..models import batch, small
-from ..oracle import Problem, assert_close, converted, problems
+from ..support import oracle
+from ..support.models import batch, small
+from ..support.oracle import Problem, assert_close, converted, problems
+from ..support.shares import examples
 from .device import DEVICE, on_device, on_host
 
 pytestmark = pytest.mark.filterwarnings("ignore:Attention is running in plain torch")

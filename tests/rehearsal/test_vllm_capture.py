@@ -9,10 +9,10 @@ import torch
 from hf_attn_scores import backends, spec
 from hf_attn_scores.engines import scoring
 from hf_attn_scores.engines.selection import READOUTS
-from hf_attn_scores.maps.readouts import in_fp32
+from hf_attn_scores.maps.tensor import in_fp32
 from hf_attn_scores.vllm import Worker, protocol, transfer
 
-from ..oracle import assert_close
+from ..support.oracle import assert_close
 from .device import DEVICE, on_device, on_host, watching
 
 HEADS, KV_HEADS, LAYERS = 8, 2, 3

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import hf_attn_scores as hfa
 
-from ..conftest import examples
+from ..support.shares import examples
 from .browser import serving
 
 LENGTH = 100_000

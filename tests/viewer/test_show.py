@@ -14,7 +14,7 @@ import hf_attn_scores as hfa
 from hf_attn_scores.viewer.details import ROOM
 from hf_attn_scores.viewer.tokens import readable
 
-from ..models import batch, generate, pair, small
+from ..support.models import batch, generate, pair, small
 
 WORDS = list("abcdefghijkl")
 

@@ -11,7 +11,7 @@ import torch
 import hf_attn_scores as hfa
 from hf_attn_scores_cli import main
 
-from ..models import batch, pair, small
+from ..support.models import batch, pair, small
 from .browser import HOSTILE, PHONE, assert_lit_as, lit, pixel_of, settled, token, under_the_cursor
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ from PIL import Image
 
 import hf_attn_scores as hfa
 
-from ..models import VOCABULARY, batch, generate, pair
+from ..support.models import VOCABULARY, batch, generate, pair
 from .browser import assert_lit_as, lit, looking_at, point_at, settled, token, zoom_to
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ import torch
 
 import hf_attn_scores as hfa
 
-from ..oracle import assert_close
+from ..support.oracle import assert_close
 from .subjects import NEW_TOKENS, prediction
 
 TOLERANCE = 1e-4

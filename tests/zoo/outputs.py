@@ -9,7 +9,7 @@ import hf_attn_scores as hfa
 from hf_attn_scores.hf.edits.targets import head_count
 from hf_attn_scores.hf.layers import AttentionLayers
 
-from ..oracle import assert_close
+from ..support.oracle import assert_close
 from .comparing import TOLERANCE, assert_recorded, assert_same_outputs, maps_of, named
 from .reference import watching
 from .subjects import prediction

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
-from ..models import build
+from ..support.models import build
 from .inputs import UNUSED_IDS, candidates, padded, text_name
 from .kinds import TEXT_KINDS, auto_class
 from .reference import watching

@@ -12,7 +12,7 @@ import torch
 from ...engines.interface import Engine, Observation, Request
 from ...engines.selection import Head
 from ...hf.edits.layer_edits import unedited
-from ...maps.readouts import in_fp32
+from ...maps.tensor import in_fp32
 
 COUNT = 8
 _PERIOD, _PROBED_TOKENS = 100, 12

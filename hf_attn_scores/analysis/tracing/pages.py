@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...engines.selection import Head
-from ...maps.cells import even_parts
+from ...maps.expression.cells import even_parts
 from ...maps.pooling import over_rows, step_for
 from ...spec import BLOCK_CELLS
 from ...viewer import packing

@@ -13,8 +13,9 @@ from torch import Tensor
 from ...engines.interface import Engine, Observation, Request
 from ...engines.selection import Head, heads_by_layer
 from ...maps import readouts
-from ...maps.cells import even_parts
+from ...maps.expression.cells import even_parts
 from ...maps.pooling import over_keys, plain, step_for
+from ...maps.tensor import in_fp32
 from ...spec import BLOCK_CELLS
 from .context import Context, summed
 
@@ -78,7 +79,7 @@ class _ReplyRows:
         others = [head for head in seen.heads if head not in traced] if self._has_overview else []
         first = self._next_row[seen.layer]
         for heads in filter(None, (traced, others)):
-            rows = readouts.in_fp32(seen.rows_from(first, heads))
+            rows = in_fp32(seen.rows_from(first, heads))
             for some in even_parts(rows.shape[1], BLOCK_CELLS // (len(heads) * rows.shape[2])):
                 part = self._reduced(rows[:, some.start : some.stop], first + some.start, seen, heads is traced)
                 self._parts[seen.layer, tuple(heads)].append(part)

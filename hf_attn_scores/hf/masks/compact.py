@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...errors import warn_once
-from ...maps.limits import QUIET_BYTES
+from ...maps.reading.limits import QUIET_BYTES
 from ...spec import ALL, Band, Mask, Rule
 from ...torch_compat import disabled_torch_function, make_wrapper_subclass, schema_of, to_copy, tree_map_only
 

@@ -1,7 +1,7 @@
 import llama_cpp
 import pytest
 
-from ...texts import SMOLLM
+from ...support.texts import SMOLLM
 from ..checkpoints import gguf
 
 F32 = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}

@@ -11,10 +11,10 @@ from hf_attn_scores.llama_cpp.attentions import Attentions
 from hf_attn_scores.llama_cpp.tokenizer import GgufTokenizer
 from hf_attn_scores_cli import main
 
-from ... import oracle
-from ...oracle import assert_close
+from ...support import oracle
+from ...support.oracle import assert_close
+from ...support.texts import FACT, QUESTION, SMOLLM, with_a_fact
 from ...test_docs import run_code_of
-from ...texts import FACT, QUESTION, SMOLLM, with_a_fact
 from .. import tracing
 from ..checkpoints import eager, eager_model, gguf, tokenizer, tokens
 from ..docstrings import assert_example_runs

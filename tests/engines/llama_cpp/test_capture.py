@@ -11,9 +11,9 @@ import torch
 import hf_attn_scores as hfa
 from hf_attn_scores.llama_cpp import capture, ggml, recording
 
-from ... import oracle
-from ...oracle import assert_close
-from ...texts import SMOLLM
+from ...support import oracle
+from ...support.oracle import assert_close
+from ...support.texts import SMOLLM
 from ..checkpoints import ENGINES, MINILM, assert_like_eager, eager, gguf, tokens
 from .conftest import F32
 

@@ -8,7 +8,7 @@ import pytest
 from hf_attn_scores.llama_cpp import capture, ggml, graph_filter
 from hf_attn_scores.llama_cpp.tap import tap_of
 
-from ...texts import SMOLLM
+from ...support.texts import SMOLLM
 from ..checkpoints import MINILM, assert_like_eager
 from .conftest import F32
 from .devices import call, gpu, plug_in

@@ -2,8 +2,8 @@ from vllm import SamplingParams
 
 from hf_attn_scores.vllm import generate
 
-from ... import oracle
-from ...oracle import assert_close
+from ...support import oracle
+from ...support.oracle import assert_close
 from ..checkpoints import ENDING_PROMPTS, assert_like_eager, eager, eager_model, tokens
 
 GREEDY = SamplingParams(temperature=0, max_tokens=3)

@@ -6,7 +6,7 @@ from vllm import SamplingParams
 import hf_attn_scores as hfa
 from hf_attn_scores.vllm import generate, sequence, transfer
 
-from ...texts import SMOLLM
+from ...support.texts import SMOLLM
 from .. import tracing
 from ..checkpoints import assert_like_eager, folder, tokens
 from ..docstrings import assert_example_runs

@@ -17,9 +17,9 @@ import torch
 import hf_attn_scores as hfa
 from hf_attn_scores.vllm import fetch
 
-from ... import oracle
-from ...oracle import assert_close
-from ...texts import SMOLLM
+from ...support import oracle
+from ...support.oracle import assert_close
+from ...support.texts import SMOLLM
 from ..checkpoints import assert_like_eager, eager, tokens
 from ..docstrings import assert_example_runs
 from .launch import DEFAULTS

@@ -6,7 +6,7 @@ from vllm.engine.arg_utils import EngineArgs
 
 from hf_attn_scores.vllm import Worker, generate
 
-from ...models import config_of
+from ...support.models import config_of
 from ...test_docs import run_code_of
 from ..checkpoints import folder, tokens
 from . import checks

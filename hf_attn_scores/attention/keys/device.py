@@ -1,0 +1,185 @@
+"""Lets decoding steps on a GPU share one copy of the keys, with no layer waiting to learn whether they may.
+
+Only the device can tell whether a cache still holds the keys that were kept. So a step's map starts with a stopgap of
+its own, its dense rows or a copy of its keys, while a kernel compares. The verdicts of a whole forward pass travel to
+the host together, and a later pass swaps each stopgap that proved needless for the shared keys.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import backends
+from ...backends.interface import DevicePlan, KeptKeys, RowTotals
+from ...maps.expression.factors import Factors, KeyBuffer, room_for, with_room
+from ...spec import LogitForm, Logits
+from .holding import Holding, LatestKeys, rows_are_smaller
+
+_MOST_VERDICTS = 256
+
+
+@dataclasses.dataclass(eq=False)
+class _Shared:
+    """A layer's latest keys. It lives for as long as some map holds them."""
+
+    buffer: weakref.ref[KeyBuffer]
+    kind: Hashable  # of the keys that it can take
+    end: Tensor | None  # the first map's intervals end here; later slots of a static cache were unused
+    is_retry: bool  # it replaced a stale one, and has served no other step yet
+    is_stale: bool = False
+    kept: KeptKeys | None = None
+    room: int = 0
+
+    def with_slots(self, buffer: KeyBuffer, slots: int) -> KeptKeys:
+        if self.kept is not None and slots <= self.room:
+            return self.kept
+        keys, (batch, heads, room, _) = buffer.tensor, buffer.tensor.shape
+        if self.kept is not None:
+            is_written = self.kept.is_written
+        elif self.end is None:
+            is_written = keys.new_ones(batch, heads, room, dtype=torch.bool)
+        else:
+            is_written = (torch.arange(room, device=keys.device) < self.end.max()).repeat(batch, heads, 1)
+        if slots > room:
+            keys, is_written = with_room(keys, room_for(slots)), with_room(is_written, room_for(slots))
+        buffer.tensor, self.kept, self.room = keys, KeptKeys(keys, is_written), keys.shape[2]
+        return self.kept
+
+
+class _PendingHolding(Holding):
+    """A stopgap, which the shared keys replace if the verdict allows."""
+
+    __slots__ = ("__weakref__", "claim", "factors")
+
+    def __init__(
+        self,
+        q: Tensor,
+        form: LogitForm,
+        count: int,
+        keys: KeyBuffer | Tensor,
+        claim: tuple[KeyBuffer, _Shared],
+    ) -> None:
+        self.q, self.form, self.count, self.keys = q, form, count, keys
+        self.claim: tuple[KeyBuffer, _Shared] | None = claim
+        self.factors: weakref.ref[Factors] | None = None
+
+    def _factors(self, totals: RowTotals, dtype: torch.dtype) -> Factors:
+        self.give_to(factors := super()._factors(totals, dtype))
+        return factors
+
+    def give_to(self, factors: Factors) -> None:
+        with _lock:
+            factors.hold(*self.held())
+            if self.claim is not None:
+                self.factors, _awaiting[factors] = weakref.ref(factors), self
+
+    def settle(self, differs: bool) -> None:
+        assert self.claim is not None
+        (buffer, shared), self.claim = self.claim, None
+        if not differs:
+            self.keys, shared.is_retry = buffer, False
+        elif not (shared.is_retry and isinstance(self.keys, Tensor)):  # a full sliding window differs at every step
+            shared.is_stale = True
+        if self.factors is not None and (factors := self.factors()) is not None:
+            factors.hold(*self.held())
+            del _awaiting[factors]
+
+
+class _Ledger:
+    """The verdicts of one forward pass, in the order of its layers."""
+
+    @torch.inference_mode(False)
+    def __init__(self, device: torch.device) -> None:
+        self.differs = torch.zeros(_MOST_VERDICTS, dtype=torch.bool, device=device)
+        self.holdings: dict[LatestKeys, weakref.ref[_PendingHolding]] = {}  # one for each layer
+        self._arrival: Any = None
+
+    def send(self) -> None:
+        on_device = self.differs
+        self.differs = on_device.to("cpu", non_blocking=on_device.is_cuda)
+        if on_device.is_cuda:
+            self._arrival = torch.cuda.current_stream(on_device.device).record_event()
+
+    def has_arrived(self) -> bool:
+        return self._arrival is None or self._arrival.query()
+
+    def settle(self) -> None:
+        for reference, differs in zip(self.holdings.values(), self.differs.tolist()):
+            if (holding := reference()) is not None:
+                holding.settle(differs)
+
+
+# These two only keep their values alive.
+_shared: weakref.WeakKeyDictionary[KeyBuffer, _Shared] = weakref.WeakKeyDictionary()
+_awaiting: weakref.WeakKeyDictionary[Factors, Holding] = weakref.WeakKeyDictionary()
+_open: dict[Hashable, _Ledger] = {}  # by stream
+_sent: list[_Ledger] = []
+_lock = threading.Lock()
+
+
+_copy = functools.partial(Tensor.clone, memory_format=torch.contiguous_format)
+
+
+class DeviceKeeper:
+    """The `Keeper` for tensors on an accelerator."""
+
+    def __init__(self, logits: Logits, plan: DevicePlan | None) -> None:
+        k, mask, (batch, heads, queries, self._slots) = logits.k, logits.mask, logits.shape
+        self._form, self._device, self._gpu = logits.form, k.device, k.get_device() if k.is_cuda else None
+        self._kind = batch, k.shape[1], k.shape[3], k.dtype
+        self._follows_a_cache, self._end = 0 < queries < self._slots, mask.end if queries and not mask.band else None
+        self._keeps_rows = rows_are_smaller(heads * queries, k.shape[1] * k.shape[3] * k.itemsize)
+        self._keep = functools.partial(_keep, self._form) if plan is None else plan.keep
+
+    def __call__(self, latest: LatestKeys, q: Tensor, k: Tensor, totals: RowTotals) -> Holding:
+        # Work on another stream could race with ours.
+        stream = self._device if self._gpu is None else torch.accelerator.current_stream(self._gpu)
+        kind, q_copy = (stream, self._kind, torch.is_inference_mode_enabled()), _copy(q)
+        with _lock:
+            ledger = _ledger_for(stream, self._device, latest)
+            shared = latest.on_device() if self._follows_a_cache and latest.on_device else None
+            buffer = shared.buffer() if shared and shared.kind == kind and not shared.is_stale else None
+            if shared is None or buffer is None:
+                buffer, is_retry = KeyBuffer(_copy(k)), shared is not None and shared.is_stale
+                _shared[buffer] = shared = _Shared(weakref.ref(buffer), kind, self._end, is_retry)
+                latest.on_device = weakref.ref(shared)
+                return Holding(q_copy, self._form, self._slots, buffer)
+            kept = shared.with_slots(buffer, self._slots)
+            rows = self._keep(q, k, kept, ledger.differs, len(ledger.holdings), self._keeps_rows)
+            stopgap = KeyBuffer(_copy(k)) if rows is None else rows
+            holding = _PendingHolding(q_copy, self._form, self._slots, stopgap, (buffer, shared))
+            ledger.holdings[latest] = weakref.ref(holding)
+            return holding
+
+
+def _keep(
+    form: LogitForm, q: Tensor, k: Tensor, kept: KeptKeys, verdicts: Tensor, entry: int, with_logits: bool
+) -> Tensor | None:
+    """Does what `DevicePlan.keep` does, for a call that has no plan."""
+    if with_logits:
+        logits = form.of(q, k).without_rule()
+    else:
+        logits = Logits(q, k, form.scale, form.softcap, form.mask._replace(allowed=None, rule=None, band=None))
+    backend: Any = backends.choose_unless_empty(logits)
+    return backend.keep(logits, kept, verdicts, entry, with_logits)
+
+
+def _ledger_for(stream: Hashable, device: torch.device, layer: LatestKeys) -> _Ledger:
+    """The ledger of the present pass. This also acts on the verdicts of earlier ones that have arrived."""
+    ledger = _open.get(stream)
+    if ledger is None or layer in ledger.holdings or len(ledger.holdings) == _MOST_VERDICTS:
+        if ledger is not None and any(reference() for reference in ledger.holdings.values()):
+            ledger.send()
+            _sent.append(ledger)
+        ledger = _open[stream] = _Ledger(device)
+    while _sent and _sent[0].has_arrived():
+        _sent.pop(0).settle()
+    return ledger

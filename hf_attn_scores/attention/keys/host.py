@@ -1,0 +1,160 @@
+"""Lets decoding steps on the CPU share one copy of the keys, for as long as the cache still starts with them.
+
+A sequence that leaves those keys, as a second sample from one prefix does, shares their start and keeps its own end.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import backends
+from ...backends.interface import HostPlan, RowTotals
+from ...lasting_copies import compact_copy
+from ...maps.expression import nodes
+from ...maps.expression.cells import COLUMNS
+from ...maps.expression.factors import Factors, KeyBuffer, keys_in_use, room_for, with_room
+from ...spec import LogitForm, Logits
+from .holding import Holding, LatestKeys, Queries, rows_are_smaller
+
+_LEAST_BYTES_FOR_A_CHECKSUM = 1 << 16  # fewer are compared in no time
+_lock = threading.Lock()
+
+
+@dataclasses.dataclass(slots=True)
+class _Run:
+    """Consecutive keys of a sequence."""
+
+    buffer: weakref.ref[KeyBuffer]  # it lives for as long as some map does
+    first: int
+    end: int
+
+
+@dataclasses.dataclass(slots=True)
+class _Shared:
+    kind: tuple[Any, ...]  # of the keys that it can take
+    trunk: _Run  # from the first key on
+    tip: _Run  # the run that the latest step ended in: the trunk, or a branch off it
+    checked: tuple[int, int] | None = None  # how many keys that step had, and their checksum
+
+
+class HostKeeper:
+    """The `Keeper` for CPU tensors."""
+
+    def __init__(self, logits: Logits, plan: HostPlan | None) -> None:
+        (_, heads, queries, self._slots), k = logits.shape, logits.k
+        self._form, self._count = logits.form, keys_in_use(logits)
+        self._earlier = max(0, self._count - queries)
+        self._kind = len(k), k.shape[1], k.shape[3], k.dtype
+        self._copy_queries = compact_copy if plan is None else plan.copy_queries
+        self._rows, self._key_bytes = heads * queries, k.shape[1] * k.shape[3] * k.itemsize
+        cpu = backends.BACKENDS["cpu"]
+        is_native = type(k) is Tensor and k.stride(3) == 1 and k.numel() and cpu.load_failure is None
+        self._extend = cpu.extend if is_native else _extend_by_torch
+        self._has_checksums = (
+            plan is not None and len(k) * self._key_bytes * self._earlier >= _LEAST_BYTES_FOR_A_CHECKSUM
+        )
+        if plan is not None and self._has_checksums:
+            plan.ask_for_checksums(self._earlier, self._count)
+
+    def __call__(self, latest: LatestKeys, q: Tensor, k: Tensor, totals: Any) -> Holding:
+        before, added = totals.words[:2] if self._has_checksums else (0, 0)
+        with _lock:
+            found = self._shared_keys(latest, k, before)
+            shared = latest.on_host
+            shared.checked = (self._count, (before + added) % 2**64) if before and found else None
+            split = shared.tip.first
+        if found is None:
+            return Holding(None, self._form, self._slots, _dense_logits(self._form.of(q, k)))
+        if split:
+            return _BranchHolding(self._copy_queries(q), self._form, self._slots, *found, split)
+        return Holding(self._copy_queries(q), self._form, self._slots, found[0])
+
+    def _shared_keys(self, latest: LatestKeys, k: Tensor, checksum: int) -> tuple[KeyBuffer, KeyBuffer] | None:
+        """The buffers of the trunk and the tip, once they hold `k`. None if dense rows would be smaller."""
+        shared, count, kind = latest.on_host, self._count, (self._kind, torch.is_inference_mode_enabled())
+        trunk = shared.trunk.buffer() if shared and self._earlier and shared.kind == kind else None
+        split = 0
+        if trunk is not None:
+            tip = shared.tip.buffer()
+            is_unchanged = shared.checked == (self._earlier, checksum % 2**64)
+            if tip and is_unchanged and self._follow(shared.tip, tip, k, self._earlier) == count:
+                return trunk, tip
+            if (split := self._follow(shared.trunk, trunk, k, 0)) == count:
+                shared.tip = shared.trunk
+                return trunk, trunk
+            if tip and 0 < shared.tip.first <= split and self._follow(shared.tip, tip, k, shared.tip.first) == count:
+                return trunk, tip
+            if rows_are_smaller(self._rows * self._slots, self._key_bytes * (self._slots - split)):
+                return None
+        tip = KeyBuffer(compact_copy(k[:, :, split:] if split else k))
+        run = _Run(weakref.ref(tip), split, count)
+        latest.on_host = _Shared(kind, shared.trunk if split else run, run)
+        return trunk if split and trunk else tip, tip
+
+    def _follow(self, run: _Run, buffer: KeyBuffer, k: Tensor, known: int) -> int:
+        """Extends the run by k's keys. Returns the first from `known` on in which they differ, or else their count."""
+        first, held, count = run.first, min(run.end, self._count), self._count
+        if self._slots - first > buffer.tensor.shape[2]:
+            if (alike := self._extend(buffer.tensor, k, first, known, held, held)) < held:
+                return alike
+            buffer.tensor, known = (
+                with_room(buffer.tensor[:, :, : run.end - first], room_for(self._slots - first)),
+                held,
+            )
+        if (alike := self._extend(buffer.tensor, k, first, known, held, count)) == count > run.end:
+            run.end = count
+        return alike
+
+
+class _BranchHolding(Holding):
+    """Keys in two buffers. Its map has factors for each, side by side."""
+
+    __slots__ = ("split", "trunk")
+
+    def __init__(self, q: Queries, form: LogitForm, count: int, trunk: KeyBuffer, tip: KeyBuffer, split: int) -> None:
+        super().__init__(q, form, count, tip)
+        self.trunk, self.split = trunk, split
+
+    def _parts(self) -> list[tuple[Logits, KeyBuffer]]:
+        assert self.q is not None and isinstance(self.keys, KeyBuffer)
+        q, split = self.q if isinstance(self.q, Tensor) else self.q(), self.split
+        whole = self.form.of(q, self.trunk.tensor[:, :, :1].expand(-1, -1, self.count, -1))  # its keys are not read
+        parts = (0, split, self.trunk), (split, self.count, self.keys)
+        return [
+            (whole.select(columns=slice(first, end))._replace(k=buffer.tensor[:, :, : end - first]), buffer)
+            for first, end, buffer in parts
+        ]
+
+    def _node(self, totals: RowTotals, dtype: torch.dtype) -> nodes.Node:
+        assert isinstance(totals.backend, str)
+        normalizer = totals.normalizer
+        parts = [Factors(logits, normalizer, dtype, totals.backend, None, keys) for logits, keys in self._parts()]
+        return nodes.concat(parts, COLUMNS)
+
+    def held(self) -> tuple[Logits, KeyBuffer | None]:
+        """For factors that already exist, and so take one buffer or dense rows."""
+        (start, _), (end, _) = self._parts()
+        logits = self.form.of(start.q, k := torch.cat([start.k, end.k], 2))
+        if rows_are_smaller(logits.shape[1] * logits.shape[2], k[0, :, 0].nbytes):
+            return Holding(None, self.form, self.count, _dense_logits(logits)).held()
+        return logits, None
+
+
+def _dense_logits(logits: Logits) -> Tensor:
+    logits = logits.without_rule()
+    return backends.choose(logits).block(logits, None)
+
+
+def _extend_by_torch(kept: Tensor, k: Tensor, first: int, known: int, held: int, count: int) -> int:
+    """Does what `CpuBackend.extend` does, for keys that it cannot take."""
+    differs = (kept[:, :, known - first : held - first] != k[:, :, known:held]).any((0, 1, 3)).nonzero()
+    if len(differs):
+        return known + int(differs[0])
+    kept[:, :, held - first : count - first] = k[:, :, held:count]
+    return count

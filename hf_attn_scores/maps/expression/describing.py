@@ -1,0 +1,97 @@
+"""Carries the record of what a map is through slices, stacks, means and products, and says unknown where it cannot."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from . import nodes, patches, row_nodes, trees
+from .cells import COLUMNS, PLANES, ROWS
+from .nodes import Node
+from .origins import UNKNOWN, Origin
+
+_KEEPING_COLUMNS = frozenset({"softmax", "log_softmax", "cumsum", "cumprod", "logcumsumexp", "scatter", "scatter_add"})
+_AXIS_OF_FIELD = (PLANES, PLANES, PLANES, ROWS, COLUMNS)
+
+
+def origin_of(root: Node) -> Origin | None:
+    """The record of any node, or None if nothing is known of it."""
+    known: dict[Node, Origin | None] = {}
+    pending = [root]
+    while pending:
+        node = pending[-1]
+        if node.origin is None and (missing := [child for child in node.children if child not in known]):
+            pending.extend(missing)
+            continue
+        if pending.pop() not in known:
+            known[node] = node.origin() if node.origin else _derived(node, [known[child] for child in node.children])
+    return known[root]
+
+
+def _derived(node: Node, children: Sequence[Origin | None]) -> Origin | None:
+    recorded = [each for each in children if each is not None]
+    if not recorded:
+        return None
+    first = children[0] or _unknown(node.children[0])
+    if isinstance(node, nodes.View):
+        return first.picked(node.cells)
+    if isinstance(node, nodes.Cast):
+        return first._replace(is_shares=first.is_shares and node.dtype.is_floating_point)
+    if isinstance(node, nodes.Transposed):
+        uncut = first.uncut and (first.uncut[1], first.uncut[0])
+        return first._replace(rows=first.columns, columns=first.rows, is_shares=False, uncut=uncut)
+    if isinstance(node, nodes.Concat):
+        return _joined(node, children)
+    if isinstance(node, nodes.Elementwise):  # a plain operand has no say in what the cells are
+        return _of_arrays([_agreed(np.stack(field)) for field in zip(*map(_as_arrays, recorded))], False, recorded)
+    if isinstance(node, nodes.Reduced):
+        planes = [_agreed(field.reshape(node.shape[PLANES], node.group).T) for field in _as_arrays(first)[:3]]
+        return _of_arrays([*planes, first.rows, first.columns], first.is_shares and node.operator == "mean", [first])
+    if isinstance(node, row_nodes.Rowwise):
+        columns = first.columns if node.options["operator"] in _KEEPING_COLUMNS else _unknown(node).columns
+        return first._replace(columns=columns, is_shares=False)
+    if len(node.as_product()) > 1:
+        factors = [each or _unknown(child) for each, child in zip(children, node.children)]
+        planes = [_agreed(np.stack(field)) for field in zip(*(_as_arrays(each)[:3] for each in factors))]
+        return _of_arrays([*planes, first.rows, factors[-1].columns], False, factors)
+    return first._replace(is_shares=False) if isinstance(node, patches.Patched | patches.Scattered) else None
+
+
+def _joined(node: nodes.Concat, children: Sequence[Origin | None]) -> Origin:
+    parts = [each or _unknown(child) for each, child in zip(children, node.children)]
+    # One number throughout is padding, and has no say in what the other axes are.
+    has_a_say = [
+        each is not None or any(tensor.numel() > 1 for tensor in trees.tensors_of(child))
+        for each, child in zip(children, node.children)
+    ]
+    fields = [
+        np.concatenate(field) if axis == node.axis else _agreed(np.stack(list(itertools.compress(field, has_a_say))))
+        for axis, field in zip(_AXIS_OF_FIELD, zip(*map(_as_arrays, parts)))
+    ]
+    return _of_arrays(fields, all(each.is_shares for each in parts), parts if node.axis == PLANES else ())
+
+
+def _unknown(node: Node) -> Origin:
+    planes, rows, columns = (np.full(size, UNKNOWN) for size in node.shape)
+    return Origin((None,) * len(planes), planes, planes, rows, columns, False, None)
+
+
+def _agreed(stacked: np.ndarray) -> np.ndarray:
+    """Each value on which all along the first axis agree, and unknown for the rest."""
+    unknown: Any = None if stacked.dtype == object else UNKNOWN
+    if len(stacked) == 0:
+        return np.full(stacked.shape[1:], unknown)
+    return np.where((stacked == stacked[:1]).all(0), stacked[0], unknown)
+
+
+def _as_arrays(origin: Origin) -> list[np.ndarray]:
+    layers = np.fromiter(origin.layers, dtype=object, count=len(origin.layers))
+    return [layers, origin.items, origin.heads, origin.rows, origin.columns]
+
+
+def _of_arrays(fields: Sequence[np.ndarray], is_shares: bool, sources: Sequence[Origin]) -> Origin:
+    (layers, items, heads, rows, columns), uncut = fields, {each.uncut for each in sources}
+    return Origin(tuple(layers), items, heads, rows, columns, is_shares, uncut.pop() if len(uncut) == 1 else None)

@@ -1,0 +1,1 @@
+"""What a map has in place of storage, so that it and its views see the same writes, as plain tensors do."""

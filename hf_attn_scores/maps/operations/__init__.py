@@ -1,0 +1,1 @@
+"""The torch calls on a map, in a file for each subject."""

@@ -1,0 +1,150 @@
+"""Turns a call's results into tensors that share memory with its arguments just where eager's would."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...torch_compat import share_memory, tree_leaves, tree_map_only
+from ..expression import trees
+from ..memory.sharing import History
+from ..memory.synced import shares_memory_with_a_tensor
+from ..reading.lazy import Lazy
+from ..tensor import AttentionMap, history_of, sharing, shell_of, unwrap, up_to_date, wrap
+
+Function = Callable[..., Any]
+
+# The calls that may give a view. `__get__` stands for properties, such as `mT` and `data`.
+NAMES = frozenset(
+    """
+    __get__ __getitem__ __pos__ adjoint as_strided broadcast_to chunk conj contiguous detach diagonal expand expand_as
+    flatten moveaxis movedim narrow permute positive ravel reshape reshape_as resolve_conj resolve_neg select split
+    split_with_sizes squeeze swapaxes swapdims t tensor_split transpose unbind unflatten unsqueeze view view_as
+    """.split()  # noqa: SIM905
+)
+# Those of them that never give a copy. Indexing does only with arrays.
+_ALWAYS = frozenset(
+    """
+    __get__ __getitem__ chunk detach diagonal expand movedim narrow permute select split squeeze t transpose unsqueeze
+    """.split()  # noqa: SIM905
+)
+_DETACHING = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
+
+
+def each_of(results: Any, convert: Callable[..., Any], *others: Any) -> Any:
+    if isinstance(results, tuple | list) and results and isinstance(results[0], Tensor | Lazy):
+        return type(results)([convert(*each) for each in zip(results, *others)])
+    return convert(results, *others)
+
+
+def has_view_of(result: Any, tensors: Iterable[Tensor]) -> bool:
+    results = result if isinstance(result, tuple | list) else (result,)
+    if not results or not isinstance(results[0], Tensor):
+        return False
+    return any(share_memory(r, tensor) for tensor in tensors for r in results if isinstance(r, Tensor))
+
+
+def _is_permuted(tensor: Any) -> bool:
+    if isinstance(tensor, list | tuple):
+        return any(map(_is_permuted, tensor))
+    tensor = vars(tensor).get("_layout") if isinstance(tensor, AttentionMap) else tensor
+    if not isinstance(tensor, Tensor) or tensor.is_contiguous():
+        return False
+    strides = [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1 and stride]
+    return strides != sorted(strides, reverse=True)
+
+
+def has_arrays(index: Any) -> bool:
+    entries = index if isinstance(index, tuple) else (index,)
+    return any(isinstance(each, list | tuple | range) or getattr(each, "ndim", 0) for each in entries)
+
+
+def only_takes_a_view(name: str, args: Any) -> bool:
+    return name in _ALWAYS and not (name == "__getitem__" and has_arrays(args[1]))
+
+
+def _as_layout(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, AttentionMap):
+        return tensor._layout
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def finished(results: Any, function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Turns a handler's results into the tensors that the user gets, laid out as eager's would be."""
+    if name in NAMES and not (name == "__getitem__" and has_arrays(args[1])):
+        return shared(results, function, name, args, kwargs)
+    first = results[0] if isinstance(results, tuple) and results else results
+    if isinstance(first, Lazy) and _is_permuted((*args, *kwargs.values())):
+        # torch's results follow the order of their operands' strides, which decides whether a later reshape copies.
+        with contextlib.suppress(RuntimeError, TypeError):  # it needs values, and then gives a contiguous result
+            meta_args, meta_kwargs = tree_map_only(Tensor, _as_layout, (args, kwargs))
+            return each_of(results, _unshared, function(*meta_args, **meta_kwargs))
+    return each_of(results, _unshared)
+
+
+def _unshared(result: Any, layout: Tensor | None = None) -> Any:
+    if not isinstance(result, Lazy):
+        return result
+    if layout is None or result.merged is not None:
+        return wrap(result)
+    return wrap(result, torch.empty_like(layout, dtype=result.node.dtype, device="meta"))
+
+
+def shared(results: Any, function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Ties each result that would be a view under eager to the map that it came from, so that they share writes."""
+    if name == "__getitem__" and isinstance(args[0], AttentionMap):
+        sources, meta_args, meta_kwargs = [args[0]], (args[0]._layout, args[1]), kwargs
+    else:
+        sources = [each for each in tree_leaves((args, kwargs)) if isinstance(each, AttentionMap)]
+        meta_args, meta_kwargs = tree_map_only(AttentionMap, _as_layout, (args, kwargs))
+    if name == "__getitem__" and has_arrays(args[1]):
+        return each_of(results, _unshared)
+    try:
+        layouts = function(*meta_args, **meta_kwargs)
+    except RuntimeError:  # such as a `view` that eager's strides would not allow
+        return each_of(results, _unshared)
+
+    def share(result: Any, layout: Any) -> Any:
+        is_tensor = isinstance(layout, Tensor) and layout.is_meta
+        source = next((each for each in sources if is_tensor and share_memory(layout, each._layout)), None)
+        if source is None:
+            return _unshared(result, layout if is_tensor else None)
+        if layout is source._layout:
+            return source
+        history = history_of(source)
+        if function in _DETACHING or (history.node.requires_grad and not torch.is_grad_enabled()):
+            history = _detached(history)
+        if isinstance(result, Lazy):
+            return sharing(wrap(result, layout), history)
+        is_stale = name == "as_strided"  # it may reach outside the view that was made dense
+        return history.watch(layout, lambda: history.read(layout) if is_stale else result)
+
+    return each_of(results, share, layouts)
+
+
+def _detached(history: History) -> History:
+    node = history.node
+    return History.starting(history.memory, trees.detached(node) if node.requires_grad else node)
+
+
+def alias_of(attention: AttentionMap) -> AttentionMap:
+    """A view of all of a map that autograd knows nothing of."""
+    lazy = up_to_date(attention)
+    return sharing(shell_of(lazy, attention._layout.detach()), _detached(history_of(attention)))
+
+
+def exported(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Gives a map's values to NumPy or DLPack, in memory that the map watches."""
+    attention = args[0]
+    lazy, history = unwrap(attention, is_read=False), history_of(attention)
+    history = _detached(history) if history.node.requires_grad else history
+    with torch.inference_mode(False), torch.no_grad():
+        view = history.watch(attention._layout, lambda: lazy.dense(name), is_exported=True)
+    result = function(view, *args[1:], **kwargs)
+    if view.numel() and shares_memory_with_a_tensor(result):
+        return history.array_of(view, result, attention._layout)
+    return result

@@ -1,0 +1,197 @@
+"""A node with a tensor's shape: the form in which operations see a map."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...spec import compute_dtype, unexpand
+from ..expression import nodes, trees
+from ..expression.cells import COLUMNS, ROWS, Cells, Index, simplify
+from ..expression.factors import Factors
+from ..expression.nodes import Node
+from . import formulas, streaming
+from .limits import check_fits, limit_for
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+HANDLERS: dict[Callable[..., Any], Callable[..., Any]] = {}
+COMPOSITES: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+class NeedsDenseError(Exception):
+    """Raised by a handler for a form of its operation that has no lazy version."""
+
+
+def _registering(table: dict[Any, Any], functions: Sequence[str | Callable[..., Any]]) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        for each in functions:
+            spellings = (getattr(Tensor, each, None), vars(torch).get(each)) if isinstance(each, str) else (each,)
+            table.update({spelling: handler for spelling in spellings if callable(spelling)})
+        return handler
+
+    return register
+
+
+def handles(*functions: str | Callable[..., Any]) -> Callable[[Handler], Handler]:
+    """Registers ``handler(function, *args, **kwargs)``, with maps as `Lazy`. A name is a method and a function."""
+    return _registering(HANDLERS, functions)
+
+
+def composes(*functions: str | Callable[..., Any]) -> Callable[[Handler], Handler]:
+    """Registers a handler that is written in torch calls on the maps themselves. A small result is made plain."""
+    return _registering(COMPOSITES, functions)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Lazy:
+    """A node seen as a tensor of any number of dimensions.
+
+    The node's rows and columns lie along `axes`. Its planes run through the other dimensions in order.
+    """
+
+    node: Node
+    shape: tuple[int, ...]
+    axes: tuple[int, int]
+    merged: tuple[int, ...] | None = None  # the shape that users see, if a reshape has merged an axis with others
+
+    @staticmethod
+    def of_planes(node: Node, leading: Sequence[int]) -> Lazy:
+        return Lazy(node, (*leading, *node.shape[1:]), (len(leading), len(leading) + 1))
+
+    @staticmethod
+    def of_tensor(tensor: Tensor, axes: tuple[int, int], copy: bool) -> Lazy:
+        compact = unexpand(tensor).movedim(axes, (-2, -1))
+        if copy:
+            compact = compact.clone(memory_format=torch.contiguous_format)
+        values = compact.reshape(math.prod(compact.shape[:-2]), *compact.shape[-2:])
+        node = nodes.Dense(values, (len(values), tensor.shape[axes[0]], tensor.shape[axes[1]]))
+        ids = np.arange(len(values)).reshape(*compact.shape[:-2], 1, 1)
+        ids = np.broadcast_to(np.moveaxis(ids, (-2, -1), axes), _flattened(tensor.shape, axes))
+        return Lazy(node, (), axes).rearranged(ids, axes)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def outer_shape(self) -> tuple[int, ...]:
+        return self.shape if self.merged is None else self.merged
+
+    @property
+    def leading(self) -> tuple[int, ...]:
+        return tuple(size for dim, size in enumerate(self.shape) if dim not in self.axes)
+
+    def dim(self, dim: Any) -> int:
+        if not isinstance(dim, int | np.integer) or isinstance(dim, bool):
+            raise NeedsDenseError
+        if not -self.ndim <= dim < self.ndim:
+            raise IndexError(f"Dimension {dim} is out of range for an attention map of shape {list(self.shape)}.")
+        return int(dim) % self.ndim
+
+    def twin(self) -> Tensor:
+        """A stand-in of this shape and dtype that takes no memory, on which torch works out shapes and errors."""
+        return torch.zeros((), dtype=self.node.dtype, device="cpu").expand(self.shape)
+
+    def sample(self) -> Tensor:
+        """A stand-in of one cell with as many dimensions, on which torch works out dtypes."""
+        return torch.ones((1,) * self.ndim, dtype=self.node.dtype, device=self.node.device)
+
+    def plane_ids(self) -> np.ndarray:
+        """Each plane's number, in this shape but with one row and column. Moving these about moves the planes."""
+        return np.arange(self.node.shape[0]).reshape(_flattened(self.shape, self.axes))
+
+    def rearranged(
+        self, ids: np.ndarray, axes: tuple[int, int], rows: Index | None = None, columns: Index | None = None
+    ) -> Lazy:
+        """A view with the planes that `ids` numbers (see `plane_ids`), and with these rows and columns."""
+        _, all_rows, all_columns = Cells.all(self.node.shape)
+        rows, columns = all_rows if rows is None else rows, all_columns if columns is None else columns
+        shape = list(ids.shape)
+        shape[axes[0]], shape[axes[1]] = len(rows), len(columns)
+        return Lazy(nodes.view(self.node, Cells(simplify(ids.flatten()), rows, columns)), tuple(shape), axes)
+
+    def take(self, dim: int, index: Index) -> Lazy:
+        index = simplify(index)
+        if dim not in self.axes:
+            return self.rearranged(self.plane_ids().take(np.asarray(index, dtype=np.int64), dim), self.axes)
+        cells = Cells.all(self.node.shape).along(ROWS if dim == self.axes[0] else COLUMNS, index)
+        return Lazy(nodes.view(self.node, cells), (*self.shape[:dim], len(index), *self.shape[dim + 1 :]), self.axes)
+
+    def broadcast_to(self, shape: Sequence[int]) -> Lazy:
+        if tuple(shape) == self.shape:
+            return self
+        added = len(shape) - self.ndim
+        axes = self.axes[0] + added, self.axes[1] + added
+        rows, columns = (
+            None if shape[axis] == size else simplify(np.zeros(shape[axis], dtype=np.int64))
+            for axis, size in zip(axes, self.node.shape[1:])
+        )
+        return self.rearranged(np.broadcast_to(self.plane_ids(), _flattened(shape, axes)), axes, rows, columns)
+
+    def with_node(self, node: Node) -> Lazy:
+        return Lazy(node, self.shape, self.axes, self.merged)
+
+    def unmerged(self) -> Lazy:
+        return Lazy(self.node, self.shape, self.axes)
+
+    def with_columns_along(self, dim: int) -> Lazy:
+        """The same tensor, held so that `dim`, which is one of the two axes, is the node's columns."""
+        if dim not in self.axes:
+            raise NeedsDenseError
+        return self if dim == self.axes[1] else Lazy(self.node.transposed(), self.shape, self.axes[::-1])
+
+    def with_axes(self, axes: tuple[int, int]) -> Lazy:
+        if set(axes) != set(self.axes):
+            raise NeedsDenseError
+        return self.with_columns_along(axes[1])
+
+    def read(self, dim: int, readout: streaming.Readout, operand: Tensor | None = None) -> tuple[Tensor, ...]:
+        """Runs a readout along `dim`. The results are plain, and have this shape apart from the size of `dim`."""
+        lazy = self.with_columns_along(dim)
+        return tuple(map(lazy._shaped, streaming.read(lazy.node, readout, operand)))
+
+    def _shaped(self, planes: Tensor) -> Tensor:
+        shaped = planes.reshape(*self.leading, *planes.shape[1:])
+        is_in_order = self.axes == (self.ndim - 2, self.ndim - 1)
+        return (shaped if is_in_order else shaped.movedim((-2, -1), self.axes)).contiguous()
+
+    def dense(self, cause: str | None = None) -> Tensor:
+        """Computes every value, within the dense limit. `cause` names the operation that asked, if the user did not."""
+        dtype = self.node.dtype
+        check_fits(self.outer_shape, dtype, self.node.device, cause)
+        if self.merged is not None:
+            return self.unmerged().dense().view(self.merged)
+        if (block := _in_one_call(self.node)) is not None:
+            return self._shaped(block)
+        # A block of plain values is a view of them, which the caller must not be able to write through.
+        is_view = any(isinstance(node, nodes.Dense) for node in trees.walk(self.node))
+        axis = self.axes[0] if ROWS in self.node.whole_axes else self.axes[1]
+        return self.read(axis, formulas.of_rows(lambda block: block.to(dtype, copy=is_view)))[0]
+
+
+def _in_one_call(node: Node) -> Tensor | None:
+    """The node's values from a single call of a kernel, or None if they have to be streamed."""
+    source, cells = (node.children[0], node.cells) if isinstance(node, nodes.View) else (node, Cells.all(node.shape))
+    if not isinstance(source, Factors):
+        return None
+    if compute_dtype(source.dtype) == source.dtype:
+        return source.block_in_one_call(cells)
+    # Kernels write fp32. The CPU rounds it faster a block at a time, and a GPU all at once, given room for both.
+    size = math.prod(cells.shape) * (torch.float32.itemsize + source.dtype.itemsize)
+    if source.device.type == "cpu" or size > limit_for(size, source.device):
+        return None
+    wide = copy.copy(source)
+    wide.dtype = torch.float32
+    block = wide.block_in_one_call(cells)
+    return None if block is None else block.to(source.dtype)
+
+
+def _flattened(shape: Sequence[int], axes: tuple[int, int]) -> tuple[int, ...]:
+    return tuple(1 if dim in axes else size for dim, size in enumerate(shape))
