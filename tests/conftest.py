@@ -2,6 +2,7 @@ import ctypes
 import gc
 import os
 import platform
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +12,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hf_attn_scores import backends, errors
 from hf_attn_scores.backends.cpu import CpuBackend, library
 
-from .gpu.device import TritonOnDevice
-from .support.texts import SMOLLM
+# pytest explains a helper's failed assert only if it is told of the helper before the import.
+pytest.register_assert_rewrite(*(f"tests.{each.parent.name}" for each in Path(__file__).parent.glob("*/__init__.py")))
+
+from .gpu.device import TritonOnDevice  # noqa: E402
+from .support.texts import SMOLLM  # noqa: E402
 
 # Examples are seeds, which shrinking cannot make simpler.
 settings.register_profile(

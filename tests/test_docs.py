@@ -1,20 +1,14 @@
 import re
-from pathlib import Path
 
 import pytest
 
 import hf_attn_scores as hfa
 import hf_attn_scores_cli
 
-from .test_docstrings import RESULTS
+from .support.docstrings import RESULTS
+from .support.pages import PAGES, ROOT, run_code_of
 
-ROOT = Path(__file__).parents[1]
-PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 NEED_AN_ENGINE = ("docs/vllm.md", "docs/llama-cpp.md", "docs/jax.md")  # tests/engines runs these
-
-
-def run_code_of(page, **given):
-    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)), {"__name__": "__main__", **given})
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python" in PAGES[page] and page not in NEED_AN_ENGINE])

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 
 import hf_attn_scores as hfa
 
-from .maps.test_operations import cases, streamed_names
 from .support import expressions
 from .support.memory import GIB, MIB, in_a_fresh_process, needs_proc, peak, working_memory
 from .support.models import batch, small
+from .support.operations import cases, streamed_names
 from .support.oracle import assert_close
 
 pytestmark = needs_proc

@@ -9,7 +9,7 @@ import hf_attn_scores as hfa
 
 from .support.models import batch, pair, small
 from .support.oracle import assert_close
-from .test_docs import PAGES
+from .support.pages import PAGES
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

@@ -12,11 +12,8 @@ from hf_attn_scores.analysis.tracing.context import Context
 from hf_attn_scores.maps.tensor import unwrap
 
 from ..support.models import pair, small
+from ..support.prompts import prompt_for
 from ..support.texts import FACT, QUESTION, with_a_fact
-
-
-def prompt_for(tokenizer, context, question):
-    return prompts.build_prompt(tokenizer, *conversations.chats_about(context, question, None, None))
 
 
 def test_a_planted_fact_is_found_with_its_offsets(model, tokenizer):

@@ -5,8 +5,8 @@ import hf_attn_scores as hfa
 from hf_attn_scores.engines.interface import without
 
 from ..support.models import pair
+from ..support.prompts import prompt_for
 from ..support.texts import FACT, QUESTION
-from .test_tracing import prompt_for
 
 SENTENCES = ["One fish swims.", "Two birds sing.", "Red cats sleep.", "Blue dogs bark."]
 

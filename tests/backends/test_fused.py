@@ -12,7 +12,7 @@ from hf_attn_scores.spec import Mask
 
 from ..support import oracle
 from ..support.oracle import Problem, assert_close, converted
-from .test_properties import gradients
+from .properties import gradients
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "tokens first", "strided"])

@@ -17,7 +17,7 @@ from hf_attn_scores.backends.interface import PRIMITIVES
 
 from ..support import oracle
 from ..support.oracle import Problem, assert_close, converted, problems
-from . import test_properties as suite
+from . import properties
 
 pytestmark = pytest.mark.slow
 
@@ -73,11 +73,11 @@ def neon(tmp_path_factory):
 @settings(max_examples=60)
 @given(problem=problems.filter(lambda problem: cost(problem) < 8e6))
 def check_everything(problem):
-    suite.test_output_and_probabilities.hypothesis.inner_test("cpu", problem)
-    suite.test_readouts.hypothesis.inner_test("cpu", problem, 3)
-    suite.test_gradients.hypothesis.inner_test("cpu", problem, False)
+    properties.check_output_and_probabilities("cpu", problem)
+    properties.check_readouts("cpu", problem, 3)
+    properties.check_gradients("cpu", problem, False)
     for dtype in (torch.bfloat16, torch.float16):
-        suite.test_half_precision_errs_at_most_twice_as_much_as_torch.hypothesis.inner_test("cpu", dtype, problem)
+        properties.check_half_precision_errs_at_most_twice_as_much_as_torch("cpu", dtype, problem)
 
 
 class TestEmulatedAvx512:
@@ -104,19 +104,17 @@ class TestEmulatedAvx512:
     @settings(max_examples=200)
     @given(problem=problems)
     def test_bf16_dot_products(self, problem):
-        suite.test_half_precision_errs_at_most_twice_as_much_as_torch.hypothesis.inner_test(
-            "cpu", torch.bfloat16, problem
-        )
+        properties.check_half_precision_errs_at_most_twice_as_much_as_torch("cpu", torch.bfloat16, problem)
 
     @settings(max_examples=60)
     @given(problem=problems.filter(lambda problem: cost(problem) < 3e7))
     def test_their_gradients_and_readouts(self, problem):
-        test = suite.test_bf16_products_differ_from_fp32_ones_only_by_rounding_the_weights.hypothesis.inner_test
-        test("cpu", problem, problem.seed % 2 / 4)
+        check = properties.check_bf16_products_differ_from_fp32_ones_only_by_rounding_the_weights
+        check("cpu", problem, problem.seed % 2 / 4)
 
     def test_their_gradients(self):
-        suite.test_nan_under_padding_changes_no_gradient("cpu", torch.bfloat16)
-        suite.test_half_precision_gradients_err_at_most_twice_as_much_as_torch("cpu", torch.bfloat16)
+        properties.check_nan_under_padding_changes_no_gradient("cpu", torch.bfloat16)
+        properties.check_half_precision_gradients_err_at_most_twice_as_much_as_torch("cpu", torch.bfloat16)
 
     def test_weights_are_rounded_for_the_output_alone(self):
         inputs = Problem(queries=70, keys=201, window=50, mask="holes").inputs(torch.bfloat16)
@@ -131,9 +129,7 @@ class TestEmulatedAvx512:
 def test_neon(neon):
     check_everything()
     for queries in (1, 70):
-        suite.test_a_bad_query_stays_in_its_own_row("cpu", queries, torch.nan)
-        suite.test_nan_under_padding_is_never_read("cpu", queries)
-        suite.test_dropout_drops_the_same_cells_forwards_and_backwards.hypothesis.inner_test(
-            "cpu", Problem(queries=queries)
-        )
+        properties.check_a_bad_query_stays_in_its_own_row("cpu", queries, torch.nan)
+        properties.check_nan_under_padding_is_never_read("cpu", queries)
+        properties.check_dropout_drops_the_same_cells_forwards_and_backwards("cpu", Problem(queries=queries))
     assert neon == {f"hfa_{name}" for name in PRIMITIVES}

@@ -14,8 +14,7 @@ from transformers.distributed import DistributedConfig
 import hf_attn_scores as hfa
 
 from ..support.models import batch, small
-from ..support.training import logged, trainer_for
-from .test_training import AttentionTrainer
+from ..support.training import AttentionTrainer, logged, trainer_for
 
 
 def train(folder, batch_size, **options):

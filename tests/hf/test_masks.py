@@ -13,12 +13,10 @@ from hf_attn_scores.hf.masks.builder import build_mask
 from hf_attn_scores.hf.masks.compact import unpack
 
 from ..support import oracle
+from ..support.masks import BLOCKS, LENGTH, PACKED, UNKNOWN, mask_arguments
 from ..support.models import assert_same_maps, pair
 from ..support.oracle import Problem, assert_close
 
-LENGTH = 40
-BLOCKS = torch.tensor([[-1] * 5 + [0] * 10 + [-1] * 5 + [1] * 8 + [2] * 12, [3] * 30 + [-1] * 10])
-PACKED = torch.tensor([[0] * 7 + [1] * 30 + [2] * 3, [0] * 40])
 KNOWN = {
     "causal": masks.causal_mask_function,
     "bidirectional": masks.bidirectional_mask_function,
@@ -35,18 +33,6 @@ if hasattr(masks, "remap_positions_for_packed_sequence"):
         masks.remap_positions_for_packed_sequence(KNOWN["chunks"], POSITIONS),
         masks.packed_sequence_mask_function(PACKED),
     )
-UNKNOWN = {
-    "prefix": masks.or_masks(masks.causal_mask_function, lambda b, h, q, kv: kv < 9 + b),
-    "dilated": masks.and_masks(masks.causal_mask_function, lambda b, h, q, kv: (q - kv) % 3 == 0),
-    "one far cell": lambda b, h, q, kv: (q == kv) | ((q == 33) & (kv == 11)),
-    "scattered block": masks.or_masks(masks.causal_mask_function, masks.blockwise_overlay(BLOCKS % 2)),
-    "apart": masks.or_masks(masks.sliding_window_bidirectional_overlay(0), masks.sliding_window_overlay(-4)),
-}
-
-
-def arguments(function, first_query=0, first_key=0, **others):
-    sizes = {"batch_size": 2, "q_length": LENGTH - first_query, "kv_length": LENGTH - first_key}
-    return {**sizes, "q_offset": first_query, "kv_offset": first_key, "mask_function": function, **others}
 
 
 @pytest.mark.parametrize("name", [*KNOWN, *UNKNOWN])
@@ -54,7 +40,7 @@ def arguments(function, first_query=0, first_key=0, **others):
 @given(first_query=st.integers(0, 39), first_key=st.integers(0, 30), padded=st.sampled_from([None, 40, 35]))
 def test_attention_under_a_mask_function_is_that_under_eager_s_mask(small_blocks, name, first_query, first_key, padded):
     padding = None if padded is None else torch.rand(2, padded) > 0.2
-    given = arguments({**KNOWN, **UNKNOWN}[name], first_query, first_key, attention_mask=padding)
+    given = mask_arguments({**KNOWN, **UNKNOWN}[name], first_query, first_key, attention_mask=padding)
     ours, eager = build_mask(**given), masks.eager_mask(**given)
     assert torch.equal(ours, eager)
     inputs = oracle.converted(Problem(queries=given["q_length"], keys=given["kv_length"]).inputs(), requires_grad=True)
@@ -74,17 +60,17 @@ def test_attention_under_a_mask_function_is_that_under_eager_s_mask(small_blocks
 @pytest.mark.parametrize("name", KNOWN)
 def test_known_masks_are_intervals_without_being_evaluated(monkeypatch, name):
     monkeypatch.delattr(intervals, "scan")
-    assert unpack(build_mask(**arguments(KNOWN[name])))[2:5] == (None, None, None)
+    assert unpack(build_mask(**mask_arguments(KNOWN[name])))[2:5] == (None, None, None)
 
 
 def test_an_unknown_mask_keeps_its_function_only_if_it_has_holes(small_blocks):
-    assert unpack(build_mask(**arguments(UNKNOWN["prefix"]))).rule is None
-    assert unpack(build_mask(**arguments(UNKNOWN["dilated"]))).rule is not None
+    assert unpack(build_mask(**mask_arguments(UNKNOWN["prefix"]))).rule is None
+    assert unpack(build_mask(**mask_arguments(UNKNOWN["dilated"]))).rule is not None
 
 
 def test_a_mask_function_is_safe_from_changes_to_what_it_captured(small_blocks, tmp_path):
     groups, q = torch.arange(LENGTH) % 2, torch.randn(2, 1, LENGTH, 8)
-    mask = build_mask(**arguments(lambda b, h, q, kv: groups[q] == groups[kv]))
+    mask = build_mask(**mask_arguments(lambda b, h, q, kv: groups[q] == groups[kv]))
     a = flash_scores_attention(torch.nn.Module(), q, q, q, mask)[1]
     before = a.dense()
     groups.zero_()
@@ -108,7 +94,7 @@ def test_a_mask_function_is_safe_from_changes_to_what_it_captured(small_blocks, 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_model_may_do_to_the_mask_what_it_does_to_eager_s(mode, statement, stays_compact):
     with mode():
-        results = [{"m": make(**arguments(KNOWN["window"])).clone()} for make in (build_mask, masks.eager_mask)]
+        results = [{"m": make(**mask_arguments(KNOWN["window"])).clone()} for make in (build_mask, masks.eager_mask)]
         for names in results:
             exec(statement, names)
         ours, eager = (names["m"] for names in results)
@@ -148,7 +134,8 @@ def test_a_causal_model_run_both_ways(kind):
 
 def test_sparse_indices_that_no_mask_reflects_are_applied(small_blocks):
     q, indices = torch.randn(2, 2, LENGTH, 8), torch.randint(-1, LENGTH, (2, LENGTH, 6))
-    a = flash_scores_attention(torch.nn.Module(), q, q, q, build_mask(**arguments(KNOWN["causal"])), indices=indices)[1]
+    mask = build_mask(**mask_arguments(KNOWN["causal"]))
+    a = flash_scores_attention(torch.nn.Module(), q, q, q, mask, indices=indices)[1]
     chosen = (indices[..., None] == torch.arange(LENGTH)).any(2)[:, None]
     assert_close(a[1:, :, 3:, 2:], oracle.attention(q, q, q, causal=True, mask=chosen)[1][1:, :, 3:, 2:])
 

@@ -8,24 +8,11 @@ from transformers import DataCollatorWithFlattening, Trainer
 
 import hf_attn_scores as hfa
 
-from ..maps.test_custom_functions import LargestTensor
 from ..support.memory import GIB, in_a_fresh_process, needs_proc, peak
 from ..support.models import batch, pair, small
 from ..support.oracle import assert_close
-from ..support.training import collate, logged, sequences, trainer_for
-
-
-def loss_with_attentions(model, inputs):
-    """An entropy penalty, supervision of a slice, and distillation between layers."""
-    output = model(**inputs, output_attentions=True)
-    first, second = output.attentions
-    penalty = (hfa.entropy(first) * inputs["attention_mask"][:, None]).mean()
-    return output.loss + penalty - second[:, 0, 3, 1].log().mean() + (first - second).square().sum(-1).mean()
-
-
-class AttentionTrainer(Trainer):
-    def compute_loss(self, model, inputs, *args, **kwargs):
-        return loss_with_attentions(model, inputs)
+from ..support.sizes import LargestTensor
+from ..support.training import AttentionTrainer, collate, logged, loss_with_attentions, sequences, trainer_for
 
 
 def gradients(model, loss):

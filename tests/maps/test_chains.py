@@ -10,19 +10,9 @@ from hypothesis import strategies as st
 
 import hf_attn_scores as hfa
 
+from ..support.programs import random_index
 from ..support.shares import examples
 from ..support.twins import assert_same, twins
-
-
-def random_index(rng, shape):
-    def entry(size):
-        picks = [rng.randrange(-size, size) for _ in range(2)]
-        some = slice(rng.randrange(size), None, rng.choice([1, 1, 2, 3]))
-        return rng.choice([slice(None), slice(None), some, some, picks[0], picks, torch.tensor(picks)[:, None]])
-
-    entries = [entry(size) for size in shape]
-    cut = sorted(rng.randint(0, len(shape)) for _ in range(2))
-    return (*entries[: cut[0]], *rng.choice([[...], [..., None], [None, ...]]), *entries[cut[1] :])
 
 
 def random_step(rng, shape):

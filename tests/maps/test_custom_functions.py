@@ -5,11 +5,11 @@ import weakref
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import hf_attn_scores as hfa
 
+from ..support.sizes import LargestTensor
 from ..support.twins import assert_same, twins
 
 
@@ -49,16 +49,6 @@ def assert_same_gradients(program, wrt="qk"):
     lazy, dense, inputs = twins(requires_grad=True)
     leaves = [inputs[name] for name in wrt]
     assert_same(*(torch.autograd.grad(program(a), leaves, retain_graph=True) for a in (lazy, dense.clone())), 1e-4)
-
-
-class LargestTensor(TorchDispatchMode):
-    cells = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if type(result) is torch.Tensor and not result.is_meta:
-            self.cells = max(self.cells, result.untyped_storage().nbytes() // result.itemsize)
-        return result
 
 
 @each_way

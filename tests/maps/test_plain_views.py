@@ -12,8 +12,8 @@ import torch
 from hf_attn_scores.maps.expression import nodes, trees
 from hf_attn_scores.maps.memory import snapshots
 
+from ..support.sizes import huge
 from ..support.twins import assert_same, twins
-from .test_tensor import huge
 
 # Each leaves in `r` what it read before the map was used again.
 PROGRAMS = """

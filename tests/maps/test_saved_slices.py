@@ -21,14 +21,13 @@ from hf_attn_scores.maps.saving import compacting
 from hf_attn_scores.maps.saving.shown import Roots
 from hf_attn_scores.maps.saving.trimming import trimmed
 
-from ..hf.test_masks import LENGTH, arguments
 from ..support import oracle
+from ..support.masks import LENGTH, mask_arguments
 from ..support.models import batch, generate, small
 from ..support.oracle import Problem
+from ..support.programs import basic_index, random_index, run_program
 from ..support.shares import share_of
 from ..support.twins import assert_same, twins
-from .test_chains import random_index
-from .test_programs import basic_index, run_program
 
 pytestmark = pytest.mark.filterwarnings("ignore:Attention is running in plain torch", "ignore:A map that was sorted")
 
@@ -216,7 +215,7 @@ def test_edits_of_other_items_and_heads_and_the_keys_that_an_edit_hides_are_not_
 
 def test_a_mask_function_is_saved_for_the_shown_cells_alone(small_blocks, monkeypatch):
     q, k = torch.randn(2, 2, 1, LENGTH, 2)
-    mask = build_mask(**arguments(lambda b, h, q, kv: (q + b) % 2 == kv % 2))
+    mask = build_mask(**mask_arguments(lambda b, h, q, kv: (q + b) % 2 == kv % 2))
     a = flash_scores_attention(torch.nn.Module(), q, k, k, mask)[1][1:, :, ::2]
     expected = a.dense()
     monkeypatch.setenv("HF_ATTN_SCORES_DENSE_LIMIT", str(LENGTH**2))

@@ -11,12 +11,8 @@ from torch.autograd import forward_ad
 
 import hf_attn_scores as hfa
 
+from ..support.sizes import huge
 from ..support.twins import assert_same, twins
-
-
-def huge(tokens):
-    q = torch.randn(1, 9, tokens, 4)
-    return hfa.attention(q, q, q, causal=True, window=4)[1]
 
 
 @pytest.mark.parametrize("read", [hfa.AttentionMap.dense, np.asarray, torch.rand_like, torch.fft.fft])

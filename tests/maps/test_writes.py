@@ -12,52 +12,9 @@ import torch.nn.functional as F
 import hf_attn_scores as hfa
 
 from ..support.models import batch, small
+from ..support.operations import PROGRAMS
+from ..support.sizes import huge
 from ..support.twins import assert_same, twins
-from .test_tensor import huge
-
-PROGRAMS = """
-m = a.amax(1); flat = m.view(2, -1); flat[0, idx] = 0; r = m
-a[..., 0].zero_()
-for row in a[0, 0]: row /= row.max()
-for i in range(20): a[1, 2, i] /= a[1, 2, i].max()
-r = a.clone(); r[..., 0] = 0
-r = 0; r += a; r += a * 2
-a[0, 0, 1] = a[0, 0, 2]; a[1] = a[0]; a[0, 0, 3, :20] = a[0, 0, :, 3]
-a[a < 0.05] = 0
-a[..., idx] = 1
-a[:, [0, 3], :, 2:9] = a[:, :2, :, :7] * 2
-a[0, 0].fill_diagonal_(0)
-a[0, 0].mT.fill_diagonal_(2, wrap=True)
-a.diagonal(1, -2, -1).add_(1)
-r = a[0, :, -1]; a *= 2
-r = a[0, :, -1].contiguous(); r /= 2
-r = a[0, :, -1].reshape(-1); r /= 2
-r = a[0, 0, -1].contiguous(); r /= 2
-r = a.mT.reshape(2, -1); r /= 2
-r = (a.mT * 2); r.reshape(2, -1).zero_()
-r = a.float(); r += 1
-r = a.to(torch.float32, copy=True); r += 1
-r = a.detach().cpu(); r[0] = 0
-r = a * 2; a.zero_()
-r = torch.stack([a, a]); r[0] = 0
-a[0, 0, 3].data.zero_()
-a.data[..., 4] = 2
-r = a[0]; a.data = a * 2; r += 1
-r = a[:1, :, -1:]; r.squeeze_(); r[2] = 5
-r = torch.zeros_like(a); r.scatter_(-1, a.topk(3).indices, 1.0)
-r = a > 0.1; r &= a < 0.3; r[0] |= True
-torch.add(a, 1, out=a)
-torch.nn.init.constant_(a[1], 3)
-F.threshold(a, 0.1, 0, inplace=True)
-torch.manual_seed(0); a[0].uniform_()
-r = torch.einsum("bhqk->hbkq", a); r[0] = 0
-r = a.as_strided((3,), (31,), 30); r.zero_()
-a.requires_grad = False; r = a.requires_grad_(False)
-r = a.split(2, dim=-1)[1]; r -= 1
-r = a.unbind(2)[4]; r -= 1
-r, c = a[0, 0, 5], a[0, 0, :, 2]; c *= 2; a[0, 0, 9] += 1; r += 1
-r = list(a[0, 0]); r[3].zero_(); r[17].fill_(2); r = r[3]
-"""
 
 
 @pytest.mark.parametrize("is_large", [False, True])

@@ -6,8 +6,7 @@ import torch.nn.functional as F
 
 import hf_attn_scores as hfa
 
-from ..maps.test_operations import STREAMED, cases, streamed_names
-from ..maps.test_writes import PROGRAMS
+from ..support.operations import PROGRAMS, STREAMED, cases, streamed_names
 from ..support.twins import assert_same
 from .device import DEVICE
 

@@ -18,10 +18,10 @@ from hf_attn_scores.cli.view import explorer_of_text
 from hf_attn_scores.hf.forward import flash_scores_attention
 from hf_attn_scores.hf.masks.builder import build_mask
 
-from ..hf import test_masks
-from ..maps import test_operations
 from ..support import expressions
+from ..support.masks import BLOCKS, LENGTH, PACKED, UNKNOWN, mask_arguments
 from ..support.models import batch, generate, small
+from ..support.operations import LAZY, PLAIN, cases
 from ..support.oracle import Problem, assert_close
 from .device import DEVICE
 
@@ -100,10 +100,10 @@ def test_autocast_narrows_the_inputs_and_not_the_readouts(dtype):
 
 
 MASKS = {
-    "dilated": lambda device: test_masks.UNKNOWN["dilated"],
-    "prefix": lambda device: test_masks.UNKNOWN["prefix"],
-    "packed": lambda device: masks.packed_sequence_mask_function(test_masks.PACKED.to(device)),
-    "scattered": lambda device: masks.blockwise_overlay(test_masks.BLOCKS.to(device) % 2),
+    "dilated": lambda device: UNKNOWN["dilated"],
+    "prefix": lambda device: UNKNOWN["prefix"],
+    "packed": lambda device: masks.packed_sequence_mask_function(PACKED.to(device)),
+    "scattered": lambda device: masks.blockwise_overlay(BLOCKS.to(device) % 2),
     "chunks": lambda device: masks.chunked_causal_mask_function(6, torch.tensor([4, 0], device=device)),
 }
 
@@ -111,8 +111,8 @@ MASKS = {
 @pytest.mark.parametrize("name", MASKS)
 def test_a_mask_function_holds_on_the_device_and_after_leaving_it(small_blocks, name, tmp_path):
     def case(device):
-        q = torch.randn(2, 2, test_masks.LENGTH, 8).to(device).requires_grad_()
-        mask = build_mask(**test_masks.arguments(MASKS[name](device), device=device))
+        q = torch.randn(2, 2, LENGTH, 8).to(device).requires_grad_()
+        mask = build_mask(**mask_arguments(MASKS[name](device), device=device))
         out, attention = flash_scores_attention(torch.nn.Module(), q, q, q, mask)
         gradient = torch.autograd.grad(out.sum() + attention.square().sum(), q)
         on_host = [attention.cpu()[:, :, [7, 3]], through_a_file(attention, tmp_path)]
@@ -128,7 +128,7 @@ a.sum(-2); a.mean(1)[:, [3, 1]].dense(); a.diagonal(-1, -2, -1); a[..., -1, :].t
 """
 
 
-@pytest.mark.parametrize("expression", test_operations.cases(READOUTS))
+@pytest.mark.parametrize("expression", cases(READOUTS))
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_a_readout_and_its_gradients(expression, requires_grad):
     def case(device):
@@ -147,9 +147,7 @@ def for_the_device(table):
     return [case for case in table if not any(word in case for word in NOT_FOR_THE_DEVICE)]
 
 
-@pytest.mark.parametrize(
-    "expression", for_the_device(test_operations.cases(test_operations.LAZY + test_operations.PLAIN.lstrip()))
-)
+@pytest.mark.parametrize("expression", for_the_device(cases(LAZY + PLAIN.lstrip())))
 def test_an_operation_on_a_map(expression):
     def case(device):
         attention = attend(device, queries=20, keys=30)[1]

@@ -1,8 +1,10 @@
-"""A Trainer on random sequences of different lengths."""
+"""A Trainer on random sequences of different lengths, and one whose loss reads the attentions."""
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Trainer, TrainingArguments
+
+import hf_attn_scores as hfa
 
 from .models import VOCABULARY
 
@@ -40,3 +42,16 @@ def logged(trainer, prefix="attention/"):
         (each["step"], {k: v for k, v in each.items() if k.startswith(prefix)}) for each in trainer.state.log_history
     )
     return {step: figures for step, figures in entries if figures}
+
+
+def loss_with_attentions(model, inputs):
+    """An entropy penalty, supervision of a slice, and distillation between layers."""
+    output = model(**inputs, output_attentions=True)
+    first, second = output.attentions
+    penalty = (hfa.entropy(first) * inputs["attention_mask"][:, None]).mean()
+    return output.loss + penalty - second[:, 0, 3, 1].log().mean() + (first - second).square().sum(-1).mean()
+
+
+class AttentionTrainer(Trainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        return loss_with_attentions(model, inputs)

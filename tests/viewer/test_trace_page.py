@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 import hf_attn_scores as hfa
 
-from ..analysis.test_tracing import prompt_for
+from ..support.prompts import prompt_for
 from ..support.texts import FACT, QUESTION, SMOLLM, manual, with_a_fact
 from .browser import HOSTILE, PHONE, lit, settled, token
 

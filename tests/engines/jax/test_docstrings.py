@@ -10,9 +10,9 @@ import pytest
 
 import hf_attn_scores as hfa
 
-from ... import test_public_interface as interface
-from ...test_docs import PAGES, ROOT
-from ...test_docstrings import assert_has_its_sections
+from ...support import interface
+from ...support.docstrings import assert_has_its_sections
+from ...support.pages import PAGES, ROOT
 from ..docstrings import assert_example_runs
 
 MODULES = ("hf_attn_scores.jax", "hf_attn_scores.jax.maxtext")

@@ -158,7 +158,7 @@ def test_the_example(server):
 
 
 def test_the_code_in_the_docs(server):
-    from ...test_docs import run_code_of
+    from ...support.pages import run_code_of
 
     server.reset()
     run_code_of("docs/jax.md", model=server.model, run=server.run)

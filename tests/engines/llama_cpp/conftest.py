@@ -4,8 +4,6 @@ import pytest
 from ...support.texts import SMOLLM
 from ..checkpoints import gguf
 
-F32 = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
-
 
 def pytest_report_header():
     return f"llama-cpp-python {llama_cpp.__version__}"

@@ -13,12 +13,12 @@ from hf_attn_scores_cli import main
 
 from ...support import oracle
 from ...support.oracle import assert_close
+from ...support.pages import run_code_of
 from ...support.texts import FACT, QUESTION, SMOLLM, with_a_fact
-from ...test_docs import run_code_of
 from .. import tracing
 from ..checkpoints import eager, eager_model, gguf, tokenizer, tokens
 from ..docstrings import assert_example_runs
-from .conftest import F32
+from .runs import F32
 
 
 @pytest.mark.parametrize("options", tracing.CASES)

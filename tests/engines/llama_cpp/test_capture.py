@@ -15,25 +15,7 @@ from ...support import oracle
 from ...support.oracle import assert_close
 from ...support.texts import SMOLLM
 from ..checkpoints import ENGINES, MINILM, assert_like_eager, eager, gguf, tokens
-from .conftest import F32
-
-
-def run(llama, ids, steps=4):
-    """A prompt, then single steps. Returns the last logits."""
-    llama.eval(ids[:-steps])
-    for token in ids[-steps:]:
-        llama.eval([token])
-    return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(llama.ctx, -1), (llama.n_vocab(),)).copy()
-
-
-def assert_captures(llama, name, tolerance):
-    """Reads batches on both sides of 32 tokens, and then single tokens."""
-    ids = tokens(100)
-    plain = run(llama, ids)
-    llama.reset()
-    with capture(llama) as attentions:
-        assert np.array_equal(run(llama, ids), plain)
-    assert_like_eager(attentions, name, ids, tolerance)
+from .runs import F32, assert_captures, run
 
 
 @pytest.mark.parametrize(

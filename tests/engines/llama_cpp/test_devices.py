@@ -10,9 +10,8 @@ from hf_attn_scores.llama_cpp.tap import tap_of
 
 from ...support.texts import SMOLLM
 from ..checkpoints import MINILM, assert_like_eager
-from .conftest import F32
 from .devices import call, gpu, plug_in
-from .test_capture import assert_captures
+from .runs import F32, assert_captures
 
 TWO = [("GPU0",), ("GPU1",)]
 # Each has the arguments of `gpu` for its devices, and those of Llama.

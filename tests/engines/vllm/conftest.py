@@ -1,8 +1,4 @@
-import pytest
-
 from . import launch
-
-pytest.register_assert_rewrite("tests.engines.vllm.checks", "tests.engines.checkpoints", "tests.engines.tracing")
 
 
 def pytest_report_header():

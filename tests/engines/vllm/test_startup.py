@@ -7,7 +7,7 @@ from vllm.engine.arg_utils import EngineArgs
 from hf_attn_scores.vllm import Worker, generate
 
 from ...support.models import config_of
-from ...test_docs import run_code_of
+from ...support.pages import run_code_of
 from ..checkpoints import folder, tokens
 from . import checks
 from .launch import DEFAULTS, engine
