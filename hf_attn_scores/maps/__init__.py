@@ -1,4 +1,10 @@
-"""AttentionMap: the lazy tensor, its operations, its readouts and its file format."""
+"""AttentionMap: the lazy tensor, its operations, its readouts and its file format. docs/maps.md is the guide."""
 
-from .operations import dispatch  # noqa: F401, I001  (it and `tensor` need each other, and it has to start)
-from .operations import contractions, creation, joining, losses, products, ranks, reductions, reshapes, rows, synonyms  # noqa: F401
+from .operations import dispatch
+from .picture import picture_of
+from .tensor import AttentionMap
+
+# These build on the class, so they are attached here, and `tensor` imports nothing that imports it.
+AttentionMap.__torch_function__ = classmethod(dispatch.torch_function)  # type: ignore[assignment]
+AttentionMap.__torch_dispatch__ = classmethod(dispatch.torch_dispatch)  # type: ignore[assignment]
+AttentionMap._repr_html_ = picture_of  # type: ignore[attr-defined]

@@ -17,8 +17,10 @@ _BINS, _SIDE = 128, 192
 _WHITE, _POSITIVE, _NEGATIVE = (255, 255, 255), (8, 48, 107), (178, 24, 43)
 
 
-def picture_of(attention: Tensor) -> str:
+def picture_of(attention: Tensor) -> str | None:
     """HTML for the first matrix of a map. It reads one row for each row of pixels, so it is quick at any length."""
+    if attention.numel() == 0:
+        return None
     *leading, rows, keys = attention.shape
     steps = step_for(rows, _BINS), step_for(keys, _BINS)
     values = pooled(attention.detach()[(0,) * len(leading)].float(), *steps, is_sampled=True).nan_to_num(0, 0, 0)

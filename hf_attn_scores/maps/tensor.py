@@ -1,4 +1,8 @@
-"""AttentionMap: a tensor with no memory of its own, which holds a lazy expression."""
+"""AttentionMap: a tensor with no memory of its own, which holds a lazy expression.
+
+All of a map's state is declared here, and other modules reach it through these functions. The package's `__init__`
+connects the class to its torch operations.
+"""
 
 from __future__ import annotations
 
@@ -9,34 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch_compat import (
-    DisableTorchFunction,
-    DisableTorchFunctionSubclass,
-    forbid_data_pointer,
-    has_compatible_shallow_copy_type,
-    is_view,
-    make_wrapper_subclass,
-)
+from ..torch_compat import DisableTorchFunctionSubclass, forbid_data_pointer, is_transforming, make_wrapper_subclass
 from . import custom_functions
+from .custom_functions import Edge, Input, Output
 from .expression import nodes, trees
 from .expression.factors import Factors
-from .memory.layouts import new_layout
+from .memory.elements import IndexedMap, Path
+from .memory.layouts import new_layout, place_of
 from .memory.sharing import History, Memory, keeping_history
-from .operations import dispatch, elements
-from .reading.lazy import HANDLERS, Lazy
+from .reading.lazy import Lazy
 from .saving import encoding
 
-Function = Callable[..., Any]
-
-_METADATA_METHODS = frozenset(
-    getattr(Tensor, name)
-    for name in """
-        size dim ndimension numel nelement element_size stride storage_offset is_contiguous is_floating_point
-        is_complex is_signed is_conj is_neg is_inference get_device dim_order __len__ __dir__
-    """.split()  # noqa: SIM905
-) | {is_view, torch.numel, torch.is_floating_point, torch.is_complex, Tensor.grad.__set__, Tensor.grad.__delete__}  # type: ignore[union-attr]
-_GETITEM = Tensor.__getitem__
-_CHANGED_BY_WRITES = {getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf")}
 LOST_GRADIENT = (
     "A gradient reached an attention map through a call that cannot pass it on, such as torch.as_tensor or a custom "
     "autograd.Function. Give that call a.dense(), or use the map's own methods (a.to(...))."
@@ -62,19 +49,23 @@ class AttentionMap(Tensor):
         ('AttentionMap', 'Tensor')
     """
 
-    _make: Callable[[], Lazy]
-    _picked: tuple[Any, tuple[int, ...], int] | None = None  # where it lies in the map that integers took it from
-    _history: History | None = None  # once it has a view, or has been written to
-    _writes = 0  # those that `_held` has seen
-    _edge: custom_functions.Edge | None = None  # the place in autograd's graph that `_held` accounts for
-    _source: custom_functions.Source | None = None  # what it repeats, if a custom function's forward made it
+    _make: Callable[[], Lazy]  # builds the expression at the first read, if the map was made without one
+    _picked: tuple[IndexedMap, Path, int] | None = None  # (parent, indices, offset), if this map is `parent[i, j]`
+    _indexed: IndexedMap | None = None  # this map as such a parent
+    _history: History | None = None  # shared with its views, once it has any or has been written to
+    _writes = 0  # how many of the history's writes `_held` includes
+    _edge: Edge | None = None  # the place in autograd's graph that `_held` accounts for
+    _input: Input | None = None  # the map that this one copies or views, if a custom function's forward made it
+    _saved: tuple[Lazy, Tensor] | None = None  # an expression, and its dense values for safetensors to point to
 
     @functools.cached_property
     def _held(self) -> Lazy:
+        """The expression, which may lack recent writes: see `up_to_date`."""
         return self._make() if self._picked is None else self._picked[0].lazy_at(self._picked[1])
 
     @functools.cached_property
     def _layout(self) -> Tensor:
+        """Where the map would lie in the memory of eager's tensor."""
         if self._picked is not None:
             return self._picked[0].layout[self._picked[1]]
         return new_layout(self._held.outer_shape, self._held.node.dtype)
@@ -118,11 +109,6 @@ class AttentionMap(Tensor):
         summary = f"AttentionMap(shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
         return summary if self.numel() > 1000 else f"{summary}\n{self.detach().dense()}"  # type: ignore[attr-defined]
 
-    def _repr_html_(self) -> str | None:
-        from .picture import picture_of
-
-        return picture_of(self) if self.numel() else None
-
     def __format__(self, spec: str) -> str:
         return format(self.dense(), spec) if spec else repr(self)
 
@@ -139,31 +125,19 @@ class AttentionMap(Tensor):
             node = trees.map_tensors(node, torch.clone)
         return wrap(lazy.with_node(node))
 
-    @classmethod
-    def __torch_function__(cls, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is _GETITEM and type(args[0]) is cls and not torch.compiler.is_dynamo_compiling():
-            picked = elements.pick(*args)
-            if picked is not None:
-                return picked
-        kwargs = kwargs or {}
-        name = getattr(function, "__name__", "")
-        if function in _METADATA_METHODS or (name == "__get__" and function not in HANDLERS):
-            if name == "__get__" and args[0]._history is not None and function in _CHANGED_BY_WRITES:
-                args[0]._history.memory.catch_up_with_autograd()
-                up_to_date(args[0], is_read=False)
-            with DisableTorchFunctionSubclass():
-                return function(*args, **kwargs)
-        return dispatch.call(function, name, args, kwargs)
 
-    @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Only a net for calls that skip `__torch_function__`, such as those that autograd itself makes."""
-        return dispatch.call_below_autograd(function, args, kwargs or {})
+def _unpickle(description: str, tensors: dict[str, Tensor]) -> AttentionMap:
+    """Pickles name this function, so it must keep its name and module."""
+    return wrap(encoding.decode(description, tensors))
+
+
+torch.serialization.add_safe_globals([_unpickle])
 
 
 def empty_shell(
     shape: Any, dtype: torch.dtype, device: torch.device, strides: Any = None, offset: Any = None
 ) -> AttentionMap:
+    """A map that has no expression yet."""
     shell = make_wrapper_subclass(AttentionMap, shape, strides, offset, None, dtype, torch.strided, device)
     forbid_data_pointer(shell)  # or `to_dlpack` would hand out a null pointer
     return shell
@@ -205,12 +179,13 @@ class _Anchor(torch.autograd.Function):
 
 
 def wrap(lazy: Lazy, layout: Tensor | None = None) -> AttentionMap:
+    """The map for an expression. It requires a gradient if the expression does and autograd is on."""
     node = lazy.node
     if not node.requires_grad:
         return shell_of(lazy, layout)
     if not torch.is_grad_enabled():
         return shell_of(lazy.with_node(trees.detached(node)), layout)
-    return anchored(shell_of(lazy, layout), node)
+    return _anchored(shell_of(lazy, layout), node)
 
 
 def map_of(factors: Factors) -> AttentionMap:
@@ -218,26 +193,35 @@ def map_of(factors: Factors) -> AttentionMap:
     return wrap(Lazy.of_planes(factors, factors.normalizer.lse.shape[:2]))
 
 
-def anchored(shell: AttentionMap, node: nodes.Node) -> AttentionMap:
+def _anchored(shell: AttentionMap, node: nodes.Node) -> AttentionMap:
     with DisableTorchFunctionSubclass():
         _Anchor.apply(shell, node.gradient_source())
         shell._edge = shell.grad_fn, 0
     return shell
 
 
-def is_anchored(attention: AttentionMap) -> bool:
+def _is_anchored(attention: AttentionMap) -> bool:
     with DisableTorchFunctionSubclass():
         return attention.requires_grad
 
 
+def unwrap(attention: AttentionMap, is_read: bool = True) -> Lazy:
+    """A map's present expression, detached if the map is. `is_read` is as for `up_to_date`."""
+    is_current = attention._history is None and _edge_of(attention) == attention._edge
+    lazy = attention._held if is_current else up_to_date(attention, is_read)
+    if lazy.node.requires_grad and not _is_anchored(attention):
+        return lazy.with_node(trees.detached(lazy.node))
+    return lazy
+
+
 @torch.compiler.disable
 def up_to_date(attention: AttentionMap, is_read: bool = True) -> Lazy:
-    """What it holds, after every write to it or to its views, and every function that it has passed through.
+    """A map's expression after every write to it or its views, and every custom function that it has passed through.
 
-    Unless it `is_read`, writes may still wait in plain copies. Taking a view need not look at all of those.
+    Unless the map `is_read`, writes may still wait in plain copies. Taking a view need not look at all of those.
     """
-    if custom_functions.has_left_a_function(attention):
-        custom_functions.take_up_history(attention)
+    if _edge_of(attention) != attention._edge:
+        _take_up_history(attention)
     if (history := attention._history) is not None:
         if is_read and history.memory.copies:
             history.memory.catch_up(attention._layout)
@@ -246,17 +230,14 @@ def up_to_date(attention: AttentionMap, is_read: bool = True) -> Lazy:
                 node = history.node
                 attention._held = history.memory.frame.view(node, attention._layout, attention._held)
                 attention._writes = history.memory.writes
-                if attention._held.node.requires_grad and not is_anchored(attention):
-                    anchored(attention, attention._held.node)
+                if attention._held.node.requires_grad and not _is_anchored(attention):
+                    _anchored(attention, attention._held.node)
     return attention._held
 
 
-def unwrap(attention: AttentionMap, is_read: bool = True) -> Lazy:
-    is_current = attention._history is None and not custom_functions.has_left_a_function(attention)
-    lazy = attention._held if is_current else up_to_date(attention, is_read)
-    if lazy.node.requires_grad and not is_anchored(attention):
-        return lazy.with_node(trees.detached(lazy.node))
-    return lazy
+def as_held(attention: AttentionMap) -> Lazy:
+    """A map's expression with no look for writes. Only its shape, axes, dtype and device are sure to be current."""
+    return attention._held
 
 
 def in_fp32(attention: Tensor) -> Tensor:
@@ -267,34 +248,132 @@ def in_fp32(attention: Tensor) -> Tensor:
     return wrap(lazy.with_node(nodes.widened(lazy.node)))
 
 
+def values_to_point_at(attention: AttentionMap) -> Tensor:
+    """Dense values that the map keeps alive, since nothing tells when a pointer to them is no longer used."""
+    lazy = up_to_date(attention)
+    if attention._saved is None or attention._saved[0] is not lazy:
+        with torch.no_grad():
+            attention._saved = lazy, lazy.dense("safetensors")
+    return attention._saved[1]
+
+
+# Views and writes
+
+
+def layout_of(attention: AttentionMap) -> Tensor:
+    return attention._layout
+
+
+def layout_if_known(attention: AttentionMap) -> Tensor | None:
+    return vars(attention).get("_layout")
+
+
 def history_of(attention: AttentionMap) -> History:
-    """Where writes to it go."""
+    """Where writes to a map go."""
     if attention._history is None:
         lazy = unwrap(attention)
         attention._history = History.starting(Memory(lazy, attention._layout), lazy.node)
     return attention._history
 
 
-def sharing(view: AttentionMap, history: History) -> AttentionMap:
-    """Makes `view`, which is up to date, one of those that `history` serves."""
-    view._history, view._writes = history, history.memory.writes
+def memory_of(attention: Any) -> Memory | None:
+    """What a map shares with its views, or None if it has had no view and no write, or is no map."""
+    return attention._history.memory if isinstance(attention, AttentionMap) and attention._history else None
+
+
+def sharing(view: AttentionMap, history: History | None) -> AttentionMap:
+    """Makes `view`, which is up to date, send its writes to `history`. With None it shares nothing."""
+    view._history, view._writes = history, history.memory.writes if history else 0
     return view
 
 
-def _unpickle(description: str, tensors: dict[str, Tensor]) -> AttentionMap:
-    return wrap(encoding.decode(description, tensors))
+def become(target: AttentionMap, lazy: Lazy, layout: Tensor | None) -> None:
+    """Gives a map another expression and shape in place."""
+    other = shell_of(lazy, layout)
+    with DisableTorchFunctionSubclass():
+        target.data = other
+    target._held, target._layout, target._input = lazy, other._layout, None
 
 
-torch.serialization.add_safe_globals([_unpickle])
+def pick(attention: AttentionMap, index: Any) -> Tensor | None:
+    """Does ``attention[index]`` for integers alone, or returns None if that needs the general rule."""
+    if type(index) is int:
+        index = (index,)
+    elif type(index) is not tuple or not index or any(type(each) is not int for each in index):
+        return None
+    if is_transforming() or (torch.is_grad_enabled() and _edge_of(attention) != attention._edge):
+        return None
+    if attention._picked is not None and "_held" not in vars(attention):
+        parent, path, offset = attention._picked
+    else:
+        parent = _as_parent(attention)
+        path, offset = (), parent.offset
+    if (found := parent.follow(path, offset, index)) is None:
+        return None
+    path, offset = found
+    if (depth := len(path)) > parent.leading:
+        return parent.plain_at(path)
+    node = parent.lazy.node
+    shell = empty_shell(parent.shape[depth:], node.dtype, node.device, parent.strides[depth:], offset)
+    vars(shell).update(_picked=(parent, path, offset), _history=parent.history, _writes=parent.writes)
+    return _anchored(shell, node) if node.requires_grad else shell
 
 
-def _may_take_data(target: Tensor, source: Tensor) -> bool:
-    if isinstance(source, AttentionMap) and not isinstance(target, AttentionMap):
-        raise RuntimeError("An attention map has no memory to give a plain tensor. Write `t.data = a.dense()`.")
-    with DisableTorchFunction():
-        return has_compatible_shallow_copy_type.decompose(target, source)
+def _as_parent(a: AttentionMap) -> IndexedMap:
+    known = a._indexed
+    if known is None or known.lazy is not a._held or known.layout is not a._layout or known.history is not a._history:
+        lazy = up_to_date(a, is_read=False)
+        known = a._indexed = IndexedMap(lazy, a._layout, history_of(a), a._writes, _is_anchored(a))
+    return known
 
 
-# `t.data = a` asks torch this one question, and never asks the map. Only wrapper subclasses have the dispatch key.
-_LIBRARY = torch.library.Library("aten", "IMPL")
-_LIBRARY.impl(has_compatible_shallow_copy_type, _may_take_data, "PythonTLSSnapshot")
+# Custom autograd functions
+
+
+def _edge_of(attention: AttentionMap) -> Edge | None:
+    with DisableTorchFunctionSubclass():
+        return None if (function := attention.grad_fn) is None else (function, attention.output_nr)
+
+
+def account_for_history(attention: AttentionMap) -> None:
+    """Notes that the map's expression already depends on the function that has just returned the map."""
+    attention._edge = _edge_of(attention)
+
+
+def note_input(result: Any, given: AttentionMap, is_copy: bool) -> None:
+    """Lets `result` take up `given`'s history later, if it is a copy or a view of all of `given`."""
+    if not isinstance(result, AttentionMap) or result is given:
+        return
+    memory = memory_of(given)
+    if is_copy and (earlier := given._input) is not None:
+        is_written = memory is not None and memory.writes != earlier.writes
+        result._input = None if is_written else earlier._replace(base=earlier.lazy.node, writes=0)
+    elif is_copy:
+        lazy = unwrap(given)
+        result._input = Input(given._edge, lazy, lazy.node, 0)
+    elif memory is not None and memory_of(result) is memory and place_of(result._layout) == place_of(given._layout):
+        result._input = given._input or _as_input(given)
+
+
+def _as_input(attention: AttentionMap) -> Input:
+    lazy, history = attention._held, attention._history
+    if history is None:
+        return Input(attention._edge, lazy, lazy.node, 0)
+    return Input(attention._edge, lazy, history.track.node, min(attention._writes, history.track.writes))
+
+
+def _take_up_history(attention: AttentionMap) -> None:
+    """Makes the expression of a custom function's output depend on that function, as autograd says the map does."""
+    given, edge = attention._input, _edge_of(attention)
+    attention._input, attention._edge = None, edge
+    if edge is None:
+        return
+    output = Output(attention, edge, attention._held, shell_of, _node_of)
+    with keeping_history():
+        _, attention._held, base, attention._writes = custom_functions.with_history(output, given, _as_input(attention))
+    if attention._history is not None:
+        attention._history = History.starting(attention._history.memory, base, attention._writes)
+
+
+def _node_of(grad: Any) -> nodes.Node | None:
+    return unwrap(grad).node if isinstance(grad, AttentionMap) else None

@@ -24,7 +24,7 @@ def small_twins(seed, **options):
 def either_size(request, monkeypatch):
     if request.param == "large maps":
         request.getfixturevalue("nothing_is_small")
-        for module in ("memory.snapshots", "memory.sharing", "operations.elements"):
+        for module in ("memory.snapshots", "memory.sharing", "memory.elements"):
             monkeypatch.setattr(f"hf_attn_scores.maps.{module}.SMALL_BYTES", 100)
         monkeypatch.setattr(snapshots, "_CHUNK_WORDS", 16)
         monkeypatch.setattr(snapshots, "_WEIGHTS", snapshots._WEIGHTS[:16])

@@ -21,11 +21,11 @@ from torch.autograd import forward_ad
 
 from ...spec import unexpand
 from ...torch_compat import base_of, is_transforming, share_memory
-from ..expression import patches
+from ..expression import patches, trees
 from ..expression.nodes import Node
-from ..operations.indexing import pick_cells
 from ..reading.lazy import Lazy
 from ..reading.limits import check_fits
+from ..reading.picking import pick_cells
 from .layouts import Frame, Place, has_repeats, located, offsets_of, place_of
 from .plain_copies import PlainCopies, PlainCopy, Track
 from .snapshots import SMALL_BYTES, differing
@@ -200,6 +200,11 @@ class History(NamedTuple):
         if track.writes != memory.writes:
             track.node, track.writes = patches.with_values_of(track.node, memory.latest), memory.writes
         return track.node
+
+    def detached(self) -> History:
+        """A history of the same memory with no gradient."""
+        node = self.node
+        return History.starting(self.memory, trees.detached(node) if node.requires_grad else node)
 
     def put(self, node: Node, is_recorded: bool) -> None:
         memory, track = self

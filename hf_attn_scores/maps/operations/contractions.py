@@ -1,39 +1,19 @@
-"""einsum and its relatives, and the product of two maps."""
+"""einsum and tensordot, as sums, elementwise products and matrix products."""
 
 from __future__ import annotations
 
 import math
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..expression.nodes import Node
-from ..reading.lazy import Lazy, NeedsDenseError, composes
-from ..reading.products import Product
-from ..tensor import AttentionMap, wrap
+from ..reading.lazy import NeedsDenseError
+from ..tensor import AttentionMap
 from .operands import lazy_of, stand_in, widened
-
-Function = Callable[..., Any]
-
-
-@composes("matmul", "__matmul__", "mm", "bmm")
-def _product(function: Function, left: Tensor, right: Tensor) -> Tensor:
-    lazies = lazy_of(left), lazy_of(right)
-    result = function(*map(stand_in, (left, right)))
-    if not left.is_floating_point() or left.dtype != right.dtype or 0 in (*left.shape, *right.shape):
-        raise NeedsDenseError
-    leading = result.shape[:-2]
-    factors: list[Node] = []
-    for lazy in lazies:
-        lazy = lazy.with_axes((lazy.ndim - 2, lazy.ndim - 1)).broadcast_to((*leading, *lazy.shape[-2:]))
-        factors += lazy.node.as_product()
-    if any(factor.has_product for factor in factors):  # each row of this one would need the whole of that one
-        raise NeedsDenseError
-    return wrap(Lazy.of_planes(Product(factors), leading)).to((left.new_ones(1, 1) @ right.new_ones(1, 1)).dtype)
+from .rules import Function, composes
 
 
 class _Labelled(NamedTuple):
@@ -138,19 +118,3 @@ def _tensordot(function: Function, a: Tensor, b: Tensor, dims: Any = 2) -> Tenso
         right[other] = left[own]
     letters = "".join(right)
     return _einsum(None, f"{left},{letters}->{_apart_from(left, letters)}{_apart_from(letters, left)}", a, b)
-
-
-@composes("dot", "vdot", torch.linalg.vecdot)
-def _dot(function: Function, a: Tensor, other: Tensor, **options: Any) -> Tensor:
-    function(*map(stand_in, (a, other)), **options)  # for its errors
-    if not a.is_floating_point():
-        raise NeedsDenseError
-    return (a * other).sum(options.get("dim", -1))
-
-
-@composes(F.linear)
-def _linear(function: Function, a: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if weight.dim() != 2:
-        raise NeedsDenseError
-    product = a @ weight.mT
-    return product if bias is None else product + bias.to(product.dtype)

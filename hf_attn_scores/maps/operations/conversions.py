@@ -1,64 +1,53 @@
-"""Changes of dtype, device and history."""
+"""Copies, and changes of dtype, device and history."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..expression import nodes, trees
-from ..reading.lazy import Lazy, NeedsDenseError, handles
+from ..reading.lazy import Lazy, NeedsDenseError
 from ..saving.moving import moved
-
-Function = Callable[..., Any]
-
-
-def _stand_in(argument: Any) -> Any:
-    return argument.sample() if isinstance(argument, Lazy) else argument
+from ..tensor import AttentionMap, unwrap, wrap
+from .operands import sample, stand_in
+from .rules import Function, composes, handles, intercepts
 
 
-def changes_nothing(function: Function, a: Lazy | Tensor, *args: Any, **kwargs: Any) -> bool:
-    """Whether a conversion would return its argument."""
-    sample = _stand_in(a)
-    return function(sample, *map(_stand_in, args), **kwargs) is sample
+def changed_sample(function: Function, a: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """What a conversion makes of one cell of a map, or of all of a plain tensor. None if it returns its argument."""
+    given = sample(a) if isinstance(a, AttentionMap) else a
+    result = function(given, *map(sample, args), **{name: sample(value) for name, value in kwargs.items()})
+    return None if result is given else result
 
 
-@handles(Tensor.to, Tensor.type, Tensor.type_as, Tensor.cpu, Tensor.cuda, Tensor.xpu)
-@handles(Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16, Tensor.bool, Tensor.long, Tensor.int)
-@handles(Tensor.short, Tensor.char, Tensor.byte)
-def convert(function: Function, a: Lazy | Tensor, *args: Any, **kwargs: Any) -> Any:
+@composes(Tensor.to, Tensor.type, Tensor.type_as, Tensor.cpu, Tensor.cuda, Tensor.xpu)
+@composes(Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16, Tensor.bool, Tensor.long, Tensor.int)
+@composes(Tensor.short, Tensor.char, Tensor.byte)
+def _convert(function: Function, a: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Changes a map's dtype or device. It returns `a` itself where torch would."""
-    sample = _stand_in(a)
-    target = function(sample, *map(_stand_in, args), **kwargs)
-    if target is sample:
+    if (target := changed_sample(function, a, *args, **kwargs)) is None:
         return a
-    if not isinstance(a, Lazy) or not isinstance(target, Tensor):
+    if not isinstance(a, AttentionMap) or not isinstance(target, Tensor):
         return target
     if target.is_complex() or target.is_meta:
         raise NeedsDenseError
-    node = a.node
-    if target.device != node.device:
-        node = moved(node, target.device)
-    return a.with_node(nodes.cast(node, target.dtype))
+    lazy = unwrap(a)
+    node = lazy.node if target.device == lazy.node.device else moved(lazy.node, target.device)
+    return lazy.with_node(nodes.cast(node, target.dtype))
 
 
-@handles("detach", Tensor.data.__get__)  # type: ignore[attr-defined]
+@intercepts("clone")
+def _clone(function: Function, a: AttentionMap, **options: Any) -> AttentionMap:
+    return wrap(unwrap(a), torch.empty_like(stand_in(a), **options))
+
+
+@handles("detach", Tensor.data.__get__, merged="same")  # type: ignore[attr-defined]
 def _detach(function: Function, a: Lazy) -> Lazy:
     return a.with_node(trees.detached(a.node))
 
 
-@handles("contiguous", "conj", "resolve_conj", "resolve_neg", Tensor.real.__get__)  # type: ignore[attr-defined]
+@handles("contiguous", "conj", "resolve_conj", "resolve_neg", Tensor.real.__get__, merged="same")  # type: ignore[attr-defined]
 def _same(function: Function, a: Lazy, *args: Any, **kwargs: Any) -> Lazy:
     return a
-
-
-@handles("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", torch.result_type)
-def _only_needs_dtype(function: Function, *args: Any, **kwargs: Any) -> Any:
-    if function is not torch.result_type and any(isinstance(argument, Lazy) for argument in args[1:]):
-        raise NeedsDenseError
-    return function(*map(_stand_in, args), **kwargs)
-
-
-FOR_ANY_SHAPE = (convert, _detach, _same, _only_needs_dtype)

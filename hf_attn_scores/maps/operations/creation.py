@@ -1,20 +1,17 @@
-"""Tensors that take a map's shape, and borders copied from its edges."""
+"""New tensors that take a map's shape or dtype."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from ..expression import nodes
-from ..reading.lazy import NeedsDenseError, composes
+from ..reading.lazy import Lazy, NeedsDenseError
 from ..reading.limits import check_fits, is_small
 from ..tensor import AttentionMap, unwrap, wrap
-from .operands import lazy_of
-
-Function = Callable[..., Any]
+from .operands import sample, stand_in
+from .rules import Function, composes, handles
 
 
 @composes("zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like", "randint_like")
@@ -24,18 +21,18 @@ def _like(function: Function, a: AttentionMap, *args: Any, **kwargs: Any) -> Any
     dtype = kwargs.get("dtype") or a.dtype
     if is_small(a.shape) or name.startswith("rand") or kwargs.get("requires_grad") or dtype.is_complex:
         check_fits(a.shape, dtype, torch.device(options["device"]), name)
-        return function(a._layout, *args, **options)
-    value = (torch.zeros_like if name == "empty_like" else function)(a._layout.new_empty(()), *args, **options)
+        return function(stand_in(a), *args, **options)
+    value = (torch.zeros_like if name == "empty_like" else function)(stand_in(a).new_empty(()), *args, **options)
     return wrap(lazy.with_node(nodes.Constant(value, lazy.node.shape)))
 
 
-@composes(F.pad)
-def _pad(function: Function, a: AttentionMap, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Any:
-    if mode == "constant":
+@handles("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", merged="same")
+def _new(function: Function, a: Lazy, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(argument, Lazy) for argument in (*args, *kwargs.values())):
         raise NeedsDenseError
-    lazy = lazy_of(a)
-    function(a._layout, pad, mode, value)  # for its errors
-    for dim, widths in zip(range(lazy.ndim)[::-1], zip(pad[::2], pad[1::2])):
-        positions = torch.arange(lazy.shape[dim], device="cpu")[None]
-        lazy = lazy.take(dim, function(positions, widths, mode)[0].numpy())
-    return wrap(lazy)
+    return function(sample(a), *args, **kwargs)
+
+
+@handles(torch.result_type, merged="same")
+def _result_type(function: Function, first: Any, second: Any) -> torch.dtype:
+    return function(sample(first), sample(second))

@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..expression.nodes import Child, Elementwise, Node, cast, is_half
 from ..expression.operators import AGAINST_TENSORS, ELEMENTWISE, MATHS, THRESHOLDS
-from ..reading.lazy import Lazy, NeedsDenseError, handles
+from ..reading.lazy import Lazy, NeedsDenseError
 from .indexing import nonzero
-
-Function = Callable[..., Any]
+from .merged import cell_by_cell
+from .operands import sample
+from .rules import Function, composes, handles
 
 _NAMES = {function: name for name, function in ELEMENTWISE.items()}
-
-
-def _stand_in(argument: Any) -> Any:
-    """Shrinks an operand to what decides a result's dtype: its own dtype, and whether it has dimensions."""
-    if isinstance(argument, Lazy):
-        return argument.sample()
-    return argument.new_ones((1,) * argument.dim()) if isinstance(argument, Tensor) else argument
 
 
 def _as_node(operand: Lazy | Tensor, shape: tuple[int, ...], like: Lazy, result: torch.dtype) -> Node:
@@ -35,7 +29,7 @@ def _as_node(operand: Lazy | Tensor, shape: tuple[int, ...], like: Lazy, result:
     return operand.broadcast_to(shape).with_axes(like.axes).node
 
 
-@handles(*MATHS.values())
+@handles(*MATHS.values(), merged=cell_by_cell)
 def apply(function: Function, *args: Any, **kwargs: Any) -> Any:
     """Builds the lazy result of an elementwise torch function, with torch's broadcasting and dtypes."""
     if function is torch.where and len(args) + len(kwargs) == 1:
@@ -56,10 +50,10 @@ def apply(function: Function, *args: Any, **kwargs: Any) -> Any:
 
     args, kwargs = tuple(map(capture, args)), {name: capture(value) for name, value in kwargs.items()}
 
-    def sample(argument: Any) -> Any:
-        return _stand_in(operands[argument]) if isinstance(argument, Child) else argument
+    def sampled(argument: Any) -> Any:
+        return sample(operands[argument]) if isinstance(argument, Child) else argument
 
-    example = function(*map(sample, args), **{name: sample(value) for name, value in kwargs.items()})
+    example = function(*map(sampled, args), **{name: sampled(value) for name, value in kwargs.items()})
     if not isinstance(example, Tensor):  # NotImplemented, as for `a == None`
         return example
     if example.is_complex():
@@ -84,3 +78,10 @@ def _triangle(function: Function, a: Lazy, diagonal: int = 0) -> Lazy:
     column = Lazy.of_tensor(columns.expand(a.shape), a.axes, copy=False)
     hidden = apply(torch.gt if function.__name__ == "tril" else torch.lt, column, rows[:, None] + diagonal)
     return apply(torch.masked_fill, a, hidden, 0)
+
+
+@composes(F.dropout)
+def _dropout(function: Function, a: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    if training and p:
+        raise NeedsDenseError
+    return a

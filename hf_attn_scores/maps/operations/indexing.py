@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...spec import ALL, block_cells
-from ..expression.cells import Cells, Index, distinct, even_parts, simplify
+from ...spec import ALL
+from ..expression.cells import Cells, Index, simplify
 from ..expression.evaluation import evaluate
-from ..reading.lazy import Lazy, NeedsDenseError, handles
+from ..memory.layouts import new_layout
+from ..reading.lazy import Lazy, NeedsDenseError
 from ..reading.limits import check_fits
+from ..reading.picking import as_index, pick_cells
+from ..tensor import AttentionMap
+from .merged import alike, unmerged
+from .operands import is_merged, lazy_of, sample, stand_in
+from .rows import along_rows
+from .rules import Function, composes, handles
 from .shapes import permute, squeeze
-
-Function = Callable[..., Any]
 
 
 def _parse(entry: Any) -> Any:
@@ -79,7 +83,33 @@ def _is_more_than_a_number(item: Any) -> bool:
     return not isinstance(item, int | np.integer | np.bool_)
 
 
-@handles(Tensor.__getitem__)
+def _index_merged(function: Function, a: AttentionMap, index: Any) -> Tensor:
+    """Indexes a merged map, by unravelling each position into the dimensions that were merged."""
+    if not is_merged(a):
+        raise NeedsDenseError
+    if isinstance(index, AttentionMap) and index.shape == a.shape:
+        values, mask = alike([a, index])[0]
+        return values[mask]
+    (inner, groups), entries = unmerged(a), one_per_dimension(tuple(a.shape), index)
+    layout_index = tuple(torch.from_numpy(np.array(e)) if isinstance(e, np.ndarray) else e for e in entries)
+    shape, remaining = stand_in(a)[layout_index].shape, iter(groups)
+    translated: list[Any] = []
+    for entry in entries:
+        sizes = [1] if entry is None else [inner.shape[dim] for dim in next(remaining)]
+        positions = range(math.prod(sizes))
+        if len(sizes) == 1 or (isinstance(entry, slice) and positions[entry] == positions):
+            translated += [entry if len(sizes) == 1 else ALL] * len(sizes)
+            continue
+        if isinstance(entry, slice):
+            if any(isinstance(each, np.ndarray) for each in (*entries, *translated)):
+                raise NeedsDenseError
+            check_fits((len(positions[entry]), len(sizes)), torch.int64, torch.device("cpu"), "slicing a flat map")
+            entry = np.asarray(positions[entry], dtype=np.int64)
+        translated += np.unravel_index(entry, sizes)
+    return inner[tuple(translated)].reshape(shape)
+
+
+@handles(Tensor.__getitem__, merged=_index_merged)
 def _getitem(function: Function, a: Lazy | Tensor, index: Any) -> Lazy | Tensor:
     """Does ``a[index]``. An integer on the query axis or the key axis gives a plain tensor."""
     if not isinstance(a, Lazy):
@@ -111,12 +141,8 @@ def _getitem(function: Function, a: Lazy | Tensor, index: Any) -> Lazy | Tensor:
     a = a.rearranged(a.plane_ids()[tuple(plane_index)], (moved[rows], moved[columns]), picked[rows], picked[columns])
     if dropped:
         plain = a.dense().squeeze(dropped)
-        return plain[_as_tuple(arrays, plain.dim())] if arrays else plain
+        return plain[as_index(arrays, plain.dim())] if arrays else plain
     return index_with_arrays(a, arrays) if arrays else a
-
-
-def _as_tuple(arrays: dict[int, np.ndarray], ndim: int) -> tuple[Any, ...]:
-    return tuple(torch.from_numpy(np.array(arrays[dim])) if dim in arrays else ALL for dim in range(ndim))
 
 
 def index_with_arrays(a: Lazy, arrays: dict[int, np.ndarray]) -> Lazy | Tensor:
@@ -154,35 +180,12 @@ def index_with_arrays(a: Lazy, arrays: dict[int, np.ndarray]) -> Lazy | Tensor:
     return a.rearranged(ids, (axes[0], axes[1]), *picked)
 
 
-def pick_cells(a: Lazy, arrays: dict[int, np.ndarray], joint: tuple[int, ...], place: int) -> Tensor:
-    """Reads the cells at indices that move together, such as a diagonal's.
-
-    It takes a few at a time, which lie in a small block.
-    """
-    rest = [size for dim, size in enumerate(a.shape) if dim not in arrays]
-    check_fits([*rest[:place], *joint, *rest[place:]], a.node.dtype, a.node.device)
-    flat = {dim: np.broadcast_to(array, joint).ravel() for dim, array in arrays.items()}
-    parts = []
-    # The cells wasted grow with the square of the side, so a few planes do not get a whole block.
-    side = max(16, math.isqrt(block_cells(a.node.device) // max(64, a.node.shape[0])))
-    spanned = math.prod(int(np.ptp(positions)) + 1 for positions in flat.values() if len(positions))
-    if spanned <= 2 * math.prod(joint):  # most of a block is wanted
-        side = math.prod(joint)
-    for some in even_parts(math.prod(joint), side):
-        block, places = a, {}
-        for dim, positions in flat.items():
-            wanted, inverse = distinct(positions[some.start : some.stop])
-            block, places[dim] = block.take(dim, wanted), np.asarray(inverse, dtype=np.int64)
-        parts.append(block.dense()[_as_tuple(places, a.ndim)])
-    return torch.cat(parts, place).unflatten(place, joint)
-
-
 @handles("diagonal", "diag", "trace")
 def _diagonal(function: Function, a: Lazy, offset: int = 0, dim1: int = 0, dim2: int = 1, diagonal: int = 0) -> Any:
     if function.__name__ in ("diag", "trace") and a.ndim != 2:
-        function(a.sample())
+        function(sample(a))
     offset += diagonal
-    length = a.twin().diagonal(offset, dim1, dim2).shape[-1]
+    length = stand_in(a).diagonal(offset, dim1, dim2).shape[-1]
     first, second = a.dim(dim1), a.dim(dim2)
     a = permute(a, [*(dim for dim in range(a.ndim) if dim not in (first, second)), first, second])
     steps = np.arange(length)
@@ -190,15 +193,29 @@ def _diagonal(function: Function, a: Lazy, offset: int = 0, dim1: int = 0, dim2:
     return result.sum() if function.__name__ == "trace" and isinstance(result, Tensor) else result
 
 
-@handles("gather")
-def _gather(function: Function, a: Lazy, dim: int, index: Tensor) -> Lazy | Tensor:
-    if not isinstance(a, Lazy) or not isinstance(index, Tensor) or index.dim() != a.ndim or 0 in index.shape:
+@composes("gather")
+def _gather(function: Function, source: Tensor, dim: int, index: Tensor) -> Tensor:
+    if isinstance(index, AttentionMap):
+        function(stand_in(source), dim, stand_in(index))  # for its errors
+        return along_rows("gather", [source, index], dim, new_layout(index.shape, source.dtype))
+    a = lazy_of(source)
+    if not isinstance(index, Tensor) or index.dim() != a.ndim or 0 in index.shape:
         raise NeedsDenseError
     arrays = dict(enumerate(np.ogrid[tuple(map(slice, index.shape))]))
     arrays[a.dim(dim)] = index.numpy(force=True)
     if arrays[a.dim(dim)].dtype.kind != "i" or (index < 0).any():
         raise IndexError("gather needs an index of integers that are not negative.")
     return pick_cells(a, {d: _in_range(array, a.shape[d], d) for d, array in arrays.items()}, tuple(index.shape), 0)
+
+
+@composes("take_along_dim")
+def _take_along_dim(function: Function, a: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None or indices.dim() != a.dim() or indices.dtype != torch.int64 or a.numel() == 0:
+        raise NeedsDenseError
+    shape = list(function(stand_in(a), stand_in(indices), dim).shape)
+    indices = torch.where(indices < 0, indices + a.shape[dim], indices).expand(shape)
+    shape[dim] = a.shape[dim]
+    return a.expand(shape).gather(dim, indices)
 
 
 def _nonzero_cells(mask: Lazy) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,11 @@ from torch import Tensor
 
 from ..expression import nodes
 from ..expression.cells import COLUMNS, PLANES, ROWS
-from ..reading.lazy import Lazy, NeedsDenseError, handles
+from ..reading.lazy import Lazy, NeedsDenseError
+from ..reading.limits import is_small
+from .operands import stand_in
+from .rules import Function, handles
 from .shapes import unsqueeze
-
-Function = Callable[..., Any]
 
 
 @handles(torch.cat, torch.concat, torch.concatenate)
@@ -63,8 +64,18 @@ def _vstack(function: Function, tensors: Sequence[Lazy | Tensor]) -> Lazy:
 
 
 @handles(F.pad)
-def _pad(function: Function, a: Lazy, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Lazy:
-    if mode != "constant" or len(pad) % 2 or len(pad) > 2 * a.ndim or min(pad, default=0) < 0:
+def _pad(function: Function, a: Lazy, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Lazy | Tensor:
+    if mode == "constant":
+        return _pad_with(function, a, pad, value)
+    function(stand_in(a), pad, mode, value)  # for its errors
+    for dim, widths in zip(range(a.ndim)[::-1], zip(pad[::2], pad[1::2])):
+        a = a.take(dim, function(torch.arange(a.shape[dim], device="cpu")[None], widths, mode)[0].numpy())
+    return a.dense() if is_small(a.shape) else a
+
+
+@handles(torch.constant_pad_nd)
+def _pad_with(function: Function, a: Lazy, pad: Sequence[int], value: float | None = None) -> Lazy:
+    if len(pad) % 2 or len(pad) > 2 * a.ndim or min(pad, default=0) < 0:
         raise NeedsDenseError
     fill = torch.full((), value or 0, dtype=a.node.dtype, device=a.node.device)
     for dim, widths in zip(range(a.ndim)[::-1], zip(pad[::2], pad[1::2])):

@@ -1,10 +1,9 @@
-"""torch's losses, distances and normalisations."""
+"""torch's losses and distances."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..expression.operators import LOSSES
-from ..reading.lazy import NeedsDenseError, composes
+from ..reading.lazy import NeedsDenseError
 from ..tensor import AttentionMap, unwrap, wrap
 from . import elementwise
-from .operands import alike, widened
-
-Function = Callable[..., Any]
+from .merged import alike
+from .operands import widened
+from .rules import Function, composes
 
 _signature = functools.cache(inspect.signature)
 
@@ -81,11 +80,6 @@ def _over_classes(function: Function, *args: Any, **kwargs: Any) -> Tensor:
     return _reduced(losses.masked_fill(is_ignored, 0), reduction, (~is_ignored).sum())
 
 
-@composes(F.normalize)
-def _normalize(function: Function, a: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Tensor:
-    return a / a.norm(p, dim, keepdim=True).clamp_min(eps)
-
-
 @composes(torch.cosine_similarity)
 def _cosine_similarity(function: Function, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     if x1.dim() != x2.dim() or x1.shape[dim] != x2.shape[dim]:
@@ -96,31 +90,6 @@ def _cosine_similarity(function: Function, x1: Tensor, x2: Tensor, dim: int = 1,
     return (first * second).sum(dim).to(dtype)
 
 
-@composes(torch.pairwise_distance)
-def _pairwise_distance(
-    function: Function, x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
-) -> Tensor:
-    return (x1 - x2 + eps).norm(p, -1, keepdim)
-
-
 @composes("dist")
 def _distance(function: Function, a: Tensor, other: Tensor, p: float = 2) -> Tensor:
     return (a - other).norm(p)
-
-
-@composes("nanmean")
-def _nanmean(function: Function, a: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
-    return a.nansum(dim, keepdim) / (~a.isnan()).sum(dim, keepdim)
-
-
-@composes("aminmax")
-def _aminmax(function: Function, a: Tensor, *, dim: Any = None, keepdim: bool = False) -> Any:
-    dims = () if dim is None else dim
-    return torch.return_types.aminmax((a.amin(dims, keepdim), a.amax(dims, keepdim)))
-
-
-@composes("var_mean", "std_mean")
-def _spread_and_mean(function: Function, a: Tensor, dim: Any = None, *, keepdim: bool = False, **options: Any) -> Any:
-    if isinstance(dim, bool):
-        raise NeedsDenseError
-    return getattr(a, function.__name__[:3])(dim, keepdim=keepdim, **options), a.mean(dim, keepdim)

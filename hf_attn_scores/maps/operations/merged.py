@@ -1,91 +1,87 @@
-"""Operations on a map whose axes a reshape has merged, as in ``a.flatten()``. They run on the shape that it holds."""
+"""Translates calls on a merged map, such as ``a.flatten()``, to the shape that the map is held in.
+
+A rule names one of these as its `merged` argument.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...spec import ALL
-from ..memory.layouts import new_layout
-from ..reading.lazy import HANDLERS, NeedsDenseError
-from ..reading.limits import check_fits, is_small
-from ..tensor import AttentionMap, unwrap
-from . import elementwise, indexing, shapes, views
-from .operands import alike, is_merged, stand_in, unmerged
-
-Function = Callable[..., Any]
-
-_OVER_MANY = "sum mean nansum amax amin any all logsumexp var std count_nonzero"
-_OVER_ONE = "max min argmax argmin prod median sort argsort cumsum cumprod logcumsumexp cummax cummin"
-# Where `dim` is among the arguments that follow the map.
-_PLACES = dict.fromkeys(f"{_OVER_MANY} {_OVER_ONE}".split(), 0) | dict.fromkeys(("topk", "kthvalue", "quantile"), 1)
-_NORMS = ("norm", "linalg_norm", "linalg_vector_norm")
+from ..reading.lazy import NeedsDenseError
+from ..tensor import AttentionMap, unwrap, wrap
+from . import views
+from .operands import is_merged, stand_in
+from .rules import Function
 
 
-def call(function: Function, *args: Any, **kwargs: Any) -> Any:
-    """Runs a torch function on a merged map, by translating it to the shape that the map is held in."""
-    name, handler = function.__name__, HANDLERS.get(function)
-    if any(is_merged(each) and is_small(each.shape) for each in (*args, *kwargs.values())):
+def unmerged(attention: AttentionMap) -> tuple[AttentionMap, list[range]]:
+    """A merged map in the shape that it is held in, and which dimensions of that make up each of its own."""
+    lazy, groups, end = unwrap(attention), [], 0
+    for size in lazy.outer_shape:
+        start, end = end, end + 1
+        while end < lazy.ndim and math.prod(lazy.shape[start:end]) < size:
+            end += 1
+        groups.append(range(start, end))
+    if end != lazy.ndim or tuple(math.prod(lazy.shape[dim] for dim in group) for group in groups) != lazy.outer_shape:
         raise NeedsDenseError
-    if (handler is elementwise.apply and len(args) + len(kwargs) > (name == "where")) or name == "allclose":
-        operands, shape = alike([*args, *kwargs.values()])
-        result = function(*operands[: len(args)], **dict(zip(kwargs, operands[len(args) :])))
-        return result.reshape(shape) if shape and isinstance(result, Tensor) else result
-    if not args or not is_merged(args[0]):
+    return wrap(lazy.unmerged()), groups
+
+
+def alike(operands: Sequence[Any]) -> tuple[list[Any], tuple[int, ...] | None]:
+    """Unmerges the operands of an elementwise call, and gives the shape that its result must then take."""
+    model = next(filter(is_merged, operands), None)
+    if model is None:
+        return list(operands), None
+    inner, groups = unmerged(model)
+
+    def split(operand: Tensor) -> Tensor:
+        sizes = (1,) * (model.dim() - operand.dim()) + tuple(operand.shape)
+        if len(sizes) > model.dim() or any(size not in (1, own) for size, own in zip(sizes, model.shape)):
+            raise NeedsDenseError
+        result = operand.reshape([1 if size == 1 else inner.shape[d] for size, g in zip(sizes, groups) for d in g])
+        if is_merged(result):
+            raise NeedsDenseError
+        return result
+
+    return [split(each) if isinstance(each, Tensor) and each.dim() else each for each in operands], tuple(model.shape)
+
+
+def cell_by_cell(function: Function, *args: Any, **kwargs: Any) -> Any:
+    """Translates a function whose result has its operands' shape, or is no tensor."""
+    if function is torch.where and len(args) + len(kwargs) == 1:  # that form gives indices
         raise NeedsDenseError
-    if name == "__getitem__":
-        return _index(*args)
-    if handler is shapes.permute_dims:
-        inner, groups = unmerged(args[0])
-        order = function(new_layout(list(range(len(groups))), inner.dtype), *args[1:], **kwargs).shape
-        return inner.permute([dim for each in order for dim in groups[each]]).reshape([args[0].shape[d] for d in order])
-    if handler is shapes.expand and function(args[0]._layout, *args[1:], **kwargs).shape == args[0].shape:
-        return args[0]
-    if (name in _PLACES or name in _NORMS) and not any(isinstance(each, Tensor) for each in args[1:]):
-        return _along_dims(function, args[0], list(args[1:]), kwargs)
-    raise NeedsDenseError
+    operands, shape = alike([*args, *kwargs.values()])
+    result = function(*operands[: len(args)], **dict(zip(kwargs, operands[len(args) :])))
+    return result.reshape(shape) if shape and isinstance(result, Tensor) else result
 
 
-def _index(a: AttentionMap, index: Any) -> Tensor:
-    """Indexes a merged map, by unravelling each position into the dimensions that were merged."""
-    if isinstance(index, AttentionMap) and index.shape == a.shape:
-        values, mask = alike([a, index])[0]
-        return values[mask]
-    (inner, groups), entries = unmerged(a), indexing.one_per_dimension(tuple(a.shape), index)
-    layout_index = tuple(torch.from_numpy(np.array(e)) if isinstance(e, np.ndarray) else e for e in entries)
-    shape, remaining = a._layout[layout_index].shape, iter(groups)
-    translated: list[Any] = []
-    for entry in entries:
-        sizes = [1] if entry is None else [inner.shape[dim] for dim in next(remaining)]
-        positions = range(math.prod(sizes))
-        if len(sizes) == 1 or (isinstance(entry, slice) and positions[entry] == positions):
-            translated += [entry if len(sizes) == 1 else ALL] * len(sizes)
-            continue
-        if isinstance(entry, slice):
-            if any(isinstance(each, np.ndarray) for each in (*entries, *translated)):
-                raise NeedsDenseError
-            check_fits((len(positions[entry]), len(sizes)), torch.int64, torch.device("cpu"), "slicing a flat map")
-            entry = np.asarray(positions[entry], dtype=np.int64)
-        translated += np.unravel_index(entry, sizes)
-    return inner[tuple(translated)].reshape(shape)
+def along_dims(place: int = 0, default: int | None = None, takes_many: bool = False) -> Function:
+    """Translates a function whose `dim` is at `place` among the arguments after the map, and may be a tuple or not."""
+    return functools.partial(_along_dims, place, default, takes_many)
 
 
-def _along_dims(function: Function, a: AttentionMap, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    name, (inner, groups) = function.__name__, unmerged(a)
-    layouts, place = function(stand_in(a), *args, **kwargs), _PLACES.get(name, 1)
-    dim = args[place] if len(args) > place else kwargs.get("dim", -1 if name in ("topk", "sort", "argsort") else None)
+def _along_dims(
+    place: int, default: int | None, takes_many: bool, function: Function, a: Any, /, *rest: Any, **kwargs: Any
+) -> Any:
+    if not is_merged(a) or any(isinstance(each, Tensor) for each in rest):
+        raise NeedsDenseError
+    name, (inner, groups), args = function.__name__, unmerged(a), list(rest)
+    layouts = function(stand_in(a), *args, **kwargs)
+    dim = args[place] if len(args) > place else kwargs.get("dim", default)
     if name == "linalg_norm" and kwargs.get("ord", args[0] if args else None) is not None:
         raise NeedsDenseError  # its meaning depends on the number of dimensions
     if dim is None or isinstance(dim, bool) or np.size(dim) == 0:
         results = function(inner, *args, **kwargs)
     else:
         dims = [each for outer in np.ravel(dim) for each in groups[outer]]
-        if len(dims) > 1 and name not in (*_OVER_MANY.split(), *_NORMS):
+        if len(dims) > 1 and not takes_many:
             results = _extremes(name, inner, dims, *args, **kwargs)
         else:
             given, inner_dim = len(args) > place, dims[0] if len(dims) == 1 else tuple(dims)

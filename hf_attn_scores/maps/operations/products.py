@@ -1,21 +1,24 @@
-"""Matrix products of a map and a plain tensor."""
+"""Matrix products. One with a plain tensor is streamed, and one of two maps stays lazy."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...spec import compute_dtype
+from ..expression.nodes import Node
 from ..reading import formulas
-from ..reading.lazy import Lazy, NeedsDenseError, handles
+from ..reading.lazy import Lazy, NeedsDenseError
+from ..reading.products import Product
+from ..tensor import AttentionMap, wrap
+from .operands import lazy_of, sample, stand_in
+from .rules import Function, composes
 from .shapes import permute
-
-Function = Callable[..., Any]
 
 
 def multiply(a: Lazy, x: Tensor) -> Tensor:
@@ -30,15 +33,35 @@ def swap_last_two(a: Lazy) -> Lazy:
     return permute(a, [*range(a.ndim - 2), a.ndim - 1, a.ndim - 2])
 
 
-@handles("matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "mv")
-def _matmul(function: Function, left: Lazy | Tensor, right: Lazy | Tensor) -> Tensor:
+@composes("matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "mv", torch.linalg.matmul)
+def _matmul(function: Function, left: Any, right: Any) -> Tensor:
     if function is Tensor.__rmatmul__:
         function, left, right = torch.matmul, right, left
+    if isinstance(left, AttentionMap) and isinstance(right, AttentionMap):
+        return _of_two_maps(function, left, right)
+    return _with_plain(function, *(lazy_of(each) if isinstance(each, AttentionMap) else each for each in (left, right)))
+
+
+def _of_two_maps(function: Function, left: Tensor, right: Tensor) -> Tensor:
+    lazies = lazy_of(left), lazy_of(right)
+    result = function(*map(stand_in, (left, right)))
+    if not left.is_floating_point() or left.dtype != right.dtype or 0 in (*left.shape, *right.shape):
+        raise NeedsDenseError
+    leading = result.shape[:-2]
+    factors: list[Node] = []
+    for lazy in lazies:
+        lazy = lazy.with_axes((lazy.ndim - 2, lazy.ndim - 1)).broadcast_to((*leading, *lazy.shape[-2:]))
+        factors += lazy.node.as_product()
+    if any(factor.has_product for factor in factors):  # each row of this one would need the whole of that one
+        raise NeedsDenseError
+    return wrap(Lazy.of_planes(Product(factors), leading)).to((sample(left) @ sample(right)).dtype)
+
+
+def _with_plain(function: Function, left: Lazy | Tensor, right: Lazy | Tensor) -> Tensor:
     a, x = (left, right) if isinstance(left, Lazy) else (right, left)
     if not isinstance(a, Lazy) or not isinstance(x, Tensor) or not a.node.dtype.is_floating_point:
         raise NeedsDenseError
-    one_cell = x.new_ones((1,) * x.dim())
-    dtype = (function(a.sample(), one_cell) if a is left else function(one_cell, a.sample())).dtype
+    dtype = function(sample(left), sample(right)).dtype
     is_vector, on_left = x.dim() == 1, a is not left
     matrix = x[:, None] if is_vector else x.mT if on_left else x
     lazy = swap_last_two(a) if on_left else a
@@ -47,3 +70,19 @@ def _matmul(function: Function, left: Lazy | Tensor, right: Lazy | Tensor) -> Te
         raise RuntimeError(f"Shapes {list(left.shape)} and {list(right.shape)} cannot be multiplied.")
     product = multiply(lazy, matrix).to(dtype)
     return product.squeeze(-1) if is_vector else product.mT.contiguous() if on_left else product
+
+
+@composes("dot", "vdot", torch.linalg.vecdot)
+def _dot(function: Function, a: Tensor, other: Tensor, **options: Any) -> Tensor:
+    function(*map(stand_in, (a, other)), **options)  # for its errors
+    if not a.is_floating_point():
+        raise NeedsDenseError
+    return (a * other).sum(options.get("dim", -1))
+
+
+@composes(F.linear)
+def _linear(function: Function, a: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.dim() != 2:
+        raise NeedsDenseError
+    product = a @ weight.mT
+    return product if bias is None else product + bias.to(product.dtype)

@@ -1,20 +1,24 @@
-"""Statistics of all of a map's cells together, by counting them a block at a time."""
+"""Order statistics: top k, medians, quantiles and histograms. Those of a whole map count its cells by blocks."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..expression.cells import Cells
 from ..expression.evaluation import evaluate
-from ..reading.lazy import NeedsDenseError, composes
+from ..reading import formulas
+from ..reading.lazy import Lazy, NeedsDenseError
 from ..reading.limits import is_small
 from ..tensor import AttentionMap, unwrap
-
-Function = Callable[..., Any]
+from .merged import along_dims
+from .operands import is_merged, lazy_of
+from .reductions import read_along, with_indices
+from .rules import Function, composes, handles
 
 _DIGIT = 1 << 16
 
@@ -53,8 +57,28 @@ def _check_countable(a: Tensor) -> None:
         raise NeedsDenseError
 
 
-@composes("median")
-def _median(function: Function, a: Tensor) -> Tensor:
+@handles("topk", merged=along_dims(1, default=-1))
+def _top_k(function: Function, a: Lazy, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    dim = a.dim(dim)
+    if not 0 <= k <= a.shape[dim]:
+        raise RuntimeError(f"Cannot take the top {k} along a dimension of size {a.shape[dim]}.")
+    readout = formulas.top_k(k) if largest else formulas.of_rows(lambda block: block.topk(k, largest=False))
+    return torch.return_types.topk(read_along(a, dim, True, readout))
+
+
+@handles("quantile", merged=along_dims(1))
+def _quantile(function: Function, a: Lazy, q: Any, dim: Any = None, keepdim: bool = False, **options: Any) -> Tensor:
+    if getattr(q, "requires_grad", False):
+        raise NeedsDenseError
+    if np.ndim(q):
+        return torch.stack([_quantile(function, a, float(each), dim, keepdim, **options) for each in q])
+    return read_along(a, a.dim(dim), keepdim, formulas.of_rows(lambda block: block.quantile(q, -1, True, **options)))[0]
+
+
+@composes("median", merged=along_dims())
+def _median(function: Function, a: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    if dim is not None:
+        return torch.return_types.median(with_indices(lazy := lazy_of(a), "median", lazy.dim(dim), keepdim))
     _check_countable(a)
     if (total := a.sum()).isnan() and a.isnan().any():
         return total
@@ -68,8 +92,13 @@ def _median(function: Function, a: Tensor) -> Tensor:
 
 @composes("kthvalue")
 def _kth_value(function: Function, a: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+    if not is_merged(a):
+        readout = formulas.of_rows(lambda block: block.kthvalue(k, -1, keepdim=True))
+        return torch.return_types.kthvalue(read_along(lazy := lazy_of(a), lazy.dim(dim), keepdim, readout))
+    if a.dim() > 1:
+        return along_dims(1)(function, a, k, dim, keepdim)
     _check_countable(a)
-    if a.dim() != 1 or dim not in (0, -1) or not 1 <= k <= len(a) or a.isnan().any():
+    if dim not in (0, -1) or not 1 <= k <= len(a) or a.isnan().any():
         raise NeedsDenseError
     index = (a.detach() - _kth_smallest(a, k)).nan_to_num(0).abs().argmin(0, keepdim=True)
     return torch.return_types.kthvalue((a[index], index) if keepdim else (a[index][0], index[0]))

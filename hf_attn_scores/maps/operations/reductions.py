@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..expression import nodes
 from ..expression.operators import PLANE_REDUCTIONS
 from ..reading import formulas
-from ..reading.lazy import Lazy, NeedsDenseError, handles
+from ..reading.lazy import Lazy, NeedsDenseError
 from ..reading.streaming import Readout
 from . import elementwise
+from .merged import along_dims, cell_by_cell
+from .operands import sample
+from .rules import Function, composes, handles
 from .shapes import permute
-
-Function = Callable[..., Any]
 
 _FUSED = {"sum": formulas.SUM, "amax": formulas.MAX}
 
@@ -62,12 +61,14 @@ def _reduce(a: Lazy, operator: str, dims: list[int], keepdim: bool, dtype: torch
     return (result if keepdim else result.squeeze(dims)).to(dtype)
 
 
-def _along(a: Lazy, dim: int, keepdim: bool, readout: Readout) -> Any:
+def read_along(a: Lazy, dim: int, keepdim: bool, readout: Readout) -> Any:
+    """A readout's results in the dtypes and shapes that torch gives."""
     results = (r.to(a.node.dtype) if r.is_floating_point() else r for r in a.read(dim, readout))
     return tuple(result if keepdim else result.squeeze(dim) for result in results)
 
 
 def _then(function: Function, value: Lazy | Tensor, *args: Any) -> Any:
+    """Applies an elementwise function to a partial result, which may be lazy or plain."""
     return elementwise.apply(function, value, *args) if isinstance(value, Lazy) else function(value, *args)
 
 
@@ -86,20 +87,21 @@ def _widened(a: Lazy) -> Lazy:
     return a.with_node(nodes.widened(a.node))
 
 
-@handles("sum", "mean", "nansum", "prod", "any", "all", "logsumexp", "amax", "amin")
+@handles("sum", "mean", "nansum", "any", "all", "logsumexp", "amax", "amin", merged=along_dims(takes_many=True))
+@handles("prod", merged=along_dims())
 def _plain(function: Function, a: Lazy, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Lazy | Tensor:
     if dtype is not None:
         a = a.with_node(nodes.cast(a.node, dtype))
     operator = function.__name__
-    return _reduce(a, operator, _dims(a, dim), keepdim, dtype or getattr(torch, operator)(a.sample(), 0).dtype)
+    return _reduce(a, operator, _dims(a, dim), keepdim, dtype or getattr(torch, operator)(sample(a), 0).dtype)
 
 
-@handles("count_nonzero")
+@handles("count_nonzero", merged=along_dims(takes_many=True))
 def _count_nonzero(function: Function, a: Lazy, dim: Any = None) -> Lazy | Tensor:
     return _reduce(elementwise.apply(torch.ne, a, 0), "sum", _dims(a, dim), False, torch.int64)
 
 
-def _with_indices(a: Lazy, name: str, dim: int, keepdim: bool) -> tuple[Any, ...]:
+def with_indices(a: Lazy, name: str, dim: int, keepdim: bool) -> tuple[Any, ...]:
     """Finds the max, min or median (`name`) along `dim`, and where it is."""
     if dim not in a.axes:
         values = _over_planes(a, name if name == "median" else f"a{name}", [dim], keepdim, a.node.dtype)
@@ -108,60 +110,34 @@ def _with_indices(a: Lazy, name: str, dim: int, keepdim: bool) -> tuple[Any, ...
     readout = formulas.of_rows(
         lambda block: getattr(torch, name)(block, -1, keepdim=True), row_kernel=kernel, picks_cells=True
     )
-    return _along(a, dim, keepdim, readout)
+    return read_along(a, dim, keepdim, readout)
 
 
-@handles("max", "min", "median")
+@handles("max", "min", merged=along_dims())
 def _extreme(function: Function, a: Lazy, dim: Any = None, keepdim: bool = False, other: Any = None) -> Any:
     name = function.__name__
     if isinstance(dim, Lazy | Tensor) or other is not None:
         return elementwise.apply(torch.maximum if name == "max" else torch.minimum, a, dim if other is None else other)
     if dim is not None:
-        return getattr(torch.return_types, name)(_with_indices(a, name, a.dim(dim), keepdim))
-    if name == "median":
-        raise NeedsDenseError
+        return getattr(torch.return_types, name)(with_indices(a, name, a.dim(dim), keepdim))
     return _reduce(a, f"a{name}", _dims(a, None), False, a.node.dtype)
 
 
-@handles("argmax", "argmin")
+@handles("argmax", "argmin", merged=along_dims())
 def _argextreme(function: Function, a: Lazy, dim: Any = None, keepdim: bool = False) -> Lazy | Tensor:
     name = function.__name__.removeprefix("arg")
-    function(a.sample())
+    function(sample(a))
     if dim is not None:
-        return _with_indices(a, name, a.dim(dim), keepdim)[1]
+        return with_indices(a, name, a.dim(dim), keepdim)[1]
     if a.ndim - 1 not in a.axes:
         raise NeedsDenseError
-    values, columns = _with_indices(_widened(a), name, a.ndim - 1, False)
+    values, columns = with_indices(_widened(a), name, a.ndim - 1, False)
     row = function(values)
     position = row * a.shape[-1] + columns.flatten()[row]
     return position.reshape((1,) * a.ndim) if keepdim else position
 
 
-@handles("topk")
-def _top_k(function: Function, a: Lazy, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    dim = a.dim(dim)
-    if not 0 <= k <= a.shape[dim]:
-        raise RuntimeError(f"Cannot take the top {k} along a dimension of size {a.shape[dim]}.")
-    readout = formulas.top_k(k) if largest else formulas.of_rows(lambda block: block.topk(k, largest=False))
-    return torch.return_types.topk(_along(a, dim, True, readout))
-
-
-@handles("kthvalue")
-def _kth_value(function: Function, a: Lazy, k: int, dim: int = -1, keepdim: bool = False) -> Any:
-    readout = formulas.of_rows(lambda block: block.kthvalue(k, -1, keepdim=True))
-    return torch.return_types.kthvalue(_along(a, a.dim(dim), keepdim, readout))
-
-
-@handles("quantile")
-def _quantile(function: Function, a: Lazy, q: Any, dim: Any = None, keepdim: bool = False, **options: Any) -> Tensor:
-    if getattr(q, "requires_grad", False):
-        raise NeedsDenseError
-    if np.ndim(q):
-        return torch.stack([_quantile(function, a, float(each), dim, keepdim, **options) for each in q])
-    return _along(a, a.dim(dim), keepdim, formulas.of_rows(lambda block: block.quantile(q, -1, True, **options)))[0]
-
-
-@handles("var", "std")
+@handles("var", "std", merged=along_dims(takes_many=True))
 def _spread(
     function: Function, a: Lazy, dim: Any = None, unbiased: Any = None, keepdim: bool = False, *, correction: Any = None
 ) -> Lazy | Tensor:
@@ -180,14 +156,32 @@ def _spread(
     return (_root(variance, 2) if name == "std" else variance).to(a.node.dtype)
 
 
-@handles("norm", torch.linalg.vector_norm, torch.linalg.norm)
+@composes("var_mean", "std_mean")
+def _spread_and_mean(function: Function, a: Tensor, dim: Any = None, *, keepdim: bool = False, **options: Any) -> Any:
+    if isinstance(dim, bool):
+        raise NeedsDenseError
+    return getattr(a, function.__name__[:3])(dim, keepdim=keepdim, **options), a.mean(dim, keepdim)
+
+
+@composes("aminmax")
+def _aminmax(function: Function, a: Tensor, *, dim: Any = None, keepdim: bool = False) -> Any:
+    dims = () if dim is None else dim
+    return torch.return_types.aminmax((a.amin(dims, keepdim), a.amax(dims, keepdim)))
+
+
+@composes("nanmean")
+def _nanmean(function: Function, a: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return a.nansum(dim, keepdim) / (~a.isnan()).sum(dim, keepdim)
+
+
+@handles("norm", torch.linalg.vector_norm, torch.linalg.norm, merged=along_dims(1, takes_many=True))
 def _norm(function: Function, a: Lazy, p: Any = None, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
     order, dims = options.pop("ord", p), _dims(a, dim)
     is_matrix_norm = function is torch.linalg.norm and len(dims) > 1 and order not in (None, "fro")
     order = 2 if order in (None, "fro") else order
     if is_matrix_norm or isinstance(order, str) or order <= 0 or any(options.values()):
         raise NeedsDenseError
-    dtype = torch.linalg.vector_norm(a.sample()).dtype
+    dtype = torch.linalg.vector_norm(sample(a)).dtype
     sizes = _then(torch.abs, _widened(a))
     if order == math.inf:
         return _reduce(sizes, "amax", dims, keepdim, dtype)
@@ -195,7 +189,8 @@ def _norm(function: Function, a: Lazy, p: Any = None, dim: Any = None, keepdim: 
     return _rounded(_root(total, order), dtype)
 
 
-@handles("equal", "allclose")
+@handles("equal")
+@handles("allclose", merged=cell_by_cell)
 def _all_match(function: Function, a: Lazy | Tensor, b: Lazy | Tensor, *args: Any, **kwargs: Any) -> bool:
     exact = function.__name__ == "equal"
     if exact and tuple(a.shape) != tuple(b.shape):

@@ -1,18 +1,19 @@
-"""Permuting, reshaping and repeating. torch works out each result's shape on a stand-in, and raises its own errors."""
+"""Permuting, expanding and repeating. torch works out each result's shape on a stand-in, and raises its own errors."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..reading.lazy import Lazy, NeedsDenseError, handles
-
-Function = Callable[..., Any]
+from ..reading.lazy import Lazy, NeedsDenseError
+from ..tensor import AttentionMap
+from .merged import unmerged
+from .operands import sample, stand_in
+from .rules import Function, handles
 
 
 def permute(a: Lazy, order: Sequence[int]) -> Lazy:
@@ -32,60 +33,41 @@ def squeeze(a: Lazy, dims: Sequence[int]) -> Lazy | Tensor:
     return Lazy(a.node, shape, (rows, columns))
 
 
-@handles("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "adjoint")
-@handles(Tensor.T.__get__, Tensor.mT.__get__, Tensor.H.__get__, Tensor.mH.__get__)  # type: ignore[attr-defined]
-def permute_dims(function: Function, a: Lazy, *args: Any, **kwargs: Any) -> Lazy:
-    numbered = torch.empty(tuple(range(a.ndim)), device="cpu")  # each dimension's size is its number
-    return permute(a, function(numbered, *args, **kwargs).shape)
+def on_stand_ins(function: Function, a: Lazy | Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Runs a change of shape with a stand-in for each map. If `a` is plain, that gives the call's own result."""
+    options = {name: stand_in(value) if isinstance(value, Lazy) else value for name, value in kwargs.items()}
+    return function(*(stand_in(each) if isinstance(each, Lazy) else each for each in (a, *args)), **options)
 
 
-@handles("unsqueeze")
-def _unsqueeze(function: Function, a: Lazy, dim: int) -> Lazy:
-    return unsqueeze(a, dim % function(a.twin(), dim).dim())
+def _new_order(function: Function, ndim: int, *args: Any, **kwargs: Any) -> Sequence[int]:
+    numbered = torch.empty(tuple(range(ndim)), device="cpu")  # each dimension's size is its number
+    return function(numbered, *args, **kwargs).shape
 
 
-@handles("squeeze")
-def _squeeze(function: Function, a: Lazy, *dims: Any, dim: Any = None) -> Lazy | Tensor:
-    named = dims if dim is None else (dim,)
-    chosen = [a.dim(d) for d in np.ravel(named)] if named else range(a.ndim)
-    return squeeze(a, [d for d in chosen if a.shape[d] == 1])
+def _permute_merged(function: Function, a: AttentionMap, *args: Any, **kwargs: Any) -> Tensor:
+    (inner, groups), order = unmerged(a), _new_order(function, a.dim(), *args, **kwargs)
+    return inner.permute([dim for each in order for dim in groups[each]]).reshape([a.shape[dim] for dim in order])
 
 
-def _twins(arguments: Sequence[Any]) -> list[Any]:
-    return [argument.twin() if isinstance(argument, Lazy) else argument for argument in arguments]
+@handles("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "adjoint", merged=_permute_merged)
+@handles(*(getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH")), merged=_permute_merged)
+def _permute(function: Function, a: Lazy, *args: Any, **kwargs: Any) -> Lazy:
+    return permute(a, _new_order(function, a.ndim, *args, **kwargs))
 
 
-@handles("view", "reshape", "flatten", "unflatten", "ravel", "view_as", "reshape_as")
-def _reshape(function: Function, a: Lazy | Tensor, *args: Any, **kwargs: Any) -> Lazy | Tensor:
-    """Handles a reshape that leaves the query axis and the key axis whole. composites/reshapes.py has the others."""
+@handles("expand", "expand_as", "broadcast_to", merged="same")
+def _expand(function: Function, a: Lazy | Tensor, *args: Any, **kwargs: Any) -> Lazy | Tensor:
+    result = on_stand_ins(function, a, *args, **kwargs)
     if not isinstance(a, Lazy):
-        return function(a, *_twins(args), **kwargs)
-    result = function(a.twin(), *_twins(args), **kwargs)
-    shape = tuple(result.shape)
-    if result.dtype != a.node.dtype or 0 in shape:
+        return result
+    if a.merged is not None and result.shape != a.merged:
         raise NeedsDenseError
-    # An axis survives if some dimension has its size and as many cells before it.
-    found: dict[int, int] = {}
-    limit = len(shape)
-    for axis in sorted(a.axes, reverse=True):
-        before = math.prod(a.shape[:axis])
-        matches = [dim for dim in range(limit) if shape[dim] == a.shape[axis] and math.prod(shape[:dim]) == before]
-        if not matches:
-            raise NeedsDenseError
-        limit = found[axis] = matches[-1]
-    return Lazy(a.node, shape, (found[a.axes[0]], found[a.axes[1]]))
-
-
-@handles("expand", "expand_as", "broadcast_to")
-def expand(function: Function, a: Lazy | Tensor, *args: Any, **kwargs: Any) -> Lazy | Tensor:
-    if not isinstance(a, Lazy):
-        return function(a, *_twins(args), **kwargs)
-    return a.broadcast_to(function(a.twin(), *_twins(args), **kwargs).shape)
+    return a if a.merged is not None else a.broadcast_to(result.shape)
 
 
 @handles("repeat", "tile")
 def _repeat(function: Function, a: Lazy, *args: Any, **kwargs: Any) -> Lazy:
-    repeats = function(a.sample(), *args, **kwargs).shape
+    repeats = function(sample(a), *args, **kwargs).shape
     while a.ndim < len(repeats):
         a = unsqueeze(a, 0)
     for dim, count in enumerate(repeats):
@@ -96,7 +78,7 @@ def _repeat(function: Function, a: Lazy, *args: Any, **kwargs: Any) -> Lazy:
 @handles("flip")
 def _flip(function: Function, a: Lazy, *args: Any, dims: Any = ()) -> Lazy:
     chosen = np.ravel(args or dims).tolist()
-    a.sample().flip(chosen)
+    sample(a).flip(chosen)
     for dim in map(a.dim, chosen):
         a = a.take(dim, range(a.shape[dim])[::-1])
     return a
@@ -106,7 +88,7 @@ def _flip(function: Function, a: Lazy, *args: Any, dims: Any = ()) -> Lazy:
 def _roll(function: Function, a: Lazy, shifts: Any, dims: Any = ()) -> Lazy:
     if np.size(dims) == 0:
         raise NeedsDenseError
-    a.sample().roll(shifts, dims)
+    sample(a).roll(shifts, dims)
     for shift, dim in zip(np.ravel(shifts), map(a.dim, np.ravel(dims))):
         a = a.take(dim, np.roll(np.arange(a.shape[dim]), shift))
     return a

@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 
 from ...torch_compat import share_memory, tree_leaves, tree_map_only
-from ..expression import trees
-from ..memory.sharing import History
-from ..memory.synced import shares_memory_with_a_tensor
 from ..reading.lazy import Lazy
-from ..tensor import AttentionMap, history_of, sharing, shell_of, unwrap, up_to_date, wrap
+from ..tensor import AttentionMap, history_of, layout_if_known, layout_of, sharing, shell_of, up_to_date, wrap
+from .operands import stand_in
 
 Function = Callable[..., Any]
 
@@ -36,6 +34,7 @@ _DETACHING = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[
 
 
 def each_of(results: Any, convert: Callable[..., Any], *others: Any) -> Any:
+    """Converts a call's one result, or each of several, beside the matching item of `others`."""
     if isinstance(results, tuple | list) and results and isinstance(results[0], Tensor | Lazy):
         return type(results)([convert(*each) for each in zip(results, *others)])
     return convert(results, *others)
@@ -51,7 +50,7 @@ def has_view_of(result: Any, tensors: Iterable[Tensor]) -> bool:
 def _is_permuted(tensor: Any) -> bool:
     if isinstance(tensor, list | tuple):
         return any(map(_is_permuted, tensor))
-    tensor = vars(tensor).get("_layout") if isinstance(tensor, AttentionMap) else tensor
+    tensor = layout_if_known(tensor) if isinstance(tensor, AttentionMap) else tensor
     if not isinstance(tensor, Tensor) or tensor.is_contiguous():
         return False
     strides = [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1 and stride]
@@ -67,21 +66,15 @@ def only_takes_a_view(name: str, args: Any) -> bool:
     return name in _ALWAYS and not (name == "__getitem__" and has_arrays(args[1]))
 
 
-def _as_layout(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, AttentionMap):
-        return tensor._layout
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-
-
 def finished(results: Any, function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Turns a handler's results into the tensors that the user gets, laid out as eager's would be."""
+    """Turns a rule's results into the tensors that the user gets, laid out as eager's would be."""
     if name in NAMES and not (name == "__getitem__" and has_arrays(args[1])):
         return shared(results, function, name, args, kwargs)
     first = results[0] if isinstance(results, tuple) and results else results
     if isinstance(first, Lazy) and _is_permuted((*args, *kwargs.values())):
         # torch's results follow the order of their operands' strides, which decides whether a later reshape copies.
         with contextlib.suppress(RuntimeError, TypeError):  # it needs values, and then gives a contiguous result
-            meta_args, meta_kwargs = tree_map_only(Tensor, _as_layout, (args, kwargs))
+            meta_args, meta_kwargs = tree_map_only(Tensor, stand_in, (args, kwargs))
             return each_of(results, _unshared, function(*meta_args, **meta_kwargs))
     return each_of(results, _unshared)
 
@@ -96,13 +89,13 @@ def _unshared(result: Any, layout: Tensor | None = None) -> Any:
 
 def shared(results: Any, function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Ties each result that would be a view under eager to the map that it came from, so that they share writes."""
-    if name == "__getitem__" and isinstance(args[0], AttentionMap):
-        sources, meta_args, meta_kwargs = [args[0]], (args[0]._layout, args[1]), kwargs
-    else:
-        sources = [each for each in tree_leaves((args, kwargs)) if isinstance(each, AttentionMap)]
-        meta_args, meta_kwargs = tree_map_only(AttentionMap, _as_layout, (args, kwargs))
     if name == "__getitem__" and has_arrays(args[1]):
         return each_of(results, _unshared)
+    if name == "__getitem__" and isinstance(args[0], AttentionMap):
+        sources, meta_args, meta_kwargs = [args[0]], (layout_of(args[0]), args[1]), kwargs
+    else:
+        sources = [each for each in tree_leaves((args, kwargs)) if isinstance(each, AttentionMap)]
+        meta_args, meta_kwargs = tree_map_only(AttentionMap, stand_in, (args, kwargs))
     try:
         layouts = function(*meta_args, **meta_kwargs)
     except RuntimeError:  # such as a `view` that eager's strides would not allow
@@ -110,14 +103,14 @@ def shared(results: Any, function: Function, name: str, args: Any, kwargs: dict[
 
     def share(result: Any, layout: Any) -> Any:
         is_tensor = isinstance(layout, Tensor) and layout.is_meta
-        source = next((each for each in sources if is_tensor and share_memory(layout, each._layout)), None)
+        source = next((each for each in sources if is_tensor and share_memory(layout, layout_of(each))), None)
         if source is None:
             return _unshared(result, layout if is_tensor else None)
-        if layout is source._layout:
+        if layout is layout_of(source):
             return source
         history = history_of(source)
         if function in _DETACHING or (history.node.requires_grad and not torch.is_grad_enabled()):
-            history = _detached(history)
+            history = history.detached()
         if isinstance(result, Lazy):
             return sharing(wrap(result, layout), history)
         is_stale = name == "as_strided"  # it may reach outside the view that was made dense
@@ -126,25 +119,7 @@ def shared(results: Any, function: Function, name: str, args: Any, kwargs: dict[
     return each_of(results, share, layouts)
 
 
-def _detached(history: History) -> History:
-    node = history.node
-    return History.starting(history.memory, trees.detached(node) if node.requires_grad else node)
-
-
 def alias_of(attention: AttentionMap) -> AttentionMap:
     """A view of all of a map that autograd knows nothing of."""
     lazy = up_to_date(attention)
-    return sharing(shell_of(lazy, attention._layout.detach()), _detached(history_of(attention)))
-
-
-def exported(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Gives a map's values to NumPy or DLPack, in memory that the map watches."""
-    attention = args[0]
-    lazy, history = unwrap(attention, is_read=False), history_of(attention)
-    history = _detached(history) if history.node.requires_grad else history
-    with torch.inference_mode(False), torch.no_grad():
-        view = history.watch(attention._layout, lambda: lazy.dense(name), is_exported=True)
-    result = function(view, *args[1:], **kwargs)
-    if view.numel() and shares_memory_with_a_tensor(result):
-        return history.array_of(view, result, attention._layout)
-    return result
+    return sharing(shell_of(lazy, layout_of(attention).detach()), history_of(attention).detached())

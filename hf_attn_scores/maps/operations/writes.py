@@ -9,17 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...torch_compat import DisableTorchFunctionSubclass, tree_leaves
+from ...torch_compat import (
+    DisableTorchFunction,
+    DisableTorchFunctionSubclass,
+    has_compatible_shallow_copy_type,
+    tree_leaves,
+)
 from ..expression import nodes, patches
 from ..expression.cells import Cells
 from ..memory.layouts import place_of
 from ..memory.sharing import keeping_history, one_write_at_a_time
-from ..reading.lazy import COMPOSITES, HANDLERS, Lazy
+from ..reading.lazy import Lazy
 from ..reading.limits import check_fits
-from ..tensor import AttentionMap, history_of, sharing, shell_of, unwrap, up_to_date, wrap
+from ..tensor import AttentionMap, become, history_of, layout_of, memory_of, sharing, unwrap, up_to_date, wrap
+from .rules import RULES, Function
 from .views import has_arrays
-
-Function = Callable[..., Any]
 
 _OPERATORS = {
     **{f"__i{name}__": name for name in ("add", "sub", "mul", "pow")},
@@ -76,7 +80,7 @@ def _performed(function: Function, name: str, args: Any, kwargs: dict[str, Any])
         assign(target, *_AS_ASSIGNMENTS[name](target, *args, **kwargs))
     elif kwargs.get("inplace"):
         _replace(target, function(target, *args, **{**kwargs, "inplace": False}))
-    elif (twin := getattr(Tensor, _OPERATORS.get(name, name[:-1]), None)) in HANDLERS or twin in COMPOSITES:
+    elif (twin := getattr(Tensor, _OPERATORS.get(name, name[:-1]), None)) in RULES:
         _replace(target, twin(target, *args, **kwargs))
     else:
         assign(target, ..., function(unwrap(target).dense(name).clone(), *args, **kwargs))
@@ -124,7 +128,7 @@ def assign(target: AttentionMap, index: Any, value: Any) -> None:
     """Does ``target[index] = value``, the write to which all others come down."""
     up_to_date(target, is_read=False)
     history = history_of(target)
-    written = _layout_around(target, index) if history.memory.copies else target._layout
+    written = _layout_around(target, index) if history.memory.copies else layout_of(target)
     history.memory.catch_up(written)
     lazy = unwrap(target, is_read=False)
     if _is_already_there(target, index, value):
@@ -134,7 +138,7 @@ def assign(target: AttentionMap, index: Any, value: Any) -> None:
     mask = index[0] if isinstance(index, tuple) and len(index) == 1 else index
     if isinstance(mask, Tensor) and (mask.dtype, mask.shape) == (torch.bool, target.shape) and value.numel() == 1:
         index, value = ..., torch.where(mask.to(like.device), value.reshape(()), target)
-    positions = wrap(history.memory.frame.view(patches.Positions(history.node), target._layout, lazy))[index]
+    positions = wrap(history.memory.frame.view(patches.Positions(history.node), layout_of(target), lazy))[index]
     while value.dim() > positions.dim() and len(value) == 1:
         value = value[0]
     value = value.expand(positions.shape)
@@ -153,7 +157,7 @@ def _layout_around(target: AttentionMap, index: Any) -> Tensor:
     """A view that holds all the cells of ``target[index]``."""
     entries = index if isinstance(index, tuple) else (index,)
     is_view = all(each is None or each is ... or type(each) in (int, slice) for each in entries)
-    return target._layout[index] if is_view else target._layout
+    return layout_of(target)[index] if is_view else layout_of(target)
 
 
 def _is_already_there(target: AttentionMap, index: Any, value: Any) -> bool:
@@ -161,10 +165,10 @@ def _is_already_there(target: AttentionMap, index: Any, value: Any) -> bool:
     if not isinstance(value, Tensor) or has_arrays(index):
         return False
     if isinstance(value, AttentionMap):
-        source = value._layout if value._history == target._history else None
+        source = layout_of(value) if memory_of(value) and history_of(value) == history_of(target) else None
     else:
         source = history_of(target).layout_of(value)
-    return source is not None and place_of(source) == place_of(target._layout[index])
+    return source is not None and place_of(source) == place_of(layout_of(target)[index])
 
 
 def _cells_of(positions: nodes.Node) -> Cells | None:
@@ -183,13 +187,6 @@ def _held_like(where: Lazy, value: Tensor) -> Lazy:
     return Lazy.of_tensor(value, where.axes, copy=True)
 
 
-def _become(target: AttentionMap, lazy: Lazy, layout: Tensor | None) -> None:
-    other = shell_of(lazy, layout)
-    with DisableTorchFunctionSubclass():
-        target.data = other
-    target._held, target._layout, target._source = lazy, other._layout, None
-
-
 def _reshape(target: AttentionMap, name: str, args: Any, kwargs: dict[str, Any]) -> None:
     with keeping_history():  # a new shape is no reason to lose it
         result, lazy, history = getattr(target, name)(*args, **kwargs), unwrap(target), history_of(target)
@@ -199,7 +196,7 @@ def _reshape(target: AttentionMap, name: str, args: Any, kwargs: dict[str, Any])
         lazy = Lazy(lazy.node, lazy.shape, lazy.axes, tuple(result.shape))
     else:
         raise refusal(f"{name}_")
-    _become(target, lazy, getattr(target._layout, name)(*args, **kwargs))
+    become(target, lazy, getattr(layout_of(target), name)(*args, **kwargs))
     sharing(target, history)
     if name == "detach":
         with DisableTorchFunctionSubclass():
@@ -211,5 +208,17 @@ def _take_data(target: AttentionMap, source: Tensor) -> None:
     lazy = up_to_date(target)
     if (source.shape, source.dtype, source.device) != (target.shape, target.dtype, target.device):
         raise RuntimeError("An attention map's `data` keeps its shape, dtype and device. Write `a = ...` instead.")
-    _become(target, lazy.with_node(patches.with_values_of(lazy.node, _held_like(lazy, source).node)), None)
-    target._history, target._writes = None, 0
+    become(target, lazy.with_node(patches.with_values_of(lazy.node, _held_like(lazy, source).node)), None)
+    sharing(target, None)
+
+
+def _may_take_data(target: Tensor, source: Tensor) -> bool:
+    if isinstance(source, AttentionMap) and not isinstance(target, AttentionMap):
+        raise RuntimeError("An attention map has no memory to give a plain tensor. Write `t.data = a.dense()`.")
+    with DisableTorchFunction():
+        return has_compatible_shallow_copy_type.decompose(target, source)
+
+
+# `t.data = a` asks torch this one question, and never asks the map. Only wrapper subclasses have the dispatch key.
+_LIBRARY = torch.library.Library("aten", "IMPL")
+_LIBRARY.impl(has_compatible_shallow_copy_type, _may_take_data, "PythonTLSSnapshot")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,33 +20,9 @@ from ..expression.nodes import Node
 from . import formulas, streaming
 from .limits import check_fits, limit_for
 
-Handler = TypeVar("Handler", bound=Callable[..., Any])
-HANDLERS: dict[Callable[..., Any], Callable[..., Any]] = {}
-COMPOSITES: dict[Callable[..., Any], Callable[..., Any]] = {}
-
 
 class NeedsDenseError(Exception):
-    """Raised by a handler for a form of its operation that has no lazy version."""
-
-
-def _registering(table: dict[Any, Any], functions: Sequence[str | Callable[..., Any]]) -> Callable[[Handler], Handler]:
-    def register(handler: Handler) -> Handler:
-        for each in functions:
-            spellings = (getattr(Tensor, each, None), vars(torch).get(each)) if isinstance(each, str) else (each,)
-            table.update({spelling: handler for spelling in spellings if callable(spelling)})
-        return handler
-
-    return register
-
-
-def handles(*functions: str | Callable[..., Any]) -> Callable[[Handler], Handler]:
-    """Registers ``handler(function, *args, **kwargs)``, with maps as `Lazy`. A name is a method and a function."""
-    return _registering(HANDLERS, functions)
-
-
-def composes(*functions: str | Callable[..., Any]) -> Callable[[Handler], Handler]:
-    """Registers a handler that is written in torch calls on the maps themselves. A small result is made plain."""
-    return _registering(COMPOSITES, functions)
+    """Says that a torch call has no lazy form, so it must run on the map's dense values."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -94,14 +70,6 @@ class Lazy:
         if not -self.ndim <= dim < self.ndim:
             raise IndexError(f"Dimension {dim} is out of range for an attention map of shape {list(self.shape)}.")
         return int(dim) % self.ndim
-
-    def twin(self) -> Tensor:
-        """A stand-in of this shape and dtype that takes no memory, on which torch works out shapes and errors."""
-        return torch.zeros((), dtype=self.node.dtype, device="cpu").expand(self.shape)
-
-    def sample(self) -> Tensor:
-        """A stand-in of one cell with as many dimensions, on which torch works out dtypes."""
-        return torch.ones((1,) * self.ndim, dtype=self.node.dtype, device=self.node.device)
 
     def plane_ids(self) -> np.ndarray:
         """Each plane's number, in this shape but with one row and column. Moving these about moves the planes."""

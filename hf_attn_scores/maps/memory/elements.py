@@ -14,8 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...torch_compat import is_transforming
-from .. import custom_functions, tensor
 from ..memory.plain_copies import PlainCopy
 from ..memory.sharing import History, Memory
 from ..memory.snapshots import SMALL_BYTES
@@ -27,24 +25,33 @@ _MOST_AT_HAND = 64
 _with_a_part_at_hand: collections.deque[weakref.ref[Memory]] = collections.deque()
 
 
-class _Origin:
-    """A map [..., rows, columns] as it was when it was indexed, and the same for all that is picked from it."""
+class IndexedMap:
+    """A map [..., rows, columns] as it was when integers first indexed it. The maps picked from it refer to this."""
 
-    def __init__(self, attention: tensor.AttentionMap) -> None:
-        self.lazy = lazy = attention._held
-        self.layout = layout = attention._layout
-        self.history, self.writes = tensor.history_of(attention), attention._writes
-        self.shape, self.strides, self.offset = lazy.shape, layout.stride(), layout.storage_offset()
+    def __init__(self, lazy: Lazy, layout: Tensor, history: History, writes: int, requires_grad: bool) -> None:
+        self.lazy, self.layout, self.history, self.writes = lazy, layout, history, writes
+        self.shape, self.strides, self.offset = lazy.shape, layout.stride(), int(layout.storage_offset())
         self.leading, node = lazy.ndim - 2, lazy.node
         self.is_served = lazy.merged is None and lazy.axes == (self.leading, self.leading + 1) and 0 not in self.shape
         self.is_served &= 0 not in self.strides and not node.whole_axes and not node.has_product
-        self.is_served &= self.history.node.requires_grad == node.requires_grad == tensor.is_anchored(attention)
+        self.is_served &= history.node.requires_grad == node.requires_grad == requires_grad
         # How many integers pick the part that is copied. A gradient would tie the rows of a larger one together.
         fitting = (d for d in range(self.leading + 1) if math.prod(self.shape[d:]) * node.dtype.itemsize <= SMALL_BYTES)
         self.depth = self.leading + 1 if node.requires_grad else next(fitting, self.leading + 1)
 
-    def is_of(self, attention: tensor.AttentionMap) -> bool:
-        return self.lazy is attention._held and self.layout is attention._layout and self.history is attention._history
+    def follow(self, path: Path, offset: int, index: Path) -> tuple[Path, int] | None:
+        """The path and storage offset after indexing further with `index`, or None if that needs the general rule."""
+        if not self.is_served or len(path) + len(index) > len(self.shape) or self.history.memory.writes != self.writes:
+            return None
+        if self.lazy.node.requires_grad and not torch.is_grad_enabled():
+            return None
+        for position in index:
+            size = self.shape[len(path)]
+            if not -size <= position < size:
+                return None
+            offset += position % size * self.strides[len(path)]
+            path += (position % size,)
+        return path, offset
 
     def lazy_at(self, path: Path) -> Lazy:
         lazy, planes = self.lazy, path[: self.leading]
@@ -52,15 +59,9 @@ class _Origin:
         rows = range(path[-1], path[-1] + 1) if len(path) > self.leading else None
         return lazy.rearranged(lazy.plane_ids()[planes], axes, rows) if path else lazy
 
-    def map_at(self, path: Path, offset: int) -> tensor.AttentionMap:
-        node, depth = self.lazy.node, len(path)
-        shell = tensor.empty_shell(self.shape[depth:], node.dtype, node.device, self.strides[depth:], offset)
-        vars(shell).update(_picked=(self, path, offset), _history=self.history, _writes=self.writes)
-        return tensor.anchored(shell, node) if node.requires_grad else shell
-
     def plain_at(self, path: Path) -> Tensor:
         """The row or the cell at `path`, as a view of the watched copy of the part around it."""
-        history: History = self.history
+        history = self.history
         memory, part, held = history.memory, path[: self.depth], history.memory.at_hand
         if held is not None and held[0][0] is self.layout and held[0][1:] == (history.track, part):
             copy = held[1]
@@ -86,37 +87,3 @@ def _keep_at_hand(memory: Memory, key: Any, copy: PlainCopy) -> None:
         oldest = _with_a_part_at_hand.popleft()()
         if oldest is not None and oldest is not memory:
             oldest.at_hand = None
-
-
-def pick(attention: tensor.AttentionMap, index: Any) -> Tensor | None:
-    """Does ``attention[index]``, or returns None if that takes the general path."""
-    if type(index) is int:
-        index = (index,)
-    elif type(index) is not tuple or not index or any(type(each) is not int for each in index):
-        return None
-    if is_transforming() or (torch.is_grad_enabled() and custom_functions.has_left_a_function(attention)):
-        return None
-    own = vars(attention)
-    if "_picked" in own and "_held" not in own:
-        origin, path, offset = own["_picked"]
-    else:
-        origin = own.get("_origin")
-        if origin is None or not origin.is_of(attention):
-            tensor.up_to_date(attention, is_read=False)
-            origin = own["_origin"] = _Origin(attention)
-        path, offset = (), origin.offset
-    if not origin.is_served or len(path) + len(index) > len(origin.shape):
-        return None
-    if origin.history.memory.writes != origin.writes or (
-        origin.lazy.node.requires_grad and not torch.is_grad_enabled()
-    ):
-        return None
-    for position in index:
-        size = origin.shape[len(path)]
-        if not -size <= position < size:
-            return None
-        offset += position % size * origin.strides[len(path)]
-        path += (position % size,)
-    if len(path) <= origin.leading:
-        return origin.map_at(path, offset)
-    return origin.plain_at(path)
