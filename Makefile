@@ -80,8 +80,8 @@ test-engines: $(ENGINE_ENVIRONMENTS)
 	VLLM_USE_V2_MODEL_RUNNER=1 TRITON_INTERPRET=1 $(ENGINES)/vllm/bin/python -m pytest -q tests/engines/vllm/test_offline.py
 
 bench-engines: $(ENGINES)/converter $(ENGINES)/llama-conda-forge/.ready $(ENGINES)/vllm/.ready
-	$(ENGINES)/llama-conda-forge/bin/python -m benchmarks.engines --write llama_cpp
-	$(ENGINES)/vllm/bin/python -m benchmarks.engines --write vllm
+	$(ENGINES)/llama-conda-forge/bin/python -m benchmarks.engines llama_cpp
+	$(ENGINES)/vllm/bin/python -m benchmarks.engines vllm
 
 # Importing tpu-inference can ask a cloud metadata server for its chip, so these run with no network at all.
 test-jax: $(ENGINES)/jax/.ready

@@ -41,10 +41,10 @@ SECTIONS = {each.__name__: each for each in _ALL}
 
 def main() -> None:
     parser = argparse.ArgumentParser(
-        prog="python -m benchmarks", description="Prints the tables of docs/performance.md."
+        prog="python -m benchmarks", description="Measures the figures of docs/performance.md."
     )
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; by default all")
-    parser.add_argument("--write", action="store_true", help="also put the tables and plots into docs/")
+    parser.add_argument("--write", action="store_true", help="also replace the tables and plots that the docs hold")
     arguments = parser.parse_args()
     by_default = [name for name in SECTIONS if "SQUAD" in os.environ or not name.endswith("_questions")]
     chosen, timing.writes_docs = arguments.sections or by_default, arguments.write

@@ -80,5 +80,4 @@ def vllm() -> None:
 
 if __name__ == "__main__":
     print(timing.machine())
-    timing.writes_docs = "--write" in sys.argv
     {"llama_cpp": llama_cpp, "vllm": vllm}[sys.argv[-1]]()

@@ -16,7 +16,7 @@ from hf_attn_scores.hf.growing_cache import growing
 from tests.support.memory import in_a_fresh_process, peak
 
 from . import figures
-from .timing import Contestant, table, times_over
+from .timing import README, Contestant, table, times_over
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GIB, NEW_TOKENS, TIMED_STEPS = 1 << 30, 64, 32
@@ -59,17 +59,28 @@ def prefill() -> None:
     ratios: dict[int, dict[str, float]] = {}
     peaks: dict[int, dict[str, float]] = {}
 
+    def eager_maps(tokens: int) -> float:
+        return config.num_hidden_layers * config.num_attention_heads * tokens**2 * 4 / GIB
+
     def row(tokens: int) -> list[str]:
-        eager_maps = config.num_hidden_layers * config.num_attention_heads * tokens**2 * 4 / GIB
-        names = ["sdpa", "flash_scores", *["eager"] * (eager_maps < 5)]
+        names = ["sdpa", "flash_scores", *["eager"] * (eager_maps(tokens) < 5)]
         times = times_over("sdpa", {name: one_pass(name, text(tokens)) for name in names}, 30, 3, tokens < 2048)
         ratio = ratios[tokens] = {_LABELS[name]: times[name] for name in names}
         own = peaks[tokens] = {_LABELS[name]: peak_memory(name, tokens) for name in names}
         cells = [f"{ratio[name]:.2f} | {own[name] - own['SDPA']:+.2f} GiB" for name in names[1:]]
-        return [f"{tokens:,}", *cells, *[f"not run | its maps take {eager_maps:.0f} GiB"] * ("eager" not in names)]
+        not_run = f"not run | its maps take {eager_maps(tokens):.0f} GiB"
+        return [f"{tokens:,}", *cells, *[not_run] * ("eager" not in names)]
+
+    def headline(tokens: int, name: str) -> str:
+        if name not in ratios[tokens]:
+            return f"would need {eager_maps(tokens):.0f} GiB"
+        ratio, added = ratios[tokens][name], peaks[tokens][name] - peaks[tokens]["SDPA"]
+        return f"{ratio:.2f} {'of' if ratio < 1 else 'times'} SDPA's time, {added:+.2f} GiB"
 
     header = ("tokens", "time / SDPA's", "peak memory - SDPA's", "eager: time / SDPA's", "eager: peak memory - SDPA's")
     table("prefill", header, map(row, (16, 256, 1024, 2048, 8192)))
+    rows = ([f"{tokens:,}", headline(tokens, "flash_scores"), headline(tokens, "eager")] for tokens in (2048, 8192))
+    table("prefill", ("tokens", "`flash_scores`, all attentions", "eager, all attentions"), rows, README)
     figures.draw("model", [figures.Panel("Time", "time / SDPA's", ratios), figures.Panel("Peak memory", "GiB", peaks)])
 
 

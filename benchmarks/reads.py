@@ -39,8 +39,10 @@ def expressions() -> None:
             )
             row.append(times["ours"] / times["eager"])
     worst_first = sorted(ratios.items(), key=lambda each: -max(each[1]))
-    rows = ([f"`{expression}`", *(f"{ratio:.2f}" for ratio in row)] for expression, row in worst_first)
-    table("expressions", ("time / eager's, worst first", "2,048 tokens", "4,096 tokens"), rows)
+    rows = [[f"`{expression}`", *(f"{ratio:.2f}" for ratio in row)] for expression, row in worst_first]
+    header = ("time / eager's, worst first", "2,048 tokens", "4,096 tokens")
+    table("expressions, all of them", header, rows)
+    table("expressions", header, rows[:3])
 
 
 def _cost_of_keeping_totals(q: Tensor, k: Tensor, v: Tensor) -> float:

@@ -78,5 +78,11 @@ def shapes() -> None:
                 )
                 yield [name, f"{tokens:,}", *ratios, f"{share['flash_scores']:.0%}"]
 
-    table("shapes", ("heads of", "tokens", *(f"speed / {each}'s" for each in rivals), "share of FMA peak"), rows())
+    header = ("heads of", "tokens", *(f"speed / {each}'s" for each in rivals), "share of FMA peak")
+    table("shapes, against every rival", header, rows())
+    over_sdpa = (
+        [name, *(f"{share['flash_scores'] / share['SDPA']:.2f}" for share in by_length.values())]
+        for name, by_length in shares.items()
+    )
+    table("shapes", ("speed / SDPA's, for the heads of", *(f"{tokens:,} tokens" for tokens in LENGTHS)), over_sdpa)
     figures.draw("kernel", [figures.Panel(name, "share of FMA peak", points, top=1) for name, points in shares.items()])

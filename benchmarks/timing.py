@@ -21,8 +21,17 @@ from hf_attn_scores.backends.cpu import library
 Contestant = Callable[[], object]
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
+README = PAGE.parents[1] / "README.md"
 writes_docs = False
 _BURST_FLOPS = 1.5e10
+_GENERATIONS = {  # by family and model
+    ("25", "1"): "Zen 3",
+    ("25", "17"): "Zen 4",
+    ("26", "2"): "Zen 5",
+    ("6", "85"): "Skylake",
+    ("6", "106"): "Ice Lake",
+    ("6", "207"): "Emerald Rapids",
+}
 
 
 def _take_turns(
@@ -97,18 +106,28 @@ def limits() -> None:
     table("limits", ("machine", "FMA peak", "memory bandwidth"), [row])
 
 
-def machine() -> str:
+def processor() -> str:
+    """Names the processor as the docs do. A virtual machine's own name for it often leaves out the generation."""
     cpuinfo = Path("/proc/cpuinfo")
-    name = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    fields = dict(re.findall(r"^(.+?)\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "", re.MULTILINE))
+    name = fields.get("model name") or platform.processor() or platform.machine()
+    return _GENERATIONS.get((fields.get("cpu family"), fields.get("model")), re.sub(r"\(.*?\)", "", name))
+
+
+def machine() -> str:
     return (
-        f"{name[1] if name else platform.processor()}, {torch.get_num_threads()} threads, "
+        f"{processor()}, {torch.get_num_threads()} threads, "
         f"{library.load().instruction_set} kernel, SDPA on {torch.backends.cpu.get_cpu_capability()}, "
         f"torch {torch.__version__}, transformers {transformers.__version__}"
     )
 
 
-def table(name: str, header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
-    """Prints Markdown, a row at a time. With --write it also replaces the table under ``<!-- name -->`` in the docs."""
+def table(name: str, header: Iterable[str], rows: Iterable[Iterable[str]], page: Path = PAGE) -> None:
+    """Prints Markdown, a row at a time.
+
+    With --write, if the page has a table under ``<!-- name -->``, it replaces that table and the processor in its
+    caption. Figures that the page only quotes are left to be changed by hand.
+    """
     header, lines = list(header), []
     print(f"\n### {name}\n", flush=True)
     for line in itertools.chain(
@@ -116,9 +135,11 @@ def table(name: str, header: Iterable[str], rows: Iterable[Iterable[str]]) -> No
     ):
         print(line, flush=True)
         lines.append(f"{line}\n")
-    if writes_docs:
-        page, count = re.subn(
-            rf"(<!-- {name} -->\n\n)(?:\|.*\n)*", lambda old: old[1] + "".join(lines), PAGE.read_text()
-        )
-        assert count == 1, f"{PAGE} has no place for {name}"
-        PAGE.write_text(page)
+    if not writes_docs:
+        return
+    text = page.read_text("utf-8")
+    text, count = re.subn(rf"(<!-- {name} -->\n\n)(?:\|.*\n)*", lambda old: old[1] + "".join(lines), text)
+    if count:
+        page.write_text(re.sub(rf"\(`{name}`, [^)]+\)", f"(`{name}`, {processor()})", text), "utf-8")
+    else:
+        print(f"\n{page.name} does not hold this table. Update by hand any figure that it quotes from it.")

@@ -30,6 +30,16 @@ def test_every_page_is_listed(index):
     assert [page for page in PAGES if page != index and page not in (ROOT / index).read_text()] == []
 
 
+@pytest.mark.parametrize("page", ["README.md", "docs/performance.md"])
+def test_a_marked_table_has_a_benchmark_and_names_its_processor(page):
+    benchmarks = "".join(path.read_text() for path in ROOT.glob("benchmarks/*.py"))
+    names = re.findall(r"<!-- (\w+) -->\n\n\|", PAGES[page])
+    assert names
+    for name in names:
+        assert re.search(rf'table\(\s*"{name}"', benchmarks), name
+        assert len(re.findall(rf"\(`{name}`, [^)]+\)", PAGES[page])) == 1, name
+
+
 def test_the_reference_has_every_public_name():
     listed = re.findall(r"^::: (?!hf_attn_scores\.jax).*\.(\w+)$", PAGES["docs/api.md"], re.MULTILINE)
     assert sorted(listed) == sorted([*hfa.__all__, *hfa.vllm.__all__, *hfa.llama_cpp.__all__, *RESULTS])
