@@ -108,7 +108,7 @@ class Placeholder(Node):
         super().__init__(shape, dtype, device, False)
         self._function = function
 
-    def plan(self, cells: Cells) -> NoReturn:
+    def recipe(self, cells: Cells) -> NoReturn:
         raise _refusal(self._function)
 
 

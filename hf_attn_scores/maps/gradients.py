@@ -47,7 +47,7 @@ class GradientChannel:
         self._map, self._dtype = weakref.ref(attention), attention.dtype
         self._v: Tensor | None = v.detach()
         self._v_version = None if v.is_inference() else version_of(v)
-        self.hooks: dict[int, Any] = {}  # the map's own, which outlive it
+        self.hooks: dict[int, Any] = {}  # the map's backward hooks, which outlive the map
         self.requests = 0
         self.delivered: nodes.Node | None = None
         weakref.finalize(attention, self._release_unless_hooked)
@@ -62,7 +62,7 @@ class GradientChannel:
         return bool(self.hooks or self.requests or (attention is not None and attention.retains_grad))
 
     def gradient(self, grad_out: Tensor | None) -> AttentionMap | None:
-        """The map's gradient if anyone waits for it, with tensors of its own."""
+        """The map's gradient as a lazy map that owns its tensors, or None if nobody asked for it."""
         v = self._v
         if not is_keeping_graph():
             self._v = None

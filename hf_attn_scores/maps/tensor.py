@@ -19,7 +19,7 @@ from .custom_functions import Edge, Input, Output
 from .expression import nodes, trees
 from .expression.factors import Factors
 from .memory.elements import IndexedMap, Path
-from .memory.layouts import new_layout, place_of
+from .memory.layouts import geometry_of, new_layout
 from .memory.sharing import History, Memory, keeping_history
 from .reading.lazy import Lazy
 from .saving import encoding
@@ -53,7 +53,7 @@ class AttentionMap(Tensor):
     _picked: tuple[IndexedMap, Path, int] | None = None  # (parent, indices, offset), if this map is `parent[i, j]`
     _indexed: IndexedMap | None = None  # this map as such a parent
     _history: History | None = None  # shared with its views, once it has any or has been written to
-    _writes = 0  # how many of the history's writes `_held` includes
+    _writes: int = 0  # how many of the history's writes `_held` includes
     _edge: Edge | None = None  # the place in autograd's graph that `_held` accounts for
     _input: Input | None = None  # the map that this one copies or views, if a custom function's forward made it
     _saved: tuple[Lazy, Tensor] | None = None  # an expression, and its dense values for safetensors to point to
@@ -351,7 +351,9 @@ def note_input(result: Any, given: AttentionMap, is_copy: bool) -> None:
     elif is_copy:
         lazy = unwrap(given)
         result._input = Input(given._edge, lazy, lazy.node, 0)
-    elif memory is not None and memory_of(result) is memory and place_of(result._layout) == place_of(given._layout):
+    elif (
+        memory is not None and memory_of(result) is memory and geometry_of(result._layout) == geometry_of(given._layout)
+    ):
         result._input = given._input or _as_input(given)
 
 

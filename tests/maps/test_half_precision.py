@@ -65,7 +65,7 @@ def test_sums_and_readouts_of_a_cast_take_the_fp32_values_in_a_kernel(read, monk
     lazy = hfa.attention(q.bfloat16(), k.bfloat16(), k.bfloat16())[1].float()[:, :, :]
     assert_same(read(lazy[:, :, -1:]), read(hfa.attention(q, k, k)[1][:, :, -1:]))
     monkeypatch.setattr("hf_attn_scores.spec.BLOCK_CELLS", 1500)
-    monkeypatch.setattr(factors.Factors, "plan", None)
+    monkeypatch.setattr(factors.Factors, "recipe", None)
     assert_same(read(lazy), expected)
 
 

@@ -57,10 +57,10 @@ def outcome(function, sample, convert):
     return (tree_leaves(results), tensors, gradients), dense_call.called
 
 
-def comparisons(op):
+def comparisons(op, requires_grad):
     """For each sample that torch itself takes, whether it went dense."""
     torch.manual_seed(0)
-    samples = itertools.islice(op.sample_inputs_func(op, "cpu", torch.float64, op.supports_autograd), 8 * SAMPLES)
+    samples = itertools.islice(op.sample_inputs_func(op, "cpu", torch.float64, requires_grad), 8 * SAMPLES)
     samples = [s for s in samples if any(torch.is_tensor(t) and is_matrix(t) for t in tree_leaves((s.input, s.args)))]
     for sample in random.Random(0).sample(samples, min(SAMPLES, len(samples))):
         for function in filter(None, (op.op, op.inplace_variant)):
@@ -83,11 +83,14 @@ def test_values_and_gradients_equal_the_dense_twin_s_and_no_more_operators_go_de
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                if verdicts := list(comparisons(op)):
+                if verdicts := list(comparisons(op, op.supports_autograd)):
                     (dense if all(verdicts) else lazy).add(op.full_name)
+                # More decompositions serve with no gradient. An embedding's `max_norm` then writes, which is refused.
+                if op.full_name in dense and op.supports_autograd and "embedding" not in op.full_name:
+                    list(comparisons(op, requires_grad=False))
         except Exception as error:
             faults[op.full_name] = f"{type(error).__name__}: {error}"[:300]
     print(*(f"{name}: {fault}" for name, fault in faults.items()), sep="\n")
     assert not list(faults)
     assert not dense - set(DENSE_OPERATORS.read_text().split())
-    assert len(lazy) >= 320, f"{len(dense)} of {len(dense | lazy)} operators go dense"
+    assert len(lazy) >= 375, f"{len(dense)} of {len(dense | lazy)} operators go dense"

@@ -10,7 +10,7 @@ from hf_attn_scores import backends, spec
 from hf_attn_scores.backends.reference import ReferenceBackend
 from hf_attn_scores.hf.masks import intervals
 from hf_attn_scores.maps.expression import nodes
-from hf_attn_scores.maps.expression.evaluation import Plan
+from hf_attn_scores.maps.expression.evaluation import Recipe
 from hf_attn_scores.maps.reading import formulas, limits, streaming
 
 from .device import DEVICE
@@ -25,9 +25,9 @@ class Hollow(nodes.Node):
         super().__init__((HEADS, TOKENS, TOKENS), torch.float32, device, False)
         self.sizes = []
 
-    def plan(self, cells):
+    def recipe(self, cells):
         self.sizes.append(cells.size)
-        return Plan((), lambda: torch.zeros((*cells.shape[:2], 1), device=self.device))
+        return Recipe((), lambda: torch.zeros((*cells.shape[:2], 1), device=self.device))
 
 
 def streamed_blocks(device, view=lambda node: node):

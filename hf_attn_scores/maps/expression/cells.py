@@ -71,13 +71,13 @@ def union_of(indices: Sequence[Index]) -> Index:
 
 
 def hull(stretches: Iterable[range]) -> range:
-    """The shortest range that holds them all."""
+    """The shortest range that holds every one of `stretches`."""
     filled = [each for each in stretches if each]
     return range(min(each.start for each in filled), max(each.stop for each in filled)) if filled else range(0)
 
 
 def places_in(whole: Index, part: Index) -> Index:
-    """Finds where each of `part` is in `whole`, which is sorted and has them all."""
+    """The positions of `part` within `whole`, a sorted index that contains it."""
     if isinstance(whole, np.ndarray):
         return simplify(np.searchsorted(whole, as_array(part)))
     first = whole.start

@@ -21,11 +21,11 @@ from .cells import Cells, compose, distinct, even_parts, places_in, take, union
 if TYPE_CHECKING:
     from .nodes import Node
 
-_FREE_CELLS = 1 << 12  # so many cost less than a call into torch
+_FREE_CELLS = 1 << 12  # computing this many spare cells costs less than a call into torch
 _MOST_TASKS_TRIED = 16
 
 
-class Plan(NamedTuple):
+class Recipe(NamedTuple):
     """How a node makes a block: from these blocks of its children, in this order."""
 
     needs: Sequence[tuple[Node, Cells]]
@@ -40,11 +40,11 @@ class _Task:
 
     def __init__(self, cells: Cells, depth: int) -> None:
         self.cells, self.depth = cells, depth
-        self.requests: list[_Request] = []
+        self.requests: list[_Need] = []
         self.block: Tensor | None = None
 
 
-class _Request:
+class _Need:
     """The cells that a parent wants of a child, and the task whose block will hold them."""
 
     __slots__ = ("cells", "task")
@@ -76,27 +76,27 @@ def evaluate(root: Node, cells: Cells) -> Tensor:
     return request.result()
 
 
-def _requested(root: Node, cells: Cells) -> _Request:
+def _requested(root: Node, cells: Cells) -> _Need:
     """Passes a request down from the root, and returns it linked to every task that it needs."""
-    first, turns = _Request(cells), itertools.count(1)
+    first, turns = _Need(cells), itertools.count(1)
     waiting, deepest_first = {root: [first]}, [(0, 0, root)]
     while deepest_first:
         node = heapq.heappop(deepest_first)[2]
         for task in _tasks(node, waiting.pop(node)):
-            needs, task.make = _unfilled(node, task.cells) if 0 in task.cells.shape else node.plan(task.cells)
+            needs, task.make = _unfilled(node, task.cells) if 0 in task.cells.shape else node.recipe(task.cells)
             for child, wanted in needs:
                 if child not in waiting:
                     heapq.heappush(deepest_first, (-child.depth, next(turns), child))
-                task.requests.append(request := _Request(wanted))
+                task.requests.append(request := _Need(wanted))
                 waiting.setdefault(child, []).append(request)
     return first
 
 
-def _unfilled(node: Node, cells: Cells) -> Plan:
-    return Plan((), lambda: torch.empty(cells.shape, dtype=compute_dtype(node.dtype), device=node.device))
+def _unfilled(node: Node, cells: Cells) -> Recipe:
+    return Recipe((), lambda: torch.empty(cells.shape, dtype=compute_dtype(node.dtype), device=node.device))
 
 
-def _tasks(node: Node, requests: list[_Request]) -> list[_Task]:
+def _tasks(node: Node, requests: list[_Need]) -> list[_Task]:
     """Groups a node's requests into tasks.
 
     Each cell is made once and in order, however often a broadcast, an index or another parent repeats it.
@@ -115,15 +115,15 @@ def _tasks(node: Node, requests: list[_Request]) -> list[_Task]:
     return tasks
 
 
-def apart(function: Callable[..., Tensor], node: Node, *arguments: object) -> Tensor:
+def checkpointed(function: Callable[..., Tensor], node: Node, *arguments: object) -> Tensor:
     """Calls ``function(*arguments)`` so that autograd keeps none of its working memory."""
     if node.requires_grad and torch.is_grad_enabled():
         return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
     return function(*arguments)
 
 
-def in_parts(node: Node, cells: Cells, needed: int, axes: Iterable[int]) -> Plan | None:
-    """A plan that cuts `cells` along one of `axes`, if the `needed` cells of the children are more than a block."""
+def in_parts(node: Node, cells: Cells, needed: int, axes: Iterable[int]) -> Recipe | None:
+    """A recipe that cuts `cells` along one of `axes`, if the `needed` cells of the children are more than a block."""
     axis, budget = max(axes, key=cells.shape.__getitem__), block_cells(node.device)
     if needed <= budget or cells.shape[axis] == 1:
         return None
@@ -132,8 +132,8 @@ def in_parts(node: Node, cells: Cells, needed: int, axes: Iterable[int]) -> Plan
         # Small parts that waited to be joined would strand the large blocks that were freed between them.
         block = _unfilled(node, cells).make()
         for part in even_parts(cells.shape[axis], cells.shape[axis] * budget // needed):
-            values = apart(evaluate, node, node, cells.along(axis, compose(cells[axis], part)))
+            values = checkpointed(evaluate, node, node, cells.along(axis, compose(cells[axis], part)))
             block.narrow(axis, part.start, len(part)).copy_(values)
         return block
 
-    return Plan((), make)
+    return Recipe((), make)

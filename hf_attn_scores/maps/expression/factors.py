@@ -1,4 +1,4 @@
-"""The node that a forward pass leaves: queries, keys and each row's normalizer."""
+"""The node of a layer's map: queries, keys and each row's logsumexp, from which a kernel rebuilds probabilities."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ...backends.interface import Backend
 from ...spec import ALL, Edits, Logits, Normalizer
 from ...torch_compat import is_transforming, version_of
 from .cells import COLUMNS, Cells, Index, as_array, is_sorted, selector, take
-from .evaluation import Plan, evaluate
+from .evaluation import Recipe, evaluate
 from .kernel_gradients import WholeRows, differentiable_block
 from .nodes import Node
 from .operators import with_values_of
@@ -69,6 +69,7 @@ class Factors(Node):
     """A layer's probabilities, as the logits and the normalizer from which a backend rebuilds any block of them."""
 
     whole_rows: WholeRows | None = None  # if all that its logsumexp depends on is known
+    gives_logits = False  # its cells are then the logits, and not the probabilities
 
     def __init__(
         self,
@@ -78,14 +79,13 @@ class Factors(Node):
         backend: str,
         moments: Tensor | None = None,
         keys: KeyBuffer | None = None,
-        gives_logits: bool = False,
     ) -> None:
         batch, heads, queries, key_count = logits.shape
         super().__init__((batch * heads, queries, key_count), dtype, logits.q.device, False)
         self.origin = functools.partial(origin_of_pass, (batch, heads, queries, key_count))
-        self.normalizer, self.backend, self.gives_logits = normalizer, backend, gives_logits
+        self.normalizer, self.backend = normalizer, backend
         self.reader: str | None = backend  # None once the map is somewhere that another may suit better
-        self.rows_of_pass = queries * heads // max(1, logits.k.shape[1])  # for each KV head, even once it is trimmed
+        self.rows_of_pass = queries * heads // max(1, logits.k.shape[1])  # for each KV head. It chooses the kernel
         self.moments = moments  # of every whole row, as many as are known
         self.hold(logits, keys)
         self.requires_grad = any(tensor.requires_grad for tensor in self.tensors())
@@ -97,9 +97,9 @@ class Factors(Node):
         self._borrowed: list[tuple[Tensor, int]] = []
 
     def borrow(self, versions: Iterable[tuple[Tensor, int]] | None = None) -> Factors:
-        """Note that the tensors are someone else's, so that a later change to them is caught.
+        """Notes that the tensors belong to the caller, so that reading after a change to them raises.
 
-        `versions` are those that they had in the forward pass, if that was a while ago.
+        `versions` are the tensors' version counters at the forward pass, by default the present ones.
         """
         self._borrowed = list(versions or ((t, version_of(t)) for t in self.tensors() if not t.is_inference()))
         return self
@@ -128,34 +128,29 @@ class Factors(Node):
         return [tensor for tensor in (*held.values(), *self.normalizer) if tensor is not None]
 
     def gradient_source(self) -> Tensor:
-        lse = self.normalizer.lse  # it descends from all the others, so a backward pass to any of them comes by it
+        lse = self.normalizer.lse  # a backward pass to q, k or a bias goes through the logsumexp
         return lse if lse.requires_grad else super().gradient_source()
 
-    def rebuilt(self, children: Sequence[Node], convert: Callable[[Tensor], Tensor]) -> Node:
+    def holding(self, logits: Logits, keys: KeyBuffer | None = None, normalizer: Normalizer | None = None) -> Factors:
+        """Factors of the same pass with other tensors, which define these values or some of them."""
+        factors = Factors(logits, normalizer or self.normalizer, self.dtype, self.backend, None, keys)
+        factors.rows_of_pass, factors.gives_logits = self.rows_of_pass, self.gives_logits
+        factors.reader = self.reader if factors.device == self.device else None
+        if self.moments is not None and factors.shape == self.shape:
+            factors.moments = self.moments.to(factors.device)
+        return factors
+
+    def rebuilt(self, children: Sequence[Node], convert: Callable[[Tensor], Tensor]) -> Factors:
         logits, buffer = self.held()
         keys = buffer.tensor
         buffer = buffer if (converted := convert(keys)) is keys else KeyBuffer(converted)
         logits = logits.form.map_tensors(convert).of(convert(logits.q), converted[:, :, : logits.k.shape[2]])
-        normalizer = Normalizer(*map(convert, self.normalizer))
-        moments = None if self.moments is None else self.moments.to(logits.q.device)
-        factors = Factors(logits, normalizer, self.dtype, self.backend, moments, buffer, self.gives_logits)
-        factors.rows_of_pass = self.rows_of_pass
-        factors.reader = self.reader if factors.device == self.device else None
+        factors = self.holding(logits, buffer, Normalizer(*map(convert, self.normalizer)))
         return factors.borrow() if self.is_borrowed else factors
 
     def as_logits(self) -> Factors:
-        (logits, keys), dtype = self.held(), self.normalizer.lse.dtype
-        factors = Factors(logits, self.normalizer, dtype, self.backend, self.moments, keys, gives_logits=True)
-        factors.rows_of_pass = self.rows_of_pass
-        return factors
-
-    def holding(self, logits: Logits, keys: KeyBuffer | None = None, normalizer: Normalizer | None = None) -> Factors:
-        """Factors of the same pass with other tensors, which define these values or some of them."""
-        factors = Factors(
-            logits, normalizer or self.normalizer, self.dtype, self.backend, None, keys, self.gives_logits
-        )
-        factors.reader, factors.moments = self.reader, self.moments if factors.shape == self.shape else None
-        factors.rows_of_pass = self.rows_of_pass
+        factors = self.holding(*self.held())
+        factors.dtype, factors.gives_logits = self.normalizer.lse.dtype, True
         return factors
 
     @property
@@ -193,8 +188,8 @@ class Factors(Node):
     def is_differentiated(self) -> bool:
         return self.requires_grad and torch.is_grad_enabled()
 
-    def plan(self, cells: Cells) -> Plan:
-        return Plan((), lambda: join_planes([self._block(piece) for piece in self.pieces(cells)]))
+    def recipe(self, cells: Cells) -> Recipe:
+        return Recipe((), lambda: join_planes([self._block(piece) for piece in self.pieces(cells)]))
 
     def _block(self, piece: Piece) -> Tensor:
         backend, logits = piece.backend, piece.logits.without_rule()
@@ -228,23 +223,18 @@ class Factors(Node):
         seeing = np.flatnonzero((start <= columns.max()) & (end > columns.min()))
         return range(seeing[0], seeing[-1] + 1) if len(seeing) else range(0)
 
-    def over_planes(self, cells: Cells, group: int, take_max: bool) -> Plan | None:
+    def over_planes(self, cells: Cells, group: int, take_max: bool) -> Recipe | None:
         if self.gives_logits or len(cells.rows) <= FEW_ROWS or not is_sorted(cells.columns):
             return None
         pieces = list(self.pieces(cells))
         kernel = getattr(pieces[0].backend, "over_heads", None)
         if kernel is None or self.has_rule or any(each.logits.shape[1] != group for each in pieces):
             return None
-        return Plan((), lambda: join_planes([kernel(each.logits, each.normalizer, take_max) for each in pieces]))
+        return Recipe((), lambda: join_planes([kernel(each.logits, each.normalizer, take_max) for each in pieces]))
 
     def block_in_one_call(self, cells: Cells) -> Tensor | None:
-        """The final values, if a kernel can write them with no working memory and no copy."""
-        if (
-            self.requires_grad
-            or self.dtype != torch.float32
-            or 0 in cells.shape
-            or not isinstance(cells.columns, range)
-        ):
+        """The values in fp32, if a kernel can write them with no working memory and no copy."""
+        if self.requires_grad or 0 in cells.shape or not isinstance(cells.columns, range):
             return None
         piece, *others = itertools.islice(self.pieces(cells), 2)
         if others or piece.backend is backends.REFERENCE or piece.logits.mask.rule is not None:
@@ -321,8 +311,7 @@ def _head_runs(planes: Index, heads: int, group: int) -> Iterator[tuple[slice, s
                 yield slice(batch, batch + count // heads), ALL
             else:
                 count = min(last - first, heads - head)
-                count = (
-                    count // group * group if head % group == 0 and count >= group else min(count, group - head % group)
-                )
+                has_whole_groups = head % group == 0 and count >= group
+                count = count // group * group if has_whole_groups else min(count, group - head % group)
                 yield slice(batch, batch + 1), slice(head, head + count)
             first += count

@@ -51,12 +51,12 @@ _Backward = Callable[[Logits, Normalizer, Tensor], tuple[Tensor, Tensor, Tensor]
 
 
 class WholeRows(NamedTuple):
-    """Says that a read covers every key, so that its own pass can carry the logsumexp's gradient to q and k.
+    """Says that a read covers every key, so its backward pass can carry the logsumexp's gradient to q and k.
 
     That spares a pass. And the two terms nearly cancel, so they must be added before they are rounded to half.
     """
 
-    learned_sinks: Tensor | None = None  # these get the rest of that gradient
+    learned_sinks: Tensor | None = None  # the sinks, if they need their share of that gradient
 
 
 class _Read(torch.autograd.Function):

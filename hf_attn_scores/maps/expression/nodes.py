@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from ...spec import block_cells, compute_dtype
-from .cells import COLUMNS, PLANES, ROWS, Cells, Index, as_array, even_parts, hull, simplify, take
-from .evaluation import Plan, apart, evaluate, in_parts
+from .cells import COLUMNS, PLANES, ROWS, Cells, Index, as_array, even_parts, hull, simplify, take_each
+from .evaluation import Recipe, checkpointed, evaluate, in_parts
 from .operators import COMPARISONS, ELEMENTWISE, PLANE_REDUCTIONS
 from .origins import LateOrigin, picked_later
 
@@ -30,17 +30,17 @@ class Node:
 
     children: tuple[Node, ...] = ()
     depth = 0
-    paths = 1  # from here down to the leaves, up to a limit
+    paths = 1  # how many lead from this node down to a leaf, up to a limit
     reductions = 0  # the most `Reduced` nodes on one path down from here
     has_product = False
     has_rounding = False  # a cast from half precision, at this node or below
-    whole_axes: frozenset[int] = frozenset()  # a cell needs all the others along these
+    whole_axes: frozenset[int] = frozenset()  # axes along which one cell needs a whole line, as in a sort
     origin: LateOrigin | None = None  # if the node has a record of its own, and not just its children's
 
     def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device, requires_grad: bool) -> None:
         self.shape, self.dtype, self.device, self.requires_grad = shape, dtype, device, requires_grad
 
-    def plan(self, cells: Cells) -> Plan:
+    def recipe(self, cells: Cells) -> Recipe:
         """Says how to make `cells` from blocks of the children.
 
         `cells` is not empty, and each of its indices is sorted and distinct.
@@ -54,7 +54,7 @@ class Node:
         """
         return range(self.shape[axis])
 
-    def over_planes(self, cells: Cells, group: int, take_max: bool) -> Plan | None:
+    def over_planes(self, cells: Cells, group: int, take_max: bool) -> Recipe | None:
         """A quick way to the sum or maximum of each `group` planes of `cells`, if there is one."""
         return None
 
@@ -69,7 +69,7 @@ class Node:
         return (self,)
 
     def gradient_source(self) -> Tensor:
-        """One of the tensors that make it require a gradient."""
+        """A tensor of the expression that requires a gradient, to which autograd can attach the map."""
         return next(tensor for tensor in self.tensors() if tensor.requires_grad)
 
     def tensors(self) -> Sequence[Tensor]:
@@ -111,24 +111,17 @@ class Dense(Node):
         super().__init__(shape, values.dtype, values.device, values.requires_grad)
         self.values = values
 
-    def plan(self, cells: Cells) -> Plan:
-        return Plan((), lambda: self._block(cells))
+    def recipe(self, cells: Cells) -> Recipe:
+        return Recipe((), lambda: take_each(self.values, cells).to(compute_dtype(self.dtype)).expand(cells.shape))
 
     def varying(self, cells: Cells, axis: int) -> range:
         return range(0 if self.values.shape[axis] == 1 else self.shape[axis])
-
-    def _block(self, cells: Cells) -> Tensor:
-        values = self.values
-        for axis in sorted(range(3), key=lambda axis: not isinstance(cells[axis], range)):  # views before copies
-            if values.shape[axis] != 1:
-                values = take(values, axis, cells[axis])
-        return values.to(compute_dtype(self.dtype)).expand(cells.shape)
 
     def tensors(self) -> Sequence[Tensor]:
         return (self.values,)
 
     def rebuilt(self, children: Sequence[Node], convert: Callable[[Tensor], Tensor]) -> Node:
-        return Dense(convert(self.values), self.shape)
+        return type(self)(convert(self.values), self.shape)
 
 
 class Constant(Dense):
@@ -141,9 +134,6 @@ class Constant(Dense):
     def is_zero(self) -> bool:
         return self.dtype.is_floating_point and not (self.values.is_meta or self.requires_grad or self.values.item())
 
-    def rebuilt(self, children: Sequence[Node], convert: Callable[[Tensor], Tensor]) -> Node:
-        return Constant(convert(self.values), self.shape)
-
 
 class View(Branch):
     """Some of its child's planes, rows and columns, in any order and with any repeats."""
@@ -152,8 +142,8 @@ class View(Branch):
         super().__init__(children, cells.shape, children[0].dtype, {"cells": cells})
         self.cells = cells
 
-    def plan(self, cells: Cells) -> Plan:
-        return Plan([(self.children[0], cells.within(self.cells))], lambda block: block)
+    def recipe(self, cells: Cells) -> Recipe:
+        return Recipe([(self.children[0], cells.within(self.cells))], lambda block: block)
 
     def varying(self, cells: Cells, axis: int) -> range:
         own, inner = self.cells[axis], self.children[0].varying(cells.within(self.cells), axis)
@@ -164,7 +154,7 @@ class View(Branch):
         inside = np.flatnonzero((own >= inner.start) & (own < inner.stop))
         return range(inside[0], inside[-1] + 1) if len(inside) else range(0)
 
-    def over_planes(self, cells: Cells, group: int, take_max: bool) -> Plan | None:
+    def over_planes(self, cells: Cells, group: int, take_max: bool) -> Recipe | None:
         return self.children[0].over_planes(cells.within(self.cells), group, take_max)
 
 
@@ -176,8 +166,8 @@ class Transposed(Branch):
         super().__init__(children, (planes, columns, rows), children[0].dtype, {})
         self.whole_axes = frozenset(ROWS + COLUMNS - axis for axis in self.whole_axes)
 
-    def plan(self, cells: Cells) -> Plan:
-        return Plan([(self.children[0], cells.transposed())], lambda block: block.mT)
+    def recipe(self, cells: Cells) -> Recipe:
+        return Recipe([(self.children[0], cells.transposed())], lambda block: block.mT)
 
     def varying(self, cells: Cells, axis: int) -> range:
         return self.children[0].varying(cells.transposed(), ROWS + COLUMNS - axis)
@@ -201,18 +191,18 @@ class Cast(Branch):
     def rounded(self, values: Tensor) -> Tensor:
         return (values.to(self.children[0].dtype) if self.rounds else values).to(compute_dtype(self.dtype))
 
-    def plan(self, cells: Cells) -> Plan:
-        return Plan([(self.children[0], cells)], self.rounded)
+    def recipe(self, cells: Cells) -> Recipe:
+        return Recipe([(self.children[0], cells)], self.rounded)
 
     def varying(self, cells: Cells, axis: int) -> range:
         return self.children[0].varying(cells, axis)
 
-    def over_planes(self, cells: Cells, group: int, take_max: bool) -> Plan | None:
+    def over_planes(self, cells: Cells, group: int, take_max: bool) -> Recipe | None:
         is_same = compute_dtype(self.dtype) == compute_dtype(self.children[0].dtype)
         if not is_same or (self.rounds and not take_max):
             return None
-        plan = self.children[0].over_planes(cells, group, take_max)
-        return plan and Plan((), lambda: self.rounded(plan.make()))
+        recipe = self.children[0].over_planes(cells, group, take_max)
+        return recipe and Recipe((), lambda: self.rounded(recipe.make()))
 
 
 class Concat(Branch):
@@ -259,11 +249,11 @@ class Concat(Branch):
             return super().varying(cells, axis)
         return hull(child.varying(own, axis) for child, own, _ in self.split(cells)[0])
 
-    def plan(self, cells: Cells) -> Plan:
+    def recipe(self, cells: Cells) -> Recipe:
         def make(*blocks: Tensor) -> Tensor:
             return torch.cat(blocks, self.axis) if len(blocks) > 1 else blocks[0]
 
-        return Plan([(child, own) for child, own, _ in self.split(cells)[0]], make)
+        return Recipe([(child, own) for child, own, _ in self.split(cells)[0]], make)
 
 
 class Child(int):
@@ -280,8 +270,8 @@ class Elementwise(Branch):
         super().__init__(children, children[0].shape, dtype, options)
         self.function, self.args, self.kwargs = ELEMENTWISE[operator], args, kwargs
 
-    def plan(self, cells: Cells) -> Plan:
-        return Plan([(child, cells) for child in self.children], self.apply)
+    def recipe(self, cells: Cells) -> Recipe:
+        return Recipe([(child, cells) for child in self.children], self.apply)
 
     def varying(self, cells: Cells, axis: int) -> range:
         return hull(child.varying(cells, axis) for child in self.children)
@@ -312,21 +302,21 @@ class Reduced(Branch):
         self.reduce, self.merge = PLANE_REDUCTIONS[operator]
         self.reductions += 1
 
-    def members(self, cells: Cells, some: range) -> Cells:
-        planes = as_array(cells.planes)[:, None] * self.group + as_array(some)
+    def members(self, cells: Cells, some: range | None = None) -> Cells:
+        """The child's cells that `cells` reduce: `some` planes of each group, by default all."""
+        planes = as_array(cells.planes)[:, None] * self.group + as_array(range(self.group) if some is None else some)
         return cells.along(PLANES, simplify(planes.ravel()))
 
     def varying(self, cells: Cells, axis: int) -> range:
-        return self.children[0].varying(self.members(cells, range(self.group)), axis)
+        return self.children[0].varying(self.members(cells), axis)
 
-    def _fused(self, cells: Cells) -> Plan | None:
+    def _fused(self, cells: Cells) -> Recipe | None:
         if self.operator not in ("sum", "mean", "amax") or compute_dtype(self.dtype) != torch.float32:
             return None
-        members = self.members(cells, range(self.group))
-        plan = self.children[0].over_planes(members, self.group, self.operator == "amax")
-        return Plan((), lambda: plan.make().div_(self.group)) if plan and self.operator == "mean" else plan
+        recipe = self.children[0].over_planes(self.members(cells), self.group, self.operator == "amax")
+        return Recipe((), lambda: recipe.make().div_(self.group)) if recipe and self.operator == "mean" else recipe
 
-    def plan(self, cells: Cells) -> Plan:
+    def recipe(self, cells: Cells) -> Recipe:
         child, needed = self.children[0], cells.size * self.group
         # With a gradient, the backward pass would make the block in another way, and round it differently.
         if needed > block_cells(self.device) and not self.requires_grad and (fused := self._fused(cells)):
@@ -342,10 +332,8 @@ class Reduced(Branch):
         # A few members at a time suits the kernels, but each run repeats the reductions below it.
         if (merge := self.merge) is not None and self.reductions <= 2 and needed > block_cells(self.device):
             runs = even_parts(self.group, block_cells(self.device) // cells.size)
-            return Plan((), lambda: functools.reduce(merge, (apart(reduce_run, self, some) for some in runs)))
-        return in_parts(self, cells, needed, range(3)) or Plan(
-            [(child, self.members(cells, range(self.group)))], reduce
-        )
+            return Recipe((), lambda: functools.reduce(merge, (checkpointed(reduce_run, self, some) for some in runs)))
+        return in_parts(self, cells, needed, range(3)) or Recipe([(child, self.members(cells))], reduce)
 
 
 def view(node: Node, cells: Cells) -> Node:
@@ -354,7 +342,9 @@ def view(node: Node, cells: Cells) -> Node:
     source, within = (node.children[0], cells.within(node.cells)) if isinstance(node, View) else (node, cells)
     if node.origin is None:
         return source if within.is_all_of(source.shape) else source.viewed(within)
-    if (result := source.viewed(within)).children[0] is not node:  # it has taken the place of the node with the record
+    if (result := source.viewed(within)).children[
+        0
+    ] is not node:  # `node` was bypassed, so its record must be carried over
         result.origin = picked_later(node.origin, cells)
     return result
 

@@ -80,7 +80,7 @@ MATHS = _spellings(_COMPARISON_NAMES + _OTHER_NAMES)
 LOSSES = {f"functional.{name}": getattr(F, name) for name in _LOSS_NAMES.split()}  # with reduction="none"
 ELEMENTWISE: dict[str, Function] = MATHS | LOSSES | {"with_values_of": with_values_of, "dropped_out": _dropped_out}
 
-# Each takes `dim`.
+# Each takes `dim`. Only stored maps hold "diff".
 ALONG_ROWS: dict[str, Function] = {
     **{name: getattr(torch, name) for name in ("softmax", "log_softmax", "cumsum", "cumprod", "logcumsumexp", "diff")},
     **{

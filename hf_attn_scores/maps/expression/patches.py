@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import nodes, trees
 from .cells import Cells, Index, as_array, found_in, selector, simplify
-from .evaluation import Plan
+from .evaluation import Recipe
 from .nodes import Branch, Child, Node
 
 
@@ -31,15 +31,15 @@ class Patched(Branch):
         self.cells = cells
 
     def overlap(self, cells: Cells) -> tuple[Cells, Cells]:
-        """Those of `cells` that were written to: where they are in the second child, and where among `cells`."""
+        """The written part of `cells`, as positions in the second child and as positions within `cells`."""
         matches = [found_in(own, as_array(wanted)) for own, wanted in zip(self.cells, cells)]
         inside = Cells._make(simplify(places[found]) for found, places in matches)
         return inside, Cells._make(simplify(np.flatnonzero(found)) for found, _ in matches)
 
-    def plan(self, cells: Cells) -> Plan:
+    def recipe(self, cells: Cells) -> Recipe:
         (base, patch), (inside, targets) = self.children, self.overlap(cells)
         if inside.size in (0, cells.size):
-            return Plan([(patch, inside) if inside.size else (base, cells)], lambda block: block)
+            return Recipe([(patch, inside) if inside.size else (base, cells)], lambda block: block)
         if sum(isinstance(each, np.ndarray) for each in targets) > 1:
             targets = Cells._make(np.ix_(*map(as_array, targets)))
 
@@ -48,7 +48,7 @@ class Patched(Branch):
             block[tuple(map(selector, targets))] = new
             return block
 
-        return Plan([(base, cells), (patch, inside)], make)
+        return Recipe([(base, cells), (patch, inside)], make)
 
 
 class Scattered(Branch):
@@ -61,7 +61,7 @@ class Scattered(Branch):
         super().__init__(children, children[0].shape, children[0].dtype, {"positions": positions})
         self.positions = as_array(positions)
 
-    def plan(self, cells: Cells) -> Plan:
+    def recipe(self, cells: Cells) -> Recipe:
         (base, values), (_, rows, columns) = self.children, self.shape
         first_rows = as_array(cells.planes) * rows
         starts, ends = (
@@ -72,10 +72,10 @@ class Scattered(Branch):
         matches = list(map(found_in, cells, np.unravel_index(self.positions[near], self.shape)))
         found = matches[1][0] & matches[2][0]
         if not found.any():
-            return Plan([(base, cells)], lambda block: block)
+            return Recipe([(base, cells)], lambda block: block)
         targets = tuple(torch.from_numpy(places[found]).to(self.device) for _, places in matches)
         needs = [(base, cells), (values, Cells(range(1), range(1), simplify(near[found])))]
-        return Plan(needs, lambda old, new: old.index_put(targets, new[0, 0]))
+        return Recipe(needs, lambda old, new: old.index_put(targets, new[0, 0]))
 
 
 class Positions(Node):
@@ -84,9 +84,9 @@ class Positions(Node):
     def __init__(self, like: Node) -> None:
         super().__init__(like.shape, torch.int64, like.device, False)
 
-    def plan(self, cells: Cells) -> Plan:
+    def recipe(self, cells: Cells) -> Recipe:
         planes, rows, columns = (torch.from_numpy(as_array(index)).to(self.device) for index in cells)
-        return Plan((), lambda: (planes[:, None] * self.shape[1] + rows)[..., None] * self.shape[2] + columns)
+        return Recipe((), lambda: (planes[:, None] * self.shape[1] + rows)[..., None] * self.shape[2] + columns)
 
 
 def patched(base: Node, cells: Cells, patch: Node) -> Node:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...spec import compute_dtype
 from .cells import COLUMNS, PLANES, ROWS, Cells, as_array, simplify, take
-from .evaluation import Plan, in_parts
+from .evaluation import Recipe, in_parts
 from .nodes import Branch, Node
 from .operators import ALONG_ROWS
 
@@ -31,14 +31,14 @@ class Rowwise(Branch):
         """The cells of each child that `cells` are made from."""
         return [cells.along(COLUMNS, range(child.shape[COLUMNS])) for child in self.children]
 
-    def plan(self, cells: Cells) -> Plan:
+    def recipe(self, cells: Cells) -> Recipe:
         def make(*blocks: Tensor) -> Tensor:
             rows = self.function(*blocks, dim=-1, **self.kwargs).to(compute_dtype(self.dtype))
             # A view would keep the whole rows alive.
             return rows if len(cells.columns) == rows.shape[COLUMNS] else take(rows, COLUMNS, cells.columns).clone()
 
         needs = list(zip(self.children, self.sources(cells)))
-        return in_parts(self, cells, max(each.size for _, each in needs), (PLANES, ROWS)) or Plan(needs, make)
+        return in_parts(self, cells, max(each.size for _, each in needs), (PLANES, ROWS)) or Recipe(needs, make)
 
 
 class Tiles(Branch):
@@ -56,7 +56,7 @@ class Tiles(Branch):
             if min(reach, index.min()) < 0 or index.max() + reach >= length:
                 raise ValueError("a tile reaches outside its map")
 
-    def plan(self, cells: Cells) -> Plan:
+    def recipe(self, cells: Cells) -> Recipe:
         wanted, places = [], []
         offsets = np.zeros(1, dtype=np.int64), *(as_array(index) * step for index, step in zip(cells[1:], self.steps))
         for corners, offset in zip(self.corners, offsets):
@@ -70,4 +70,4 @@ class Tiles(Branch):
             return block[planes[:, None], rows[:, :, None], columns[:, None]]
 
         source = Cells._make(wanted)
-        return in_parts(self, cells, source.size // 2, (PLANES,)) or Plan([(self.children[0], source)], make)
+        return in_parts(self, cells, source.size // 2, (PLANES,)) or Recipe([(self.children[0], source)], make)

@@ -25,7 +25,7 @@ def new_layout(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def place_of(layout: Tensor) -> tuple[object, ...]:
+def geometry_of(layout: Tensor) -> tuple[object, ...]:
     """A key that is equal for two views of the same cells, in the same order."""
     return layout.shape, layout.stride(), layout.storage_offset(), layout.dtype
 
@@ -68,7 +68,7 @@ def compact_strides(layout: Tensor) -> list[int]:
     return compact
 
 
-class Place(NamedTuple):
+class Strided(NamedTuple):
     """The arguments of `as_strided`."""
 
     shape: Sequence[int]
@@ -98,7 +98,7 @@ class Box(NamedTuple):
 
 
 def _steps_in(distance: int, strides: Sequence[int]) -> list[int]:
-    """A distance in memory as so many of each of `strides`, which descend, and then what is left over."""
+    """A distance in memory as a count for each of the descending `strides`, followed by the remainder."""
     steps = []
     for stride in strides:
         count, distance = divmod(distance, stride)
@@ -106,8 +106,8 @@ def _steps_in(distance: int, strides: Sequence[int]) -> list[int]:
     return [*steps, distance]
 
 
-def located(inner: Tensor, outer: Tensor, strides: Sequence[int]) -> Place | None:
-    """Where the view `inner` lies in a copy of the view `outer` that has these strides, if it is a view of that too."""
+def located(inner: Tensor, outer: Tensor, strides: Sequence[int]) -> Strided | None:
+    """The view `inner` as a view of a copy of `outer` with these `strides`, or None if it is not inside `outer`."""
     dims: list[tuple[int, int, int]] = []  # stride, size and the copy's stride. Those with no gap between are joined
     for stride, size, own in sorted(zip(outer.stride(), outer.shape, strides)):
         if dims and size > 1 and (stride, own) == (dims[0][0] * dims[0][1], dims[0][2] * dims[0][1]):
@@ -124,7 +124,7 @@ def located(inner: Tensor, outer: Tensor, strides: Sequence[int]) -> Place | Non
     if last[-1] or any(index >= size for index, (_, size, _) in zip(last, dims)):
         return None
     offset, *new_strides = (sum(step * own for step, (_, _, own) in zip(steps, dims)) for steps in (first, *moves))
-    return Place(inner.shape, [stride if size > 1 else 1 for size, stride in zip(inner.shape, new_strides)], offset)
+    return Strided(inner.shape, [stride if size > 1 else 1 for size, stride in zip(inner.shape, new_strides)], offset)
 
 
 class Frame:

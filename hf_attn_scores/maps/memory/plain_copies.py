@@ -15,7 +15,7 @@ from torch import Tensor
 from ...torch_compat import storage_handle, storage_use_count
 from ...transforms import outside_inference_mode
 from ..expression.nodes import Node
-from .layouts import Box, Place, compact_strides, located, place_of
+from .layouts import Box, Strided, compact_strides, geometry_of, located
 from .snapshots import Checksums, Duplicate, is_checksummed
 
 _FEWEST_SLOTS = 16
@@ -23,10 +23,10 @@ _FEWEST_SLOTS = 16
 
 @dataclasses.dataclass(eq=False)
 class Track:
-    """The node that one autograd history has reached."""
+    """The latest node of one autograd history. A map and its detached views have one each."""
 
     node: Node
-    writes: int  # those of the memory that `node` has seen
+    writes: int  # how many of the memory's writes `node` includes
 
 
 def _laid_out(values: Tensor, layout: Tensor) -> Tensor:
@@ -82,13 +82,13 @@ class PlainCopy:
         return storage_use_count(storage_handle(self._storage))
 
     def is_in_use(self, apart_from: int = 0) -> bool:
-        """Whether a tensor or an array shares its memory, apart from so many."""
+        """Whether more than `apart_from` tensors or arrays of the user's share this copy's memory."""
         return self._uses() - apart_from > self._own_uses
 
-    def part_at(self, layout: Tensor) -> Place | None:
+    def part_at(self, layout: Tensor) -> Strided | None:
         """Where the cells at `layout` lie in `values`, if they are all there."""
-        if place_of(layout) == place_of(self.layout):
-            return Place(self.values.shape, self.values.stride(), 0)
+        if geometry_of(layout) == geometry_of(self.layout):
+            return Strided(self.values.shape, self.values.stride(), 0)
         return located(layout, self.layout, self.values.stride())
 
     def handed_out(self, view: Tensor) -> Tensor:
@@ -103,17 +103,17 @@ class PlainCopy:
         return [view for each in self._views if (view := each()) is not None]
 
     def has_unknown_views(self) -> bool:
-        """Whether it is used by arrays, or by tensors that the user made from the `views`."""
+        """Whether the copy is used by arrays, or by tensors that the user made from its `views`."""
         return self.is_in_use(len(self.views()))
 
     def has_new_history(self) -> bool:
         return self.values.grad_fn is not self._grad_fn
 
-    def has_changed(self, part: Place | None = None) -> bool:
+    def has_changed(self, part: Strided | None = None) -> bool:
         self.is_known_changed = self.is_known_changed or self.has_new_history() or self.snapshot.has_changed(part)
         return self.is_known_changed
 
-    def settle(self, part: Place | None = None) -> None:
+    def settle(self, part: Strided | None = None) -> None:
         """Notes that the map now has these values too."""
         self.snapshot.renew(part)
         self._grad_fn, self.is_known_changed = self.values.grad_fn, False
@@ -170,7 +170,7 @@ class PlainCopies:
         self._by_id.pop(id(copy), None)
 
     def near(self, box: Box) -> list[PlainCopy]:
-        """Those whose boxes meet `box`."""
+        """The copies whose boxes meet `box`."""
         if self._hull is None or not self._hull.meets(box):
             return []
         found = list(self._by_id.values()) if len(self) <= _FEWEST_SLOTS else self._looked_up(box)

@@ -26,7 +26,7 @@ from ..expression.nodes import Node
 from ..reading.lazy import Lazy
 from ..reading.limits import check_fits
 from ..reading.picking import pick_cells
-from .layouts import Frame, Place, has_repeats, located, offsets_of, place_of
+from .layouts import Frame, Strided, geometry_of, has_repeats, located, offsets_of
 from .plain_copies import PlainCopies, PlainCopy, Track
 from .snapshots import SMALL_BYTES, differing
 from .synced import synced, synced_array
@@ -49,7 +49,7 @@ class Memory:
     def __init__(self, lazy: Lazy, layout: Tensor) -> None:
         self.frame, self.latest, self.writes = Frame(lazy, layout), lazy.node, 0
         self.copies = PlainCopies()
-        self.at_hand: tuple[Any, PlainCopy] | None = None  # a copy that is kept for the next row, and what it is of
+        self.at_hand: tuple[Any, PlainCopy] | None = None  # (key, copy): the block that a loop over rows is reading
 
     def copies_near(self, layout: Tensor) -> list[PlainCopy]:
         return self.copies.near(self.frame.box(layout)) if self.copies and layout.numel() else []
@@ -110,7 +110,7 @@ class Memory:
             return differing(copy.values, History(self, copy.track).read(copy.layout) if before is None else before)
 
     def _with_block(self, node: Node, copy: PlainCopy, mask: Tensor) -> Node | None:
-        """`node` with all of a large copy in it, if so much has changed that a list of the cells would be larger."""
+        """`node` patched with a whole large copy, or None if listing the changed cells takes less memory."""
         if copy.values.nbytes <= SMALL_BYTES or 4 * int(mask.count_nonzero()) < mask.numel():
             return None
         if (part := copy.part_at(self.frame.layout_of(copy.box))) is None:
@@ -152,7 +152,7 @@ def _refuse_conflicts(changes: list[tuple[PlainCopy, Tensor]]) -> None:
 
 
 class _Link(NamedTuple):
-    """What a synced view needs of the memory: it lies in `copy`, within `layout`."""
+    """The `Link` of a synced view, which lies in `copy` and covers at most the cells at `layout`."""
 
     memory: Memory
     copy: PlainCopy
@@ -191,7 +191,7 @@ class History(NamedTuple):
 
     @staticmethod
     def starting(memory: Memory, node: Node, writes: int | None = None) -> History:
-        """`node` has seen so many of the memory's `writes`, by default all."""
+        """A new history from `node`, which includes the memory's first `writes` writes, by default all."""
         return History(memory, Track(node, memory.writes if writes is None else writes))
 
     @property
@@ -229,7 +229,9 @@ class History(NamedTuple):
         """Where a plain tensor lies in the map, if it is all of the newest copy."""
         (copy,) = self.memory.copies.newest(1) or (None,)
         is_newest = copy is not None and copy.track is self.track and base_of(plain) is copy.values
-        return copy.layout if copy is not None and is_newest and place_of(plain) == place_of(copy.values) else None
+        return (
+            copy.layout if copy is not None and is_newest and geometry_of(plain) == geometry_of(copy.values) else None
+        )
 
     def watch(self, layout: Tensor, read: Callable[[], Tensor], is_exported: bool = False) -> Tensor:
         """Gives a plain view of the cells at `layout`, whose changes will reach the map and the other views.
@@ -241,14 +243,14 @@ class History(NamedTuple):
         copy = self._host(layout, is_exported) or self._new_copy(*self._without_repeats(layout, read))
         values = copy.values.detach() if is_exported else copy.values
         # Never `values` itself, so that the count of its storage's users tells whether the view lives.
-        view = values[...] if layout is copy.layout else values.as_strided(*cast(Place, copy.part_at(layout)))
+        view = values[...] if layout is copy.layout else values.as_strided(*cast(Strided, copy.part_at(layout)))
         self.memory.copies.add(copy)  # only once it is in use, or another thread's sweep could drop it
         return self.tied(view, copy, layout, is_exported)
 
     def copy_at(self, layout: Tensor, read: Callable[[], Tensor]) -> PlainCopy:
         """A copy of just the cells at `layout`, for the caller to keep at hand. `read` is as for `watch`."""
         host = self._host(layout, is_exported=False)
-        return host if host and place_of(host.layout) == place_of(layout) else self._new_copy(layout, read)
+        return host if host and geometry_of(host.layout) == geometry_of(layout) else self._new_copy(layout, read)
 
     def tied(self, view: Tensor, copy: PlainCopy, layout: Tensor, is_exported: bool = False) -> Tensor:
         """Ties a view of `copy`, which lies at `layout` in the map, to the other views that hold some of its cells."""

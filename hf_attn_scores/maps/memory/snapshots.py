@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from ...transforms import outside_inference_mode
-from .layouts import Place, extent, offsets_of
+from .layouts import Strided, extent, offsets_of
 
 SMALL_BYTES = 1 << 18
 _CHUNK_WORDS = 4096
 _CHUNKS_FOR_A_THREAD = 512  # fewer do not repay starting one
-# A change cancels out of a sum of 32-bit words times these at most about once in 2^32.
+# A checksum is the sum of 32-bit words times these weights. It misses a change about once in 2^32 at worst.
 _WEIGHTS = np.random.default_rng(0).integers(1 << 64, size=_CHUNK_WORDS, dtype=np.uint64)
 
 
@@ -32,11 +32,11 @@ class Duplicate:
     def __init__(self, values: Tensor, before: Tensor) -> None:
         self._values, self.before = values.detach(), before
 
-    def has_changed(self, part: Place | None) -> bool:
+    def has_changed(self, part: Strided | None) -> bool:
         now, before = self._at(part)
         return not (now.is_meta or torch.equal(now, before)) and bool(differing(now, before).any())
 
-    def renew(self, part: Place | None) -> None:
+    def renew(self, part: Strided | None) -> None:
         with outside_inference_mode():
             self._own_before()
             now, before = self._at(part)
@@ -48,7 +48,7 @@ class Duplicate:
             self.before = self._values.new_empty_strided(self._values.shape, self._values.stride()).copy_(self.before)
             self._is_laid_out = True
 
-    def _at(self, part: Place | None) -> tuple[Tensor, Tensor]:
+    def _at(self, part: Strided | None) -> tuple[Tensor, Tensor]:
         if part is None:
             return self._values, self.before
         with outside_inference_mode():
@@ -67,14 +67,14 @@ class Checksums:
         self._sums = np.empty(-(-len(self._bytes) // (4 * _CHUNK_WORDS)), dtype=np.uint64)
         self.renew(None)
 
-    def has_changed(self, part: Place | None) -> bool:
+    def has_changed(self, part: Strided | None) -> bool:
         return any((self._sums[run] != self._sums_of(run)).any() for run in self._runs(part))
 
-    def renew(self, part: Place | None) -> None:
+    def renew(self, part: Strided | None) -> None:
         for run in self._runs(part):
             self._sums[run] = self._sums_of(run)
 
-    def _runs(self, part: Place | None) -> list[slice]:
+    def _runs(self, part: Strided | None) -> list[slice]:
         """The runs of chunks that `part` touches."""
         if part is None:
             return [slice(0, len(self._sums))]
@@ -95,7 +95,7 @@ class Checksums:
 
 
 def _checksums(chunks: np.ndarray) -> np.ndarray:
-    """One for each row of words. They cost as much as making the values did, so they take as many threads."""
+    """A checksum for each row of words, on torch's number of threads: it costs as much as computing the values."""
 
     def weigh(some: np.ndarray) -> np.ndarray:
         return np.einsum("cw,w->c", some, _WEIGHTS)

@@ -30,7 +30,7 @@ class Link(Protocol):
         """The tensor whose memory an array made from `view` should share."""
 
     def finished(self, array: np.ndarray) -> np.ndarray:
-        """An array made from that tensor, synced if it overlaps views that cannot be."""
+        """The array for the user: a `SyncedArray` if it overlaps views that cannot sync themselves."""
 
 
 class SyncedTensor(Tensor):

@@ -57,7 +57,7 @@ def _ask_for_gradient(function: Function, attention: AttentionMap, *args: Any, *
 
 
 def _edge_of(tensor: Any) -> Any:
-    # With maps among them, torch would call us again. To switch that off would hold for the whole backward pass.
+    # Given a map, torch would dispatch here again, and disabling that would last for the whole backward pass.
     return GradientEdge(_history_of(tensor), MAP_OUTPUT) if isinstance(tensor, AttentionMap) else tensor
 
 

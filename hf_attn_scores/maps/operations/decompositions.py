@@ -9,25 +9,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import re
 import threading
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ... import torch_compat
 from ...backends.reference import without_autocast
 from ...spec import ALL, unexpand
-from ...torch_compat import (
-    TorchDispatchMode,
-    decomposition_table,
-    has_kernel,
-    operator_name,
-    run_composite,
-    schema_of,
-    share_memory,
-    tree_leaves,
-    tree_map_only,
-)
+from ...torch_compat import operator_name, tree_leaves, tree_map_only
 from ..reading import limits
 from ..reading.lazy import NeedsDenseError
 from ..tensor import AttentionMap, as_held
@@ -90,7 +82,7 @@ def _has_floats(values: Any) -> bool:
     return any(isinstance(each, Tensor) and each.is_floating_point() for each in tree_leaves(values))
 
 
-class _Tracer(TorchDispatchMode):
+class _Tracer(torch_compat.TorchDispatchMode):
     """Records the steps of a call, and raises `NeedsDenseError` at the first that cannot be repeated on maps."""
 
     def __init__(self, maps: list[Tensor], device: torch.device, needs_gradient: bool) -> None:
@@ -104,7 +96,7 @@ class _Tracer(TorchDispatchMode):
         kwargs = kwargs or {}
         takes_a_map = any(id(each) in self._from_maps for each in tree_leaves((args, kwargs)))
         # A write could not be undone, and a part that torch hides from autograd would get a gradient.
-        if schema_of(operator).is_mutable or not torch.is_grad_enabled() or len(self.steps) >= _MOST_STEPS:
+        if torch_compat.schema_of(operator).is_mutable or not torch.is_grad_enabled() or len(self.steps) >= _MOST_STEPS:
             raise NeedsDenseError
         if takes_a_map and _as_call(operator, args, kwargs) is None:
             with self:
@@ -121,17 +113,19 @@ class _Tracer(TorchDispatchMode):
         return results
 
     def _decomposed(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._autocast and not self._kernels_entered and has_kernel(operator.name(), self._autocast):
+        if self._autocast and not self._kernels_entered and torch_compat.has_kernel(operator.name(), self._autocast):
             raise NeedsDenseError  # autocast chooses its dtype, and does not see meta tensors
-        if has_kernel(operator.name(), "CompositeImplicitAutograd"):  # eager runs these very steps
-            return run_composite(operator, *args, **kwargs)
-        if operator not in decomposition_table:
+        if torch_compat.has_kernel(operator.name(), "CompositeImplicitAutograd"):  # eager runs these very steps
+            return torch_compat.run_composite(operator, *args, **kwargs)
+        if operator not in torch_compat.decomposition_table:
             raise NeedsDenseError
         self._kernels_entered += 1
-        results = decomposition_table[operator](*args, **kwargs)
+        results = torch_compat.decomposition_table[operator](*args, **kwargs)
         self._kernels_entered -= 1
         inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and not operator.is_view]
-        return tree_map_only(Tensor, lambda r: r.clone() if any(share_memory(r, t) for t in inputs) else r, results)
+        return tree_map_only(
+            Tensor, lambda r: r.clone() if any(torch_compat.share_memory(r, t) for t in inputs) else r, results
+        )
 
 
 def run(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -165,6 +159,8 @@ def run(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
 def _is_worth_tracing(function: Function, maps: list[AttentionMap]) -> bool:
     """Small maps are quicker dense, and another library's function may not bear being called twice."""
     if not maps or not (getattr(function, "__module__", None) or "torch").startswith("torch"):
+        return False
+    if re.match("native_|_[^_]", getattr(function, "__name__", "")):  # their extra results depend on the device
         return False
     cells, size = sum(each.numel() for each in maps), sum(each.numel() * each.itemsize for each in maps)
     return not limits.is_small([cells]) or size > min(limits.QUIET_BYTES, limits.limit_for(size, maps[0].device))

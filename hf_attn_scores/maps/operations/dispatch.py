@@ -8,15 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...torch_compat import (
-    DisableTorchFunctionSubclass,
-    is_transforming,
-    is_view,
-    is_wrapped,
-    operator_name,
-    schema_of,
-    tree_leaves,
-)
+from ... import torch_compat
+from ...torch_compat import DisableTorchFunctionSubclass, is_transforming, operator_name, tree_leaves
 from ..custom_functions import Placeholder, is_filled_in, is_inside_forward
 from ..reading.lazy import NeedsDenseError
 from ..tensor import AttentionMap, as_held, memory_of, note_input, pick, shell_of, up_to_date
@@ -29,7 +22,8 @@ _METADATA_METHODS = frozenset(
         size dim ndimension numel nelement element_size stride storage_offset is_contiguous is_floating_point
         is_complex is_signed is_conj is_neg is_inference get_device dim_order __len__ __dir__
     """.split()  # noqa: SIM905
-) | {is_view, torch.numel, torch.is_floating_point, torch.is_complex, Tensor.grad.__set__, Tensor.grad.__delete__}  # type: ignore[union-attr]
+) | {torch_compat.is_view, torch.numel, torch.is_floating_point, torch.is_complex}
+_METADATA_METHODS |= {Tensor.grad.__set__, Tensor.grad.__delete__}  # type: ignore[union-attr]
 _GETITEM = Tensor.__getitem__
 _CHANGED_BY_WRITES = {getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf")}
 
@@ -76,7 +70,7 @@ def _routed(function: Function, name: str, args: Any, kwargs: dict[str, Any]) ->
 
 def _is_transformed(arguments: Any) -> bool:
     """Whether a tensor of torch.func is among them. Its transforms cannot follow one into a map."""
-    return any(type(each) is Tensor and is_wrapped(each) for each in tree_leaves(arguments))
+    return any(type(each) is Tensor and torch_compat.is_wrapped(each) for each in tree_leaves(arguments))
 
 
 def _is_placeholder(grad: Any) -> bool:
@@ -103,7 +97,7 @@ def torch_dispatch(cls: type, function: Any, types: Any, args: Any = (), kwargs:
         return result
     if name == "to" and conversions.changed_sample(function, *args, **kwargs) is None:  # only in inference mode
         return args[0]
-    for parameter, argument in zip(schema_of(function).arguments, args):
+    for parameter, argument in zip(torch_compat.schema_of(function).arguments, args):
         is_written = parameter.alias_info and parameter.alias_info.is_write
         if is_written and any(isinstance(each, AttentionMap) for each in tree_leaves(argument)):
             raise writes.refusal(name)

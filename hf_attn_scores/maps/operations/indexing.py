@@ -208,16 +208,6 @@ def _gather(function: Function, source: Tensor, dim: int, index: Tensor) -> Tens
     return pick_cells(a, {d: _in_range(array, a.shape[d], d) for d, array in arrays.items()}, tuple(index.shape), 0)
 
 
-@composes("take_along_dim")
-def _take_along_dim(function: Function, a: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
-    if dim is None or indices.dim() != a.dim() or indices.dtype != torch.int64 or a.numel() == 0:
-        raise NeedsDenseError
-    shape = list(function(stand_in(a), stand_in(indices), dim).shape)
-    indices = torch.where(indices < 0, indices + a.shape[dim], indices).expand(shape)
-    shape[dim] = a.shape[dim]
-    return a.expand(shape).gather(dim, indices)
-
-
 def _nonzero_cells(mask: Lazy) -> Tensor:
     if mask.axes != (mask.ndim - 2, mask.ndim - 1):
         raise NeedsDenseError

@@ -22,7 +22,7 @@ from .rules import Function
 
 
 def unmerged(attention: AttentionMap) -> tuple[AttentionMap, list[range]]:
-    """A merged map in the shape that it is held in, and which dimensions of that make up each of its own."""
+    """A merged map in the shape that it is held in, and for each of the user's dimensions the held ones it merges."""
     lazy, groups, end = unwrap(attention), [], 0
     for size in lazy.outer_shape:
         start, end = end, end + 1

@@ -72,14 +72,6 @@ def _with_plain(function: Function, left: Lazy | Tensor, right: Lazy | Tensor) -
     return product.squeeze(-1) if is_vector else product.mT.contiguous() if on_left else product
 
 
-@composes("dot", "vdot", torch.linalg.vecdot)
-def _dot(function: Function, a: Tensor, other: Tensor, **options: Any) -> Tensor:
-    function(*map(stand_in, (a, other)), **options)  # for its errors
-    if not a.is_floating_point():
-        raise NeedsDenseError
-    return (a * other).sum(options.get("dim", -1))
-
-
 @composes(F.linear)
 def _linear(function: Function, a: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.dim() != 2:

@@ -96,11 +96,6 @@ def _plain(function: Function, a: Lazy, dim: Any = None, keepdim: bool = False, 
     return _reduce(a, operator, _dims(a, dim), keepdim, dtype or getattr(torch, operator)(sample(a), 0).dtype)
 
 
-@handles("count_nonzero", merged=along_dims(takes_many=True))
-def _count_nonzero(function: Function, a: Lazy, dim: Any = None) -> Lazy | Tensor:
-    return _reduce(elementwise.apply(torch.ne, a, 0), "sum", _dims(a, dim), False, torch.int64)
-
-
 def with_indices(a: Lazy, name: str, dim: int, keepdim: bool) -> tuple[Any, ...]:
     """Finds the max, min or median (`name`) along `dim`, and where it is."""
     if dim not in a.axes:

@@ -36,13 +36,9 @@ def along_rows(operator: str, operands: Sequence[Tensor], dim: Any, like: Tensor
     return wrap(Lazy(Rowwise(children, operator, kwargs, like.shape[dim], like.dtype), tuple(like.shape), model.axes))
 
 
-def _lazily_as(a: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return a if dtype is None else a.to(dtype)
-
-
 @composes("softmax", "log_softmax", F.softmax, F.log_softmax, torch.special.softmax, torch.special.log_softmax)
 def _softmax(function: Function, a: Tensor, dim: Any = None, dtype: Any = None, _stacklevel: int = 0) -> Tensor:
-    a, is_log = _lazily_as(a, dtype), "log" in function.__name__
+    a, is_log = a.to(dtype or a.dtype), "log" in function.__name__
     if dim is None or not a.is_floating_point() or a.numel() == 0:
         raise NeedsDenseError
     dtype = function(a.new_ones(1), 0).dtype  # autocast may widen it
@@ -57,15 +53,8 @@ def _softmax(function: Function, a: Tensor, dim: Any = None, dtype: Any = None, 
 
 @composes("cumsum", "cumprod", "logcumsumexp", merged=along_dims())
 def _running(function: Function, a: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
-    a = _lazily_as(a, dtype)
+    a = a.to(dtype or a.dtype)
     return along_rows(function.__name__, [a], dim, new_layout(a.shape, dtype or function(a.new_ones(1), 0).dtype))
-
-
-@composes("diff")
-def _diff(function: Function, a: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
-    if prepend is not None or append is not None:
-        a = torch.cat([each for each in (prepend, a, append) if each is not None], dim)
-    return along_rows("diff", [a], dim, function(stand_in(a), n, dim), n=n)
 
 
 def _with_indices(name: str, a: Tensor, dim: int, **kwargs: Any) -> Any:

@@ -16,18 +16,17 @@ from .operands import stand_in
 
 Function = Callable[..., Any]
 
-# The calls that may give a view. `__get__` stands for properties, such as `mT` and `data`.
-NAMES = frozenset(
-    """
-    __get__ __getitem__ __pos__ adjoint as_strided broadcast_to chunk conj contiguous detach diagonal expand expand_as
-    flatten moveaxis movedim narrow permute positive ravel reshape reshape_as resolve_conj resolve_neg select split
-    split_with_sizes squeeze swapaxes swapdims t tensor_split transpose unbind unflatten unsqueeze view view_as
-    """.split()  # noqa: SIM905
-)
-# Those of them that never give a copy. Indexing does only with arrays.
+# The calls that never give a copy, but for indexing with arrays. `__get__` stands for properties, such as `mT`.
 _ALWAYS = frozenset(
     """
     __get__ __getitem__ chunk detach diagonal expand movedim narrow permute select split squeeze t transpose unsqueeze
+    """.split()  # noqa: SIM905
+)
+# The calls that may give a view.
+NAMES = _ALWAYS.union(
+    """
+    __pos__ adjoint as_strided broadcast_to conj contiguous expand_as flatten moveaxis positive ravel reshape reshape_as
+    resolve_conj resolve_neg split_with_sizes swapaxes swapdims tensor_split unbind unflatten view view_as
     """.split()  # noqa: SIM905
 )
 _DETACHING = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
@@ -73,7 +72,7 @@ def finished(results: Any, function: Function, name: str, args: Any, kwargs: dic
     first = results[0] if isinstance(results, tuple) and results else results
     if isinstance(first, Lazy) and _is_permuted((*args, *kwargs.values())):
         # torch's results follow the order of their operands' strides, which decides whether a later reshape copies.
-        with contextlib.suppress(RuntimeError, TypeError):  # it needs values, and then gives a contiguous result
+        with contextlib.suppress(RuntimeError, TypeError):  # a call that needs values gives a contiguous result
             meta_args, meta_kwargs = tree_map_only(Tensor, stand_in, (args, kwargs))
             return each_of(results, _unshared, function(*meta_args, **meta_kwargs))
     return each_of(results, _unshared)

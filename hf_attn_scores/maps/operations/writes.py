@@ -9,15 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...torch_compat import (
-    DisableTorchFunction,
-    DisableTorchFunctionSubclass,
-    has_compatible_shallow_copy_type,
-    tree_leaves,
-)
+from ... import torch_compat
+from ...torch_compat import DisableTorchFunctionSubclass, tree_leaves
 from ..expression import nodes, patches
 from ..expression.cells import Cells
-from ..memory.layouts import place_of
+from ..memory.layouts import geometry_of
 from ..memory.sharing import keeping_history, one_write_at_a_time
 from ..reading.lazy import Lazy
 from ..reading.limits import check_fits
@@ -168,7 +164,7 @@ def _is_already_there(target: AttentionMap, index: Any, value: Any) -> bool:
         source = layout_of(value) if memory_of(value) and history_of(value) == history_of(target) else None
     else:
         source = history_of(target).layout_of(value)
-    return source is not None and place_of(source) == place_of(layout_of(target)[index])
+    return source is not None and geometry_of(source) == geometry_of(layout_of(target)[index])
 
 
 def _cells_of(positions: nodes.Node) -> Cells | None:
@@ -215,10 +211,10 @@ def _take_data(target: AttentionMap, source: Tensor) -> None:
 def _may_take_data(target: Tensor, source: Tensor) -> bool:
     if isinstance(source, AttentionMap) and not isinstance(target, AttentionMap):
         raise RuntimeError("An attention map has no memory to give a plain tensor. Write `t.data = a.dense()`.")
-    with DisableTorchFunction():
-        return has_compatible_shallow_copy_type.decompose(target, source)
+    with torch_compat.DisableTorchFunction():
+        return torch_compat.has_compatible_shallow_copy_type.decompose(target, source)
 
 
 # `t.data = a` asks torch this one question, and never asks the map. Only wrapper subclasses have the dispatch key.
 _LIBRARY = torch.library.Library("aten", "IMPL")
-_LIBRARY.impl(has_compatible_shallow_copy_type, _may_take_data, "PythonTLSSnapshot")
+_LIBRARY.impl(torch_compat.has_compatible_shallow_copy_type, _may_take_data, "PythonTLSSnapshot")

@@ -14,16 +14,10 @@ from ...backends import reference
 from ...backends.cpu import CpuBackend
 from ...backends.interface import ALL_MOMENTS, FREE_MOMENTS, MAX_HEAD_SIZE, Backend
 from ...spec import Logits, Normalizer, select_optional
+from ..expression import kernel_gradients
 from ..expression.cells import Cells
 from ..expression.factors import FEW_ROWS, Factors, Piece, join_planes
-from ..expression.kernel_gradients import (
-    WholeRows,
-    attended,
-    depends_only_on_factors,
-    differentiable_statistic,
-    differentiable_sums,
-    side_by_side,
-)
+from ..expression.kernel_gradients import WholeRows, attended, depends_only_on_factors, side_by_side
 from .streaming import Kernel, Readout, Results, multiplied
 
 _MAX_FUSED_TOP_K = 32  # an insertion costs k steps, so torch's partial sort wins beyond this
@@ -72,7 +66,7 @@ def _with_gradient(call: Callable[[Backend, Piece], Results], slopes: Callable[[
             with torch.no_grad():
                 (values,) = call(piece.backend, piece)
             read = _whole_rows(factors, cells, piece), values, functools.partial(slopes, piece)
-            results.append(differentiable_sums(piece.backend, piece.logits, piece.normalizer, *read))
+            results.append(kernel_gradients.differentiable_sums(piece.backend, piece.logits, piece.normalizer, *read))
         return (join_planes(results),)
 
     return kernel
@@ -128,7 +122,9 @@ def _from_moments(name: str) -> dict[str, Kernel]:
             lse_slope = -(a * rows.mass + b * rows.drift + c * rows.varentropy)
             whole = _whole_rows(factors, cells, piece)
             parts = getattr(rows, name), torch.cat([a, rows.entropy, b, c], dim=-1), lse_slope
-            results.append(differentiable_statistic(kernel, piece.logits, piece.normalizer, whole, *parts))
+            results.append(
+                kernel_gradients.differentiable_statistic(kernel, piece.logits, piece.normalizer, whole, *parts)
+            )
         return (join_planes(results),)
 
     return {"row_kernel": values, "differentiable_row_kernel": with_gradient}

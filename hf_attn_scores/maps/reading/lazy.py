@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...spec import compute_dtype, unexpand
+from ...spec import unexpand
 from ..expression import nodes, trees
 from ..expression.cells import COLUMNS, ROWS, Cells, Index, simplify
 from ..expression.factors import Factors
@@ -72,7 +71,7 @@ class Lazy:
         return int(dim) % self.ndim
 
     def plane_ids(self) -> np.ndarray:
-        """Each plane's number, in this shape but with one row and column. Moving these about moves the planes."""
+        """The planes' numbers, in this shape with both axes of size 1. NumPy rearranges them for `rearranged`."""
         return np.arange(self.node.shape[0]).reshape(_flattened(self.shape, self.axes))
 
     def rearranged(
@@ -138,7 +137,7 @@ class Lazy:
             return self.unmerged().dense().view(self.merged)
         if (block := _in_one_call(self.node)) is not None:
             return self._shaped(block)
-        # A block of plain values is a view of them, which the caller must not be able to write through.
+        # A block of a `Dense` node is a view of the node's tensor, which the caller must not be able to change.
         is_view = any(isinstance(node, nodes.Dense) for node in trees.walk(self.node))
         axis = self.axes[0] if ROWS in self.node.whole_axes else self.axes[1]
         return self.read(axis, formulas.of_rows(lambda block: block.to(dtype, copy=is_view)))[0]
@@ -147,17 +146,14 @@ class Lazy:
 def _in_one_call(node: Node) -> Tensor | None:
     """The node's values from a single call of a kernel, or None if they have to be streamed."""
     source, cells = (node.children[0], node.cells) if isinstance(node, nodes.View) else (node, Cells.all(node.shape))
-    if not isinstance(source, Factors):
+    if not isinstance(source, Factors) or source.dtype == torch.float64:
         return None
-    if compute_dtype(source.dtype) == source.dtype:
-        return source.block_in_one_call(cells)
-    # Kernels write fp32. The CPU rounds it faster a block at a time, and a GPU all at once, given room for both.
-    size = math.prod(cells.shape) * (torch.float32.itemsize + source.dtype.itemsize)
-    if source.device.type == "cpu" or size > limit_for(size, source.device):
-        return None
-    wide = copy.copy(source)
-    wide.dtype = torch.float32
-    block = wide.block_in_one_call(cells)
+    if source.dtype != torch.float32:
+        # Kernels write fp32. The CPU rounds it faster a block at a time, and a GPU all at once, given room for both.
+        size = math.prod(cells.shape) * (torch.float32.itemsize + source.dtype.itemsize)
+        if source.device.type == "cpu" or size > limit_for(size, source.device):
+            return None
+    block = source.block_in_one_call(cells)
     return None if block is None else block.to(source.dtype)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..expression import nodes
 from ..expression.cells import COLUMNS, PLANES, ROWS, Cells
-from ..expression.evaluation import Plan, in_parts
+from ..expression.evaluation import Recipe, in_parts
 from ..expression.nodes import Branch, Node
 from . import formulas, streaming
 
@@ -35,7 +35,7 @@ class Product(Branch):
     def as_product(self) -> Sequence[Node]:
         return self.children
 
-    def plan(self, cells: Cells) -> Plan:
+    def recipe(self, cells: Cells) -> Recipe:
         # What is carried through is a block's shorter side, unless the product is thinner still.
         inner = max(child.shape[ROWS] for child in self.children[1:])
         is_wide = len(cells.rows) <= min(len(cells.columns), inner)
@@ -49,4 +49,4 @@ class Product(Branch):
             return block.mT if is_wide else block
 
         carried = last.shape[PLANES] * last.shape[COLUMNS] * max(factor.shape[COLUMNS] for factor in others)
-        return in_parts(self, cells, carried, (PLANES, ROWS if is_wide else COLUMNS)) or Plan((), make)
+        return in_parts(self, cells, carried, (PLANES, ROWS if is_wide else COLUMNS)) or Recipe((), make)

@@ -27,7 +27,7 @@ class Scaling(NamedTuple):
 
     source: Node
     factor: Tensor  # finite, [planes, n, 1]
-    is_per_result: bool  # one for each of the n lines that are reduced; or else one for each cell along them
+    is_per_result: bool  # `factor` is constant along the reduced axis; otherwise along the kept one
     applied_to: Callable[[Tensor], Tensor]  # scales values [planes, n, m], rounding just as the node's own cells do
 
 

@@ -43,14 +43,14 @@ class Readout:
     formula: Callable[[Tensor, Any], Results]
     row_kernel: Kernel | None = None
     column_kernel: Kernel | None = None
-    linear: bool = False  # in the block, so it can be taken before a sum over heads
+    linear: bool = False  # a linear function of the block, so it commutes with a sum over heads
     picks_cells: bool = False  # its first result is values of the map, which are rounded as the map's are
     merge: Callable[[Tensor, Tensor], Tensor] | None = None  # joins the results of two sets of columns
-    fewest_columns: int | None = None  # if zeros after that many weights change nothing in its kernel's result
+    fewest_columns: int | None = None  # a kernel may leave out trailing zeros once a row has this many cells
     differentiable_row_kernel: Kernel | None = None
     differentiable_column_kernel: Kernel | None = None
     weighted: Readout | None = None  # the same, with an operand that has a factor for each column
-    # Its result for rows times positive factors, from those factors and a function that reads the rows without them.
+    # The result for rows scaled by positive factors, given the factors and a function that reads the unscaled rows.
     rescaled: Callable[[Tensor, Callable[[Readout], Tensor]], Tensor] | None = None
 
 
@@ -75,7 +75,7 @@ def read(node: Node, readout: Readout, operand: Tensor | None = None) -> Results
                 "A map that was sorted, accumulated or normalised along one axis is being read along the other, which "
                 "makes the whole of it again for each block. Slice or reduce it along the same axis first."
             )
-    if is_transforming():  # it sees into neither a kernel nor `_Recomputed`
+    if is_transforming():  # torch.func sees into neither a kernel nor `_Recomputed`
         return _stream(node, Cells.all(node.shape), readout, operand)
     if not (torch.is_grad_enabled() and (node.requires_grad or (operand is not None and operand.requires_grad))):
         return _evaluate(node, readout, operand)
@@ -189,7 +189,7 @@ def _fuse_parts(node: Concat, cells: Cells, flipped: bool, readout: Readout, ope
 def _fuse_sum(node: Reduced, cells: Cells, flipped: bool, readout: Readout, operand: Tensor | None) -> Results:
     if operand is not None:
         operand = take(operand, 0, simplify(as_array(range(len(operand))).repeat(node.group)))
-    results = _fuse(node.children[0], node.members(cells, range(node.group)), flipped, readout, operand)
+    results = _fuse(node.children[0], node.members(cells), flipped, readout, operand)
     reduce = torch.mean if node.operator == "mean" else torch.sum
     return tuple(reduce(result.unflatten(0, (-1, node.group)), 1) for result in results)
 

@@ -14,7 +14,7 @@ _made: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictiona
 
 
 def made_once(source: Tensor, derived: Tensor) -> Tensor:
-    """`derived`, or an equal tensor that was made from `source` before: layers share a mask, which may be N x N."""
+    """`derived`, or an equal tensor made from `source` earlier. So layers go on sharing a mask, which may be N x N."""
     if derived is source:
         return source
     key = source.data_ptr(), derived.shape, derived.dtype, derived.device, _fills_storage(derived)
@@ -25,7 +25,7 @@ def made_once(source: Tensor, derived: Tensor) -> Tensor:
 
 
 def alone_in_storage(tensor: Tensor) -> Tensor:
-    """`tensor`, or a copy if it is a view of more: a pickle holds a tensor's whole storage."""
+    """`tensor`, copied if its storage holds other values too, since a pickle writes the whole storage."""
     if tensor.is_meta or tensor.layout != torch.strided or _fills_storage(tensor):
         return tensor
     return made_once(tensor, unexpand(tensor).clone(memory_format=torch.contiguous_format).expand(tensor.shape))

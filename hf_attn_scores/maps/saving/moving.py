@@ -33,7 +33,7 @@ _WORDS_AT_ONCE = 1 << 22  # of keys, while their checksums are taken
 
 @dataclasses.dataclass(eq=False)
 class _Arrivals:
-    """The steps of one sequence that have moved. They hold dense rows until the keys are smaller than those."""
+    """One sequence's decoding steps on the target device. They hold dense rows until shared keys take less memory."""
 
     buffer: weakref.ref[KeyBuffer] | None = None
     row_bytes: int = 0
@@ -95,7 +95,6 @@ def _moved_step(step: Factors, device: torch.device, send: Send) -> Factors:
             buffer = KeyBuffer(k.to(device))
             _share(buffer, arrivals)
         result = (step.as_rows() if buffer is None else step.holding(logits, buffer)).rebuilt((), send)
-        assert isinstance(result, Factors)
         if buffer is None:
             if arrivals.row_bytes:  # under a full sliding window no step has a successor, so the first keeps nothing
                 arrivals.holding_rows.append((weakref.ref(result), send(logits.q), logits.form.map_tensors(send)))
@@ -113,7 +112,7 @@ def _share(buffer: KeyBuffer, arrivals: _Arrivals) -> None:
 
 
 def _checksums(k: Tensor, counts: Sequence[int]) -> list[bytes]:
-    """For each count, a checksum of so many of the first keys. Eight bytes for each key travel to the host."""
+    """A checksum of ``k[:, :, :count]`` for each count. Eight bytes for each key travel to the host."""
     words = k.view(torch.int16)
     multipliers = _multipliers((len(k), k.shape[1], 1, words.shape[3]), k.device)
     parts = words[:, :, : max(counts)].split(max(1, _WORDS_AT_ONCE // multipliers.numel()), 2)

@@ -24,7 +24,7 @@ from ..expression.cells import (
     distinct,
     found_in,
     simplify,
-    take,
+    take_each,
     union_of,
 )
 from ..expression.factors import Factors
@@ -68,7 +68,7 @@ def shown_cells(roots: Roots) -> dict[Node, list[Cells]]:
 
 
 def enclosing(blocks: Sequence[Cells]) -> Cells:
-    """The smallest block that holds them all."""
+    """The smallest block that holds every one of `blocks`."""
     return blocks[0] if len(blocks) == 1 else Cells._make(map(union_of, zip(*blocks)))
 
 
@@ -105,7 +105,7 @@ def zeroed_operand(node: Elementwise) -> int | None:
 
 
 def written_within(node: Scattered, block: Cells) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Marks the written cells that lie in `block`, and gives every written cell's plane, row and column there."""
+    """Which written cells lie in `block`, and each written cell's plane, row and column within `block`."""
     found, places = zip(*map(found_in, block, np.unravel_index(node.positions, node.shape)))
     return np.logical_and.reduce(found), list(places)
 
@@ -121,7 +121,7 @@ def _sources(node: Node, block: Cells) -> Iterable[tuple[Node, Cells]]:
         case nodes.Concat():
             return [(child, own) for child, own, _ in node.split(block)[0]]
         case nodes.Reduced():
-            return [(children[0], node.members(block, range(node.group)))]
+            return [(children[0], node.members(block))]
         case Elementwise():
             return _of_elementwise(node, block)
         case Rowwise() | Product():
@@ -154,21 +154,19 @@ def _of_elementwise(node: Elementwise, block: Cells) -> Iterator[tuple[Node, Cel
 
 
 def _plain_behind(mask: Node) -> tuple[Tensor, Cells] | None:
-    """The tensor and the cells of it that `mask` is, if it is no more than a plain tensor."""
+    """The plain tensor that `mask` is a view of, and the view's cells. None if `mask` is computed."""
     mask = mask.children[0] if isinstance(mask, nodes.Cast) and mask.dtype == torch.bool else mask
     source, cells = (mask.children[0], mask.cells) if isinstance(mask, nodes.View) else (mask, Cells.all(mask.shape))
     return (source.values, cells) if isinstance(source, nodes.Dense) else None
 
 
 def _where(mask: Node, side: bool, block: Cells) -> list[Cells]:
-    """The rows and columns of `block` in which `mask` is `side` somewhere, or all if it is not a plain tensor."""
+    """The rows and columns of `block` where `mask` has a value equal to `side`. A computed mask gives all."""
     if (plain := _plain_behind(mask)) is None:
         return [block]
     values, cells = plain[0], block.within(plain[1])
     planes, owners = distinct(cells.planes)
-    for axis, index in enumerate(cells.along(PLANES, planes)):
-        values = values if values.shape[axis] == 1 else take(values, axis, index)
-    is_chosen = (values.bool() == side).expand(len(planes), -1, -1)
+    is_chosen = (take_each(values, cells.along(PLANES, planes)).bool() == side).expand(len(planes), -1, -1)
     rows, columns = (is_chosen.any(axis).numpy(force=True)[as_array(owners)] for axis in (COLUMNS, ROWS))
     return _marked(block, rows, columns)
 

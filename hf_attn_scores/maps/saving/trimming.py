@@ -29,7 +29,7 @@ Part = Callable[[Node, Cells], Node]  # gives a node that stands for some cells 
 
 @torch.no_grad()
 def trimmed(roots: Roots) -> Roots:
-    """Maps of the same values, without gradients. What they share stays shared, and has what any of them shows."""
+    """Smaller expressions of the same values, without gradients. A shared node keeps the cells that any map shows."""
     shown = shown_cells(roots)
     kept = {node: enclosing(blocks) for node, blocks in shown.items()}
     smaller: dict[Node, Node] = {}
@@ -79,7 +79,7 @@ def _trimmed_node(node: Node, cells: Cells, blocks: Sequence[Cells], part: Part)
                 parts.append(nodes.zeros(cells.along(node.axis, range(0)).shape, node))
             return nodes.Concat(parts, node.axis) if len(parts) > 1 else parts[0]
         case nodes.Reduced():
-            return over([node.members(cells, range(node.group))])
+            return over([node.members(cells)])
         case Elementwise():
             return _trimmed_elementwise(node, [part(child, cells) for child in children])
         case Rowwise():

@@ -1,4 +1,4 @@
-"""Cuts a layer's queries, keys and masks down to those of some cells. Steps that shared their keys still do."""
+"""Cuts a layer's queries, keys and masks down to what some cells need. Decoding steps go on sharing their keys."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from .duplicates import made_once
 
 
 class _KeptKeys(NamedTuple):
-    """The part of a buffer that any of its sharers needs. Each sharer reads the first so many of its columns."""
+    """The part of a key buffer that any of the maps which share it needs. Each map reads a prefix of `columns`."""
 
     buffer: KeyBuffer
     items: np.ndarray  # [B]
@@ -61,7 +61,7 @@ def trimmed_factors(keys: KeyBuffer, sharers: Sharers, kept: Mapping[Node, Cells
 
 
 def _seen_columns(node: Factors, cells: Cells) -> range:
-    """Which of the columns of `cells` to keep. No row sees those before and after, so zeros can stand for them."""
+    """The stretch of the columns of `cells` to keep. The mask hides all others, so zeros can stand for them."""
     stretch, every = node.varying(cells, COLUMNS), range(len(cells.columns))
     if len(stretch) == node.shape[COLUMNS] or node.gives_logits:
         return every
