@@ -1,19 +1,32 @@
-"""A pickle names the modules of its classes, so results that version 0.1.0 made must still find theirs."""
+"""A pickle names the modules of its classes, so results that a release made must still find theirs."""
 
+import base64
+import copy
+import itertools
+import json
+import math
 import pickle
+import re
+import subprocess
+import sys
+from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from hf_attn_scores.analysis.heads import HeadProfile, HeadScores
 from hf_attn_scores.analysis.sampling import StepStatistics
 from hf_attn_scores.analysis.tracing import AnswerToken, Source, Trace
+from hf_attn_scores.maps.pooling import plain
+
+FIXTURES, RELEASES = Path(__file__).parent / "fixtures", ("first_release", "second_release")
 
 
 @pytest.fixture(scope="module")
 def released():
-    return pickle.loads((Path(__file__).parent / "fixtures/results_0.1.0.pickle").read_bytes())
+    return pickle.loads((FIXTURES / "results_0.1.0.pickle").read_bytes())
 
 
 def test_a_trace(released):
@@ -36,3 +49,99 @@ def test_a_llama_cpp_capture_that_has_not_been_read(released):
 def test_a_vllm_capture_that_failed(released):
     with pytest.raises(RuntimeError, match="not captured"):
         released["vllm"][0]
+
+
+@pytest.fixture(scope="module", params=itertools.product(RELEASES, ["pickle", "pt"]), ids=" ".join)
+def stored(request):
+    """A release's results, and what that release read from them. fixtures/write_released.py wrote both."""
+    release, suffix = request.param
+    path = FIXTURES / f"{release}.{suffix}"
+    results = torch.load(path, weights_only=False) if suffix == "pt" else pickle.loads(path.read_bytes())
+    return release, results, json.loads(path.with_suffix(".json").read_text())
+
+
+def assert_has_values(result, values):
+    if isinstance(result, torch.Tensor):
+        torch.testing.assert_close(plain(result), torch.tensor(values), atol=1e-6, rtol=0)
+    elif isinstance(result, Mapping):
+        assert list(map(str, result)) == list(values)
+        assert_has_values(list(result.values()), list(values.values()))
+    elif isinstance(values, dict):
+        assert_has_values([getattr(result, name) for name in values], list(values.values()))
+    elif isinstance(values, list):
+        for pair in zip(result, values, strict=True):
+            assert_has_values(*pair)
+    else:
+        assert result == values
+
+
+def page_data(result):
+    return json.loads(re.search(r'id="data"[^>]*>(.*?)</script>', result.to_html())[1])
+
+
+def unpacked(array):
+    content = bytearray(base64.b64decode(array["bytes"]))
+    return torch.frombuffer(content, dtype=getattr(torch, array["type"])).float() * array["scale"]
+
+
+def test_every_result_keeps_its_values_and_can_be_pickled_again(stored):
+    _, results, expected = stored
+    for each in (results, pickle.loads(pickle.dumps(results))):
+        assert_has_values({name: each[name] for name in expected["values"]}, expected["values"])
+        assert torch.equal(each["recorded"][-1][0], each["recorded"]["model.layers.1.self_attn"][0])
+        assert tuple(each["source"]) == tuple(expected["values"]["source"].values())
+        with pytest.raises(RuntimeError, match="not captured"):
+            each["vllm_failure"][0]
+
+
+def test_an_old_page_shows_the_same_numbers(stored):
+    release, results, expected = stored
+    assert_same_page = assert_same_as_first_page if release == "first_release" else assert_same_as_second_page
+    for each in (results, pickle.loads(pickle.dumps(results))):
+        for name, old in expected["pages"].items():
+            assert_same_page(page_data(each[name]), old)
+
+
+def assert_same_as_second_page(new, old):
+    def heads_of(page):
+        (item,) = page.pop("items")
+        axes = [{"documents": []} | axis for axis in item.pop("axes")]
+        for sheet in item["sheets"]:
+            sheet["axes"] = [axes[number] for number in sheet["axes"]]
+            sheet.get("pooled", {}).setdefault("sampled", False)
+        return item
+
+    old = copy.deepcopy(old)
+    assert heads_of(new) == heads_of(old) and new == old
+
+
+def assert_same_as_first_page(new, old):
+    """The first release's page had another form, with weights to five places and pictures on a log scale."""
+    (item,), trace = new["items"], new["trace"]
+    (mean, *heads), (statement,) = item["sheets"], trace["statements"]
+    assert (new["title"], new["subtitle"], trace["heads"]) == (old["title"], old["subtitle"], old["heads"])
+    assert [item["axes"][number]["tokens"] for number in mean["axes"]] == [old["answer"], old["context"]]
+    assert (statement["first"], statement["last"]) == (0, len(old["answer"]))
+    sources = [[*trace["passages"][each["passage"]][:2], each["score"]] for each in statement["sources"]]
+    assert sources == [[each["first"], each["last"], each["score"]] for each in old["sources"]]
+    weights = [[dict(row).get(place, 0) for place in range(len(old["context"]))] for row in old["weights"]]
+    assert unpacked(mean["detail"]["arrays"]["values"]).tolist() == pytest.approx(np.ravel(weights), abs=5e-4)
+    assert len(heads) == sum(len(layer["entropy"]) for layer in old["layers"])
+    for sheet in heads:
+        layer, head = old["layers"][sheet["layer"]], sheet["head"]
+        assert sheet["figures"] == pytest.approx({name: layer[name][head] for name in ("entropy", "sink")}, abs=1e-3)
+        assert [item["axes"][number]["length"] for number in sheet["axes"]] == layer["tokens"]
+        assert (
+            sheet["pooled"]["sampled"]
+            and np.multiply(sheet["pooled"]["steps"], layer["bins"]).tolist() == layer["tokens"]
+        )
+        levels = np.frombuffer(base64.b64decode(layer["levels"]), np.uint8).reshape(len(layer["entropy"]), -1)[head]
+        shown = 255 * (
+            1 - unpacked(sheet["pooled"]["values"]).clamp(old["faintest"], 1).log() / math.log(old["faintest"])
+        )
+        assert shown.tolist() == pytest.approx(levels.tolist(), abs=0.6)
+
+
+def test_a_process_that_has_not_imported_the_package_opens_every_pickle():
+    script = "import pathlib, pickle, sys; [pickle.loads(pathlib.Path(each).read_bytes()) for each in sys.argv[1:]]"
+    subprocess.run([sys.executable, "-c", script, *sorted(FIXTURES.glob("*.pickle"))], check=True)
