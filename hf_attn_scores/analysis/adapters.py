@@ -21,11 +21,11 @@ from ..vllm.engine import VllmEngine
 _turns: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDictionary()
 
 
-def turn_on(model: Any) -> contextlib.AbstractContextManager[Any]:
-    """A lock for one analysis at a time on a model, whose mode, cache or context each of them changes for a while."""
+def lock_for(model: Any) -> contextlib.AbstractContextManager[Any]:
+    """A lock for one analysis at a time on `model`, since an analysis changes its mode, cache or context."""
     owner = transformers_model(model) or model if isinstance(model, nn.Module) else model
     is_engine = is_instance(model, "vllm", "LLM") or is_instance(model, "llama_cpp", "Llama")
-    is_model = is_engine or isinstance(model, nn.Module)  # anything else is refused, by name, in a moment
+    is_model = is_engine or isinstance(model, nn.Module)  # the caller raises for anything else
     return _turns.setdefault(owner, threading.RLock()) if is_model else contextlib.nullcontext()
 
 

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
+from ..engines.head_scores import induction_targets, row_scores
 from ..hf.layers import AttentionLayers, evaluating, transformers_model
 from ..hf.listeners import listening
-from ..hf.statistics import HeadTotals, mass_at, row_figures
-from ..induction import induction_targets
+from ..hf.statistics import HeadTotals, first_tokens
 from ..maps.tensor import AttentionMap, in_fp32
 from ..plots import heat_maps
-from .adapters import turn_on
+from .adapters import lock_for
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -145,7 +145,7 @@ def profile_heads(
     limit = min(limit, tokenizer.model_max_length)
     rows = tqdm(dataset, total=len(dataset) if isinstance(dataset, Sized) else None, unit="text", disable=not progress)
     totals, texts = HeadTotals(), _texts(rows, column)
-    with turn_on(model), torch.no_grad(), evaluating(model):
+    with lock_for(model), torch.no_grad(), evaluating(model):
         while batch := list(itertools.islice(texts, batch_size)):
             sequences = tokenizer(batch, truncation=True, max_length=limit)["input_ids"]
             ids, real, targets = (
@@ -184,7 +184,8 @@ def _measure(totals: HeadTotals, real: Tensor, targets: Tensor, layer: int, atte
     # Two broadcast vectors on a lazy map, so that the distances are never N x N either.
     weights = in_fp32(attention)
     distance = (weights * position[:, None] - weights * position).abs().sum(-1)
-    for name, values in {**row_figures(attention, real), "mean_distance": distance}.items():
-        totals.add(layer, name, values, real)
-    totals.add(layer, "previous_token", mass_at(attention, position[None] - 1), real & (position > 0))
-    totals.add(layer, "induction", mass_at(attention, targets), targets > 0)
+    first, previous = first_tokens(attention, real), position[None] - 1
+    scores = row_scores(attention, first_token_mass=first, previous_token=previous, induction=targets)
+    counted = {"previous_token": real & (position > 0), "induction": targets > 0}
+    for name, values in {**scores, "mean_distance": distance}.items():
+        totals.add(layer, name, values, counted.get(name, real))

@@ -61,19 +61,12 @@ def _as_json(result: Trace, has_others: bool) -> dict[str, Any]:
         return [source._asdict() | vars(source) for source in listed]
 
     def statement(own: Statement) -> dict[str, Any]:
-        told = {"text": own.text, "start": own.start, "end": own.end, "path": own.path, "sources": sources(own.sources)}
-        return (
-            told
-            if own.effect is None
-            else told | {"effect": own.effect, "mattered": own.mattered, "stand_ins": sources(own.stand_ins)}
-        )
+        payload = {name: getattr(own, name) for name in ("text", "start", "end", "path")}
+        verified = {"effect": own.effect, "mattered": own.mattered, "stand_ins": sources(own.stand_ins)}
+        return payload | {"sources": sources(own.sources)} | ({} if own.effect is None else verified)
 
-    told = {
-        "answer": result.answer,
-        "sources": sources(result.sources),
-        "statements": [*map(statement, result.statements)],
-    }
-    return {"question": result.question, **told} if has_others else told
+    asked, statements = {"question": result.question} if has_others else {}, list(map(statement, result.statements))
+    return asked | {"answer": result.answer, "sources": sources(result.sources), "statements": statements}
 
 
 def _print(result: Trace, texts: dict[str, str]) -> None:

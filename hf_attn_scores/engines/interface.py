@@ -12,12 +12,12 @@ from ..maps import readouts
 from .selection import Head, Selection, check_heads
 
 
-class Request(NamedTuple):
+class EngineTask(NamedTuple):
     """Asks an engine to read one sequence, and says which of its attention is needed."""
 
     ids: list[int]
     new_tokens: int | None = None  # the longest greedy reply, or None to only read
-    heads: Sequence[Head] | None = None  # each once, by its layer's own number; None is all
+    heads: Sequence[Head] | None = None  # distinct, and with no negative layer numbers; None is all
     first_row: int = 0
     progress: bool = False  # a bar, where the engine has one
     prompt_length: int | None = None  # how many of `ids` an encoder reads, if there is one; None is all
@@ -66,14 +66,14 @@ class Engine(Protocol):
     def heads(self) -> Mapping[int, int | None]:
         """Gives the number of heads in each layer that has attention, or None if only running the layer tells."""
 
-    def run(self, request: Request, observe: Observer) -> list[int]:
+    def run(self, request: EngineTask, observe: Observer) -> list[int]:
         """Returns the reply, having shown `observe` each requested layer's rows in order, in one or more parts.
 
         The reply's last token has no row. An observer should keep what it needs of a map, and not the map.
         """
 
     def log_probabilities(self, prompt: list[int], reply: list[int], hidden: Sequence[range] = ()) -> Tensor:
-        """Returns that of each token of `reply`, on the host, with some ascending stretches of `prompt` unseen."""
+        """The log-probability of each token of `reply`, on the host. `hidden` are ascending ranges of `prompt`."""
 
 
 def without(ids: list[int], hidden: Sequence[range]) -> list[int]:
@@ -108,7 +108,7 @@ class Watcher(Protocol):
         """Applies `reshape` to this step's scores, which come and go in the engine's own form."""
 
     def is_end(self, tokens: Tensor) -> Tensor:
-        """Marks those of `tokens` [batch, 1] that end a reply."""
+        """Marks the end tokens among `tokens` [batch, 1]."""
 
 
 def is_instance(model: Any, package: str, name: str) -> bool:

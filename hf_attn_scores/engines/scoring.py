@@ -32,8 +32,8 @@ class HeadChoice(NamedTuple):
     """Pairs the chosen query heads with the KV heads that they read."""
 
     heads: list[int]
-    kv_heads: list[int]  # those that `heads` read, each once
-    places: list[int]  # for each of `heads`, where its own is among `kv_heads`
+    kv_heads: list[int]  # the distinct KV heads that `heads` read
+    places: list[int]  # for each of `heads`, the index of its KV head in `kv_heads`
 
     @staticmethod
     def of(heads: Sequence[int], group: int) -> HeadChoice:
@@ -65,12 +65,9 @@ def score_on(
     logits, sinks = _logits_and_sinks(q, k, start, end, scoring, choice)
 
     def score(heads: slice) -> tuple[str, Any]:
-        q, k, scale, softcap, mask, bias, _ = logits.select(heads=heads)
-        bias, own_sinks = (
-            None if each is None else each.to(device) for each in (bias, select_optional(sinks, ALL, heads))
-        )
-        piece = Logits(q.to(device), k.to(device), scale, softcap, mask.map_tensors(lambda each: each.to(device)), bias)
-        factors = _factors(piece, own_sinks)
+        piece, own_sinks = logits.select(heads=heads), select_optional(sinks, ALL, heads)
+        piece = piece.map_tensors(lambda tensor: tensor.to(device))
+        factors = _factors(piece, None if own_sinks is None else own_sinks.to(device))
         result = factors.normalizer if selection.readout is None else selection.reduce(map_of(factors))
         return factors.backend, tree_map(Tensor.cpu, result)
 

@@ -114,7 +114,7 @@ def head_pairs(heads: Any) -> list[Head]:
 
 
 def numbered_heads(available: Mapping[int, int | None], heads: Iterable[Head]) -> list[Head]:
-    """Gives each pair its layer's own number, and checks its head where `available` has that layer's count."""
+    """Resolves negative layer numbers, and checks each head against its layer's count, where that is known."""
     pairs = [(layer_number(available, layer, "heads"), head) for layer, head in heads]
     for layer, head in pairs:
         if (count := available[layer]) is not None:

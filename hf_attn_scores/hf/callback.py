@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.trainer_callback import PrinterCallback, ProgressCallback, TrainerCallback
 
+from ..engines.head_scores import row_scores
 from ..errors import warn
 from ..maps import readouts
 from ..maps.tensor import AttentionMap
@@ -21,7 +22,7 @@ from . import compat
 from .layer_state import state_of
 from .layers import AttentionLayers, evaluating, transformers_model
 from .listeners import listening
-from .statistics import HeadTotals, by_replica, real_rows, row_figures
+from .statistics import HeadTotals, by_replica, first_tokens, real_rows
 
 _PREFIX = "attention/"
 _HEAT_MAP_SIZE = 128
@@ -138,7 +139,8 @@ class AttentionStatsCallback(TrainerCallback):
             real = real_rows(attention)
             if labelled is not None:
                 real &= labelled.to(real.device)
-            for name, values in {**row_figures(attention, real), "max_logit": readouts.max_logit(attention)}.items():
+            scores = row_scores(attention, first_token_mass=first_tokens(attention, real))
+            for name, values in {**scores, "max_logit": readouts.max_logit(attention)}.items():
                 totals.add(layer, name, values, real)
             if pictures is not None:
                 tokens = real[0].nonzero()[:, 0]

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import DynamicCache
 
-from ..engines.interface import Observation, Observer, Request, common_length, without
+from ..engines.interface import EngineTask, Observation, Observer, common_length, without
 from ..engines.selection import heads_by_layer
 from ..maps.expression.describing import origin_of
 from ..maps.reading.limits import limit_for
@@ -71,7 +71,7 @@ class _ModelEngine:
         return torch.tensor([ids], device=self._model.device)
 
     @contextlib.contextmanager
-    def _observed(self, request: Request, observe: Observer) -> Iterator[None]:
+    def _observed(self, request: EngineTask, observe: Observer) -> Iterator[None]:
         request = request._replace(prompt_length=request.prompt_length or len(request.ids))
         layers = self._modules if request.heads is None else heads_by_layer(request.heads)
         listeners = {
@@ -86,7 +86,7 @@ class _ModelEngine:
             yield
 
     def _show(
-        self, observe: Observer, request: Request, layer: int, lengths: Iterator[int], attention: AttentionMap
+        self, observe: Observer, request: EngineTask, layer: int, lengths: Iterator[int], attention: AttentionMap
     ) -> None:
         """Shows one forward pass of a layer. `lengths` gives the tokens read so far, of which each pass adds one."""
         (_, heads, rows, keys), length, origin = attention.shape, next(lengths), origin_of(unwrap(attention).node)
@@ -165,7 +165,7 @@ class DecoderEngine(_ModelEngine):
         known = min(most, common_length(ids, self._kept_ids))
         return known, {self._cache_keyword: cache_with_prefix(self._cache_layers, self._kept, known)}
 
-    def run(self, request: Request, observe: Observer) -> list[int]:
+    def run(self, request: EngineTask, observe: Observer) -> list[int]:
         ids, reply = request.ids, []
         known, cache = self._resumed(ids, request.first_row)
         self._kept_ids, self._kept = [], cache.get(self._cache_keyword)
@@ -206,7 +206,7 @@ class EncoderDecoderEngine(_ModelEngine):
         decoded = self._batch([self._start, *read])
         return {"input_ids": self._batch(prompt), "decoder_input_ids": decoded, "use_cache": False}
 
-    def run(self, request: Request, observe: Observer) -> list[int]:
+    def run(self, request: EngineTask, observe: Observer) -> list[int]:
         ids, length = request.ids, request.prompt_length or len(request.ids)
         with self._observed(request, observe):
             if request.new_tokens is not None:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from ..engines.selection import listed
+from ..migrations import set_results_state
 from .layer_state import Listener
 from .layers import AttentionLayers, checked_numbers, layer_path
 from .listeners import listening
@@ -17,7 +18,7 @@ from .listeners import listening
 class Results(Mapping[str, list[Any]]):
     """For each recorded module's path, a list with one result a forward pass. A layer's number works as a key too."""
 
-    _why_unnumbered = ""
+    __setstate__ = set_results_state
 
     def __init__(self, layers: AttentionLayers, paths: list[str]) -> None:
         _, self._numbered, self._why_unnumbered = layers.structure

@@ -8,17 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..maps import readouts
+from ..engines.head_scores import factors_of
 from ..maps.expression.cells import PLANES
 from ..maps.expression.factors import Factors
 from ..maps.expression.nodes import Concat
 from ..maps.tensor import AttentionMap, map_of, unwrap
-
-
-def _factors(attention: AttentionMap) -> Factors:
-    node = unwrap(attention).node
-    assert isinstance(node, Factors), "only a layer's own map has a mask to read"
-    return node
 
 
 def by_replica(attention: AttentionMap) -> list[AttentionMap]:
@@ -30,7 +24,7 @@ def by_replica(attention: AttentionMap) -> list[AttentionMap]:
 
 def real_rows(attention: AttentionMap) -> Tensor:
     """Marks the rows that are not padding, [B,Q]. In self-attention a row is padding if it may not see its own key."""
-    logits = _factors(attention).logits
+    logits = factors_of(attention).logits
     batch, _, queries, keys = logits.shape
     real = torch.ones(batch, queries, dtype=torch.bool, device=attention.device)
     bias = logits.bias
@@ -42,7 +36,7 @@ def real_rows(attention: AttentionMap) -> Tensor:
 
 
 def is_windowed(attention: AttentionMap) -> bool:
-    band = _factors(attention).logits.mask.band
+    band = factors_of(attention).logits.mask.band
     return band is not None and band.behind is not None
 
 
@@ -50,25 +44,9 @@ def first_tokens(attention: AttentionMap, real: Tensor) -> Tensor:
     """Finds where each row's own sequence starts, past any padding and within a packed row. [B,Q]."""
     position = torch.arange(real.shape[1], device=real.device)
     starts = real & (real.cumsum(1) == 1)
-    if (start := _factors(attention).logits.mask.start) is not None:
+    if (start := factors_of(attention).logits.mask.start) is not None:
         starts = starts | (real & (start[:, 0, :, 0] == position))
     return (starts * position).cummax(1).values
-
-
-def mass_at(attention: AttentionMap, keys: Tensor) -> Tensor:
-    """Reads each row's weight on its own one of `keys`, [B,Q] -> [B,H,Q]. The kernel skips all other keys."""
-    factors = _factors(attention)
-    logits, start = factors.logits, keys.int()[:, None, :, None]
-    narrowed = logits._replace(mask=logits.mask.narrowed(start, start + 1))
-    return map_of(Factors(narrowed, factors.normalizer, torch.float32, factors.backend)).sum(-1)
-
-
-def row_figures(attention: AttentionMap, real: Tensor) -> dict[str, Tensor]:
-    return {
-        "entropy": readouts.entropy(attention),
-        "sink_mass": readouts.sink_mass(attention).clamp(min=0),
-        "first_token_mass": mass_at(attention, first_tokens(attention, real)),
-    }
 
 
 class HeadTotals:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engines.interface import Observer, Request, show_captured, without
+from ..engines.interface import EngineTask, Observer, show_captured, without
 from .attentions import capture_selection
 from .tap import tap_of
 from .tokenizer import GgufTokenizer
@@ -45,7 +45,7 @@ class LlamaEngine:
         self.longest_input = self.context_length - 1
         self.tokenizer = GgufTokenizer(llama) if tokenizer is None else tokenizer
 
-    def run(self, request: Request, observe: Observer) -> list[int]:
+    def run(self, request: EngineTask, observe: Observer) -> list[int]:
         import llama_cpp
 
         reply: list[int] = []

@@ -16,11 +16,11 @@ from ..engines.selection import Head, head_pairs, numbered_heads
 from ..maps.expression import trees
 from ..maps.readouts import as_lazy
 from . import packing, summaries, tiles
-from .details import ROOM, Sheet, add_details
+from .heads import ROOM, Details, HeadData, details_of, exact_size, packed_item
 from .scene import Item, items_of
 
 _LIVE_BINS = 32
-_MOST_TELLING = (("induction", -1), ("previous", -1), ("entropy", 1))
+_RANKINGS = (("induction", -1), ("previous", -1), ("entropy", 1))
 
 
 def show(attentions: Any, tokens: Any = None, attention_mask: Any = None, image: Any = None) -> Explorer:
@@ -91,36 +91,30 @@ class Explorer:
         """
         counts = {number: len(layer) for number, layer in self._items[0].layers.items()}
         asked = [] if heads is None else list(dict.fromkeys(numbered_heads(counts, head_pairs(heads))))
-        data, bins = self._data(), summaries.bins_for(len(self._heads) * len(self._items))
-        sheets: list[dict[Head, Sheet]] = []
+        bins = summaries.bins_for(len(self._heads) * len(self._items))
+        by_item: list[dict[Head, HeadData]] = []
         with torch.no_grad():
-            for number, (item, told) in enumerate(zip(self._items, data["items"])):
+            for number, item in enumerate(self._items):
                 found = (summaries.summarise(item, self._layer(number, layer), bins, False) for layer in item.layers)
-                for each, summary in zip(told["sheets"], itertools.chain.from_iterable(found)):
-                    each.update(summary)
-                sheets.append(dict(zip(self._heads, self._sheets(item, told["sheets"]))))
-            order = list(dict.fromkeys([*asked, *_by_interest(sheets[0]), *self._heads]))
-            ranked = [own[head] for head in order for own in sheets]
-            add_details(ranked, len(asked) * len(sheets), moved=self._moved)
-        return packing.document({**data, "first": self._heads.index(order[0])})
+                by_item.append(self._heads_of(item, itertools.chain.from_iterable(found)))
+            order = list(dict.fromkeys([*asked, *_by_interest(by_item[0]), *self._heads]))
+            ranked = [own[head] for head in order for own in by_item]
+            details = details_of(ranked, len(asked) * len(by_item), moved=self._moved)
+        return self._page(by_item, details, first=self._heads.index(order[0]))
 
-    def _sheets(self, item: Item, told: Iterable[dict[str, Any]]) -> list[Sheet]:
-        keys = len(item.keys.positions)
-        return [Sheet(each, item.layers[layer][head], keys) for each, (layer, head) in zip(told, self._heads)]
+    def _heads_of(self, item: Item, found: Iterable[summaries.HeadSummary] = ()) -> dict[Head, HeadData]:
+        rows = item.keys if item.has_one_axis else item.rows
+        return {
+            (layer, head): HeadData(layer, head, rows, item.keys, item.layers[layer][head], summary)
+            for (layer, head), summary in itertools.zip_longest(self._heads, found)
+        }
 
-    def _data(self) -> dict[str, Any]:
-        def of_item(item: Item) -> dict[str, Any]:
-            axes = [item.keys] if item.has_one_axis else [item.keys, item.rows]
-            sheets = [{"layer": layer, "head": head, "axes": [len(axes) - 1, 0]} for layer, head in self._heads]
-            return {
-                "axes": [axis.packed() for axis in axes],
-                "sheets": sheets,
-                "padding": item.padding,
-                "picture": item.picture and item.picture._asdict(),
-                "measured": len(summaries.sampled_rows(item)),
-            }
-
-        return {"title": self._title, "subtitle": self._subtitle, "items": [*map(of_item, self._items)], "first": 0}
+    def _page(self, by_item: Iterable[dict[Head, HeadData]], details: Details, **more: Any) -> str:
+        items = [
+            packed_item([*heads.values()], details, len(summaries.sampled_rows(item)), item.padding, item.picture)
+            for item, heads in zip(self._items, by_item)
+        ]
+        return packing.document(self._title, self._subtitle, items, **more)
 
     def _moved(self, attention: Tensor) -> Tensor:
         """Puts a map on the chosen device, unless it holds float64, which MPS lacks and no GPU kernel takes."""
@@ -135,7 +129,7 @@ class Explorer:
 
     def _live_page(self, kind: str) -> str:
         limits = {"side": tiles.SIDE, "read": tiles.MOST_READ // 2, "held": tiles.MOST_HELD}
-        return packing.document({**self._data(), "live": kind, "limits": limits})
+        return self._page(map(self._heads_of, self._items), {}, live=kind, limits=limits)
 
     @torch.no_grad()
     def _answer(self, request: Any) -> bytes:
@@ -146,7 +140,8 @@ class Explorer:
         if number >= len(self._items) or layer not in (item := self._items[number]).layers:
             raise ValueError(f"There is no layer {layer} in item {number}.")
         if "head" not in request:
-            return json.dumps(summaries.summarise(item, self._layer(number, layer), _LIVE_BINS, True)).encode()
+            found = summaries.summarise(item, self._layer(number, layer), _LIVE_BINS, True)
+            return json.dumps([summary.packed() for summary in found]).encode()
         if (layer, head := tiles.whole_number(request, "head")) not in self._heads:
             raise ValueError(f"There is no head {head} in layer {layer}.")
         tile = tiles.Tile.of(request, *item.layers[layer].shape[1:])
@@ -154,9 +149,9 @@ class Explorer:
 
     @functools.cached_property
     def _widget(self) -> Any:
-        """The live form, or None where a page holds everything, and so outlives the kernel."""
-        sheets = (sheet for item in self._items for sheet in self._sheets(item, itertools.repeat({})))
-        fits = all(total <= ROOM for total in itertools.accumulate(sheet.exact_size() for sheet in sheets))
+        """The live widget, or None if an offline page holds every head exactly, since that page outlives the kernel."""
+        sizes = (exact_size(head) for item in self._items for head in self._heads_of(item).values())
+        fits = all(total <= ROOM for total in itertools.accumulate(sizes))
         if fits or importlib.util.find_spec("anywidget") is None:
             return None
         from .widget import ExplorerWidget
@@ -176,11 +171,11 @@ class Explorer:
         return f"Explorer({', '.join(parts)}, {len(item.rows.positions):,} x {len(item.keys.positions):,} tokens)"
 
 
-def _by_interest(sheets: dict[Head, Sheet]) -> list[Head]:
-    """The heads that copy most, that look back one token most and that are sharpest, in turn."""
+def _by_interest(heads: dict[Head, HeadData]) -> list[Head]:
+    """Interleaves three rankings of the heads: by induction score, by previous-token score and by low entropy."""
     rankings = []
-    for name, sign in _MOST_TELLING:
-        scores = {head: sheet.told["figures"].get(name) for head, sheet in sheets.items()}
+    for name, sign in _RANKINGS:
+        scores = {head: data.summary.figure(name) for head, data in heads.items() if data.summary}
         if known := {head: sign * score for head, score in scores.items() if score is not None}:
             rankings.append(sorted(known, key=known.__getitem__))
-    return [head for heads in zip(*rankings) for head in heads]
+    return [head for equals in zip(*rankings) for head in equals]

@@ -54,7 +54,7 @@ def packed(head: Tensor, logits: Logits) -> dict[str, Any]:
     form = logits.form.map_tensors(Tensor.cpu)
     q, k = (each[0, 0].cpu().float() for each in (logits.q, logits.k))
     rows, mass = len(q), head.float().sum(-1).float().cpu()
-    # The page is no place for a key that no row sees, or for a query that sees none.
+    # A hidden key, or a query that sees no key, must not leak into the page.
     is_seeing, is_seen = lines_in_use(form.of(q[None, None], k[None, None]))
     q, k = q.where(is_seeing[0, 0], 0), k.where(is_seen[0, 0].mT, 0)
     # Keys have a few large, steady components, which would otherwise use up the bits.

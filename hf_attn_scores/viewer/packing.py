@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import html
 import json
-import math
 import re
 from importlib.resources import files
 from typing import Any
@@ -32,10 +31,6 @@ def halves(values: Tensor) -> dict[str, Any]:
     return {**array((values / scale).half()), "scale": scale}
 
 
-def figure(value: float) -> float | None:
-    return round(value, 4) if math.isfinite(value) else None
-
-
 def places(indices: Tensor, length: int) -> dict[str, Any]:
     return array(indices.cpu().to(torch.uint16 if length <= 1 << 16 else torch.int32))
 
@@ -44,8 +39,9 @@ def asset(name: str) -> str:
     return (files(__package__) / "assets" / name).read_text("ascii")
 
 
-def document(data: dict[str, Any]) -> str:
-    """Makes the page. It is ASCII, so it can be written in any encoding."""
+def document(title: str, subtitle: str, items: list[dict[str, Any]], first: int = 0, **more: Any) -> str:
+    """Makes the page, which opens at head number `first`. It is ASCII, so it can be written in any encoding."""
+    data = {"title": title, "subtitle": subtitle, "items": items, "first": first, **more}
     parts = {"css": asset("page.css"), "js": "\n".join(asset(f"{name}.js") for name in _SCRIPTS)}
     parts["connect"] = "'self'" if data.get("live") == "server" else "'none'"
     # With no "<" in it, nothing in the data can end its element.

@@ -169,7 +169,7 @@ def _without_padding(item: Item, mask: np.ndarray | None, whole_keys: int) -> It
 
 
 def _sees_itself(item: Item) -> np.ndarray:
-    """Finds padding with no mask to go by. A model's own map knows which tokens were hidden even from themselves."""
+    """Marks the real tokens when no mask was given. In a model's own map, padding is hidden from its own row."""
     is_real = np.zeros(len(item.keys.positions), dtype=bool)
     for layer in item.layers.values():
         logits = readouts.logits_of(layer)

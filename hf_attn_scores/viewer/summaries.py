@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..induction import induction_targets
-from ..maps import readouts
+from ..engines.head_scores import induction_targets, row_scores
 from ..maps.pooling import plain, pooled, step_for
 from . import packing
 from .scene import Item
@@ -19,20 +19,41 @@ _POOLED_CELLS, _MOST_BINS, _FEWEST_BINS = 600_000, 256, 8  # of a whole page, an
 _SAMPLED_CELLS, _FEWEST_ROWS = 1 << 20, 32  # of a head, for its figures
 
 
+class HeadSummary(NamedTuple):
+    """Holds the figures that a head is sorted by, and its pooled picture."""
+
+    figures: Mapping[str, float | Tensor]  # means over rows
+    picture: Tensor | None  # [bins of rows, bins of keys]
+    steps: Sequence[float]  # the rows and the keys in a bin
+    is_sampled: bool = False  # the picture is only a guide
+    are_shares: bool = True
+
+    def figure(self, name: str) -> float | None:
+        value = float(self.figures.get(name, math.nan))
+        return round(value, 4) if math.isfinite(value) else None
+
+    def packed(self) -> dict[str, Any]:
+        payload = {"shares": self.are_shares, "figures": {name: self.figure(name) for name in self.figures}}
+        if self.picture is not None:
+            values = packing.halves(self.picture)
+            payload["pooled"] = {"steps": self.steps, "values": values, "sampled": self.is_sampled}
+        return payload
+
+
 def bins_for(heads: int) -> int:
-    """How finely so many heads can be pooled on one page."""
+    """The bins along each side of a head's picture, on a page with this many heads."""
     return max(_FEWEST_BINS, min(_MOST_BINS, math.isqrt(_POOLED_CELLS // heads)))
 
 
 def sampled_rows(item: Item) -> np.ndarray:
-    """All the rows of a short input. Of a long one, some that are evenly spaced and end with the last."""
+    """The rows that figures are averaged over: all of a short input, or evenly spaced rows that end with the last."""
     rows = len(item.rows.positions)
     count = min(rows, max(_FEWEST_ROWS, _SAMPLED_CELLS // len(item.keys.positions)))
     return np.arange(1, count + 1) * rows // count - 1
 
 
-def summarise(item: Item, attention: Tensor, bins: int, is_sampled: bool) -> list[dict[str, Any]]:
-    """Describes each head of [H, Q, K] for the page. `is_sampled` is quick, and its pictures are only a guide."""
+def summarise(item: Item, attention: Tensor, bins: int, is_sampled: bool) -> list[HeadSummary]:
+    """Summarises each head of [H, Q, K]. With `is_sampled`, a picture reads only one row of each bin."""
     steps = step_for(attention.shape[1], bins), step_for(attention.shape[2], bins)
     pictures, rows = pooled(attention, *steps, is_sampled), sampled_rows(item)
     targets = {name: torch.from_numpy(keys[rows]) for name, keys in _targets(item).items()}
@@ -41,25 +62,17 @@ def summarise(item: Item, attention: Tensor, bins: int, is_sampled: bool) -> lis
         block = plain(head[torch.from_numpy(rows)]).cpu()
         are_shares = bool(min(block.min(), picture.min()) >= 0 and block.sum(1).max() < 1.02)  # bf16 rounds upwards too
         figures = _figures(block, targets, item.has_every_key) if are_shares else {}
-        summaries.append(
-            {
-                "shares": are_shares,
-                "figures": {name: packing.figure(float(value)) for name, value in figures.items()},
-                "pooled": {"steps": steps, "values": packing.halves(picture), "sampled": is_sampled and steps[0] > 1},
-            }
-        )
+        summaries.append(HeadSummary(figures, picture, steps, is_sampled and steps[0] > 1, are_shares))
     return summaries
 
 
 def _figures(block: Tensor, targets: dict[str, Tensor], has_every_key: bool) -> dict[str, Tensor]:
-    """Means over rows [R, K]. One that is all zero is padding, or is hidden, and does not count."""
-    mass = block.sum(1)
-    figures = {"entropy": readouts.entropy(block)[mass > 0].mean()}
-    if has_every_key:
+    """Averages the scores of rows [R, K]. A row of zeros is padding, or is hidden, and does not count."""
+    mass, scores = block.sum(1), row_scores(block, **targets)
+    figures = {"entropy": scores["entropy"][mass > 0].mean()}
+    if has_every_key:  # clamped last, so that the rounding errors of a plain tensor's rows cancel
         figures["sink"] = (1 - mass)[mass > 0].mean().clamp(min=0)
-    for name, keys in targets.items():
-        figures[name] = block.gather(1, keys.clamp(min=0)[:, None])[(keys >= 0) & (mass > 0)].mean()
-    return figures
+    return figures | {name: scores[name][(keys >= 0) & (mass > 0)].mean() for name, keys in targets.items()}
 
 
 def _targets(item: Item) -> dict[str, np.ndarray]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ class Axis(NamedTuple):
 
     positions: np.ndarray  # in the whole sequence
     tokens: list[str] | None
+    documents: Sequence[tuple[int, str]] = ()  # the token at which each begins, and its name
 
     def taking(self, places: np.ndarray) -> Axis:
         return Axis(self.positions[places], self.tokens and [self.tokens[place] for place in places])
@@ -24,7 +25,8 @@ class Axis(NamedTuple):
     def packed(self) -> dict[str, Any]:
         first, length = int(self.positions[0]), len(self.positions)
         is_a_range = np.array_equal(self.positions, np.arange(first, first + length))
-        return {"length": length, "positions": first if is_a_range else self.positions.tolist(), "tokens": self.tokens}
+        positions = first if is_a_range else self.positions.tolist()
+        return {"length": length, "positions": positions, "tokens": self.tokens, "documents": self.documents}
 
 
 def is_list(value: Any) -> bool:
@@ -56,18 +58,20 @@ def readable(tokens: Sequence[Any]) -> list[str]:
     if any(text[:1].isspace() or text[-1:].isspace() for text in texts):
         return texts
     if any(text.startswith(_BYTE_LEVEL_MARKS) for text in texts):
-        return _from_bytes(texts)
+        return pieces_of(texts, ByteLevel().decode, most_unfinished=8)
     if any(text.startswith(_SENTENCEPIECE_SPACE) for text in texts):
         return [text.replace(_SENTENCEPIECE_SPACE, " ").replace("<0x0A>", "\n") for text in texts]
     return [text[2:] if re.match("##.", text) else " " * (number > 0) + text for number, text in enumerate(texts)]
 
 
-def _from_bytes(tokens: list[str]) -> list[str]:
-    """A character that takes several tokens goes to the last of them."""
-    decoder, pieces, done = ByteLevel(), [], 0
+def pieces_of(tokens: list[Any], decode: Callable[[list[Any]], str], most_unfinished: int = 4) -> list[str]:
+    """Returns the text of each token. A character that takes several tokens belongs to the last of them."""
+    pieces, before, done = [], 0, 0
     for count in range(1, len(tokens) + 1):
-        text = decoder.decode(tokens[done:count])
-        is_unfinished = text.endswith("\ufffd") and count < min(len(tokens), done + 8)
-        pieces.append("" if is_unfinished else text)
-        done = done if is_unfinished else count
+        # A token's text may depend on the one before, as when SentencePiece drops a first space.
+        known, text = decode(tokens[before:done]), decode(tokens[before:count])
+        is_unfinished = text.endswith("\ufffd") and count < min(len(tokens), done + most_unfinished)
+        pieces.append("" if is_unfinished else text[len(known) :])
+        if pieces[-1]:
+            before, done = done, count
     return pieces

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engines.interface import Observer, Request, show_captured, without
+from ..engines.interface import EngineTask, Observer, show_captured, without
 from .offline import generate_selection, model_of
 
 
@@ -25,7 +25,7 @@ class VllmEngine:
         self.longest_input = self.context_length - 1
         self.tokenizer = llm.get_tokenizer() if tokenizer is None else tokenizer
 
-    def run(self, request: Request, observe: Observer) -> list[int]:
+    def run(self, request: EngineTask, observe: Observer) -> list[int]:
         from vllm import SamplingParams
 
         selection, most = request.selection(self.heads), 1 if request.new_tokens is None else request.new_tokens

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_attn_scores.analysis.tracing.replies import pieces_of
+from hf_attn_scores.analysis.tracing.replies import token_texts
 from hf_attn_scores.analysis.tracing.sentences import sentence_spans
-from hf_attn_scores.analysis.tracing.statements import statement_places
+from hf_attn_scores.analysis.tracing.statements import statement_spans
 
 PROSE = [
     "The harbour office, which opened under Governor Whitlock in 1911, keeps these hours: nine to five on weekdays.",
@@ -83,7 +83,7 @@ def test_sentences_are_short_and_lose_nothing(text):
 
 
 def statements(answer):
-    return [(path, answer[start:end]) for start, end, path in statement_places(answer)]
+    return [(path, answer[start:end]) for start, end, path in statement_spans(answer)]
 
 
 def leaves(value, path=()):
@@ -125,10 +125,10 @@ def test_answers_as_models_write_them(answer, expected):
 
 @given(st.text('{}[]":, a1\n`', max_size=30))
 def test_any_answer_gives_statements_in_order(answer):
-    bounds = [bound for start, end, _ in statement_places(answer) for bound in (start, end)]
+    bounds = [bound for start, end, _ in statement_spans(answer) for bound in (start, end)]
     assert bounds == sorted(bounds) and all(0 <= each <= len(answer) for each in bounds)
 
 
 @given(st.text("aB .\n é你🙂👩‍", max_size=20))
 def test_a_reply_s_pieces_join_to_its_text(tokenizer, text):
-    assert "".join(pieces_of(tokenizer, tokenizer(text).input_ids, False)) == text
+    assert "".join(token_texts(tokenizer, tokenizer(text).input_ids, False)) == text

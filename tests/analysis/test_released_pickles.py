@@ -102,6 +102,12 @@ def test_an_old_page_shows_the_same_numbers(stored):
             assert_same_page(page_data(each[name]), old)
 
 
+def test_a_trace_of_the_first_release_that_the_second_pickled_again():
+    result = pickle.loads((FIXTURES / "second_release.pickle").read_bytes())["pickled_again"]
+    old = json.loads((FIXTURES / "first_release.json").read_text())["pages"]["overview"]
+    assert_same_as_first_page(page_data(result), old)
+
+
 def assert_same_as_second_page(new, old):
     def heads_of(page):
         (item,) = page.pop("items")

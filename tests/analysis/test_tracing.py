@@ -185,7 +185,9 @@ def test_several_questions_read_the_context_once_and_find_the_heads_once(tokeniz
     assert sum(short_probes) < 16 and context == len(prompt_for(tokenizer, with_a_fact(), "Why?").ids)
     assert sum(read) - sum(short_probes) < context + 50
     for one, other in zip(apart, together, strict=True):
-        assert one.answer == other.answer and torch.allclose(one._page.weights, other._page.weights, atol=1e-5)
+        assert one.answer == other.answer and torch.allclose(
+            one._evidence.mean.weights, other._evidence.mean.weights, atol=1e-5
+        )
 
 
 def test_an_encoder_decoder_is_traced_through_its_cross_attention():
@@ -204,7 +206,7 @@ def test_an_encoder_decoder_is_traced_through_its_cross_attention():
     assert result.sources[0].effect == pytest.approx((hidden.loss - whole.loss).item() * labels.numel(), abs=1e-2)
     maps = whole.cross_attentions
     rows = torch.stack([maps[layer][0, head] for layer, head in result.heads]).mean(0)
-    assert torch.allclose(result._page.weights, rows[:, : len(result._page.context)], atol=1e-4)
+    assert torch.allclose(result._evidence.mean.weights, rows[:, : len(result._evidence.mean.keys.tokens)], atol=1e-4)
     assert hfa.trace(model, tokenizer, context, QUESTION, max_new_tokens=4).tokens
 
 
@@ -226,7 +228,9 @@ def test_what_is_kept_of_a_long_answer_is_bounded_and_ranks_alike(tokenizer, mon
     monkeypatch.setattr(reader, "BLOCK_CELLS", 20_000)
     cut = hfa.trace(model, tokenizer, with_a_fact(), QUESTION, answer=answer, overview=True)
     assert [each[:3] for each in cut.sources] == [each[:3] for each in whole.sources]
-    assert {values.shape[1] for _, (values, _) in cut._page.sheets} == {16} and '"largest"' in cut.to_html()
+    assert {(x.weights.shape[1], x.places.shape[1]) for x in cut._evidence.heads} == {
+        (16, 16)
+    } and '"largest"' in cut.to_html()
 
 
 @pytest.mark.parametrize(

@@ -26,9 +26,9 @@ def assert_traces_as_transformers_does(engine, options):
     assert [(layer % 30, head) for layer, head in ours.heads] == [(layer % 30, head) for layer, head in theirs.heads]
     for a, b in zip(ours.sources, theirs.sources, strict=True):
         assert a[:3] == b[:3] and a.score == pytest.approx(b.score, abs=1e-3)
-    assert ours._page.context == theirs._page.context and "<html" in ours.to_html()
-    for (_, a), (_, b) in zip(ours._page.sheets, theirs._page.sheets, strict=True):
-        assert torch.allclose(a, b, atol=1e-3)
+    assert ours._evidence.mean.keys.tokens == theirs._evidence.mean.keys.tokens and "<html" in ours.to_html()
+    for a, b in zip(ours._evidence.heads, theirs._evidence.heads, strict=True):
+        assert torch.allclose(a.weights, b.weights, atol=1e-3)
 
 
 def assert_verifies_by_deleting_and_takes_any_prompt(engine):

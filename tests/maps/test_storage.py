@@ -205,6 +205,7 @@ def test_what_cannot_be_saved_is_refused(tmp_path, value, name, error):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_released_file_of_widened_half_precision_keeps_its_values():
-    for saved, values in hfa.load(Path(__file__).parent / "fixtures/second_release_half_precision.safetensors"):
+@pytest.mark.parametrize("release", ["first_release", "second_release"])
+def test_a_released_file_of_widened_half_precision_keeps_its_values(release):
+    for saved, values in hfa.load(FIXTURES / f"{release}_half_precision.safetensors"):
         assert_close(saved.dense().float(), values.float(), 1e-6)

@@ -270,7 +270,13 @@ def test_trace(letters, options):
     def case(device):
         result = hfa.trace(small(vocab_size=len(letters)).to(device), letters, TEXT, "Where is the key?", **options)
         assert result.sources and "The dog" in result.to_html().replace('","', "")
-        return result.answer, result.sources, result.tokens, result.heads, [each for _, each in result._page.sheets]
+        return (
+            result.answer,
+            result.sources,
+            result.tokens,
+            result.heads,
+            [each.weights for each in result._evidence.heads],
+        )
 
     assert_same_on_both(case, ends_on=HOST)
 

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import hf_attn_scores as hfa
-from hf_attn_scores.viewer.details import ROOM
+from hf_attn_scores.viewer.heads import ROOM
 from hf_attn_scores.viewer.tokens import readable
 
 from ..support.models import batch, generate, pair, small
@@ -137,7 +137,7 @@ def test_a_head_is_never_packed_larger_than_its_cells():
 
 
 def test_heads_too_large_for_a_browser_at_32_bits_are_refused(monkeypatch):
-    monkeypatch.setattr("hf_attn_scores.viewer.details._MOST_BYTES", 200_000)  # 16 bits would fit
+    monkeypatch.setattr("hf_attn_scores.viewer.heads._MOST_BYTES", 200_000)  # 16 bits would fit
     q = 30 * torch.randn(1, 1, 1000, 32)
     with pytest.raises(ValueError, match="more than a browser opens"):
         hfa.show(hfa.attention(q, q, q)[1]).to_html(heads=[(0, 0)])

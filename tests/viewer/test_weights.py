@@ -70,7 +70,7 @@ def test_the_text_follows_the_head(visit):
 
 @pytest.mark.parametrize("length", [79, 1201])
 def test_pooled_bins_do_not_overlap(visit, monkeypatch, length):
-    monkeypatch.setattr("hf_attn_scores.viewer.explorer.add_details", lambda *_, **__: None)
+    monkeypatch.setattr("hf_attn_scores.viewer.explorer.details_of", lambda *_, **__: {})
     monkeypatch.setattr("hf_attn_scores.viewer.summaries._MOST_BINS", 32)
     weights = torch.stack(
         [F.one_hot(torch.tensor(0), length).expand(length, -1), torch.rand(length, length).softmax(1)]

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple, overload
 from ...engines.interface import Engine
 from ...engines.selection import Head, head_pairs, numbered_heads
 from ...errors import warn
-from ..adapters import engine_for, turn_on
+from ..adapters import engine_for, lock_for
 from . import prompts, ranking, replies
 from .context import Context
 from .conversations import Chat, chat_of, chats_about
+from .evidence import evidence_of
 from .induction_heads import COUNT, induction_heads
-from .pages import page_of
-from .reader import read
+from .reader import Job, Reading
 from .results import AnswerToken, Statement, Trace
-from .statements import statement_places
+from .statements import statement_spans
 from .verification import Ablations, verified
 
 Documents = str | Sequence[str] | Mapping[str, str]
@@ -95,7 +95,7 @@ def trace(  # type: ignore[misc]
     if not hasattr(max_new_tokens, "__index__") or max_new_tokens < 1:
         raise ValueError(f"`max_new_tokens` must be a whole number of 1 or more, not {max_new_tokens!r}.")
     chats = chats_about(context, question, system, answer) if messages is None else [chat_of(messages, answer)]
-    with turn_on(model):
+    with lock_for(model):
         engine = engine_for(model, tokenizer, rereads=verify or len(chats) > 1)
         prompts.refuse_far_too_long(engine.tokenizer, (each.text for each in chats[0].documents), engine.context_length)
         jobs = [_job_for(engine, chat, operator.index(max_new_tokens)) for chat in chats]
@@ -110,20 +110,13 @@ def trace(  # type: ignore[misc]
     return results[0] if question is None or isinstance(question, str) else results
 
 
-class _Job(NamedTuple):
-    question: str
-    context: Context
-    prompt: list[int]
-    reply: list[int] | int  # as it was given, or the most to generate
-
-
 class _Heads(NamedTuple):
     named: list[Head] | None  # as the user wrote them
     candidates: list[Head]
-    induction: dict[Head, float]  # of every head, if the page is to have them all
+    induction: dict[Head, float]  # every head's induction score, or nothing without an overview
 
 
-def _job_for(engine: Engine, chat: Chat, max_new_tokens: int) -> _Job:
+def _job_for(engine: Engine, chat: Chat, max_new_tokens: int) -> Job:
     """Tokenises a chat and checks its length, so that no question fails after another has been answered."""
     tokenizer = engine.tokenizer
     prompt = prompts.build_prompt(tokenizer, chat, engine.has_encoder)
@@ -132,29 +125,25 @@ def _job_for(engine: Engine, chat: Chat, max_new_tokens: int) -> _Job:
     if engine.has_encoder:
         prompts.room_after(engine.context_length + 1, len(ids))
     room = prompts.room_after(engine.context_length, len(given) + (1 if engine.has_encoder else len(ids)))
-    return _Job(chat.question, Context(prompt), ids, given or min(max_new_tokens, room))
+    return Job(chat.question, Context(prompt), ids, given or min(max_new_tokens, room))
 
 
-def _traced(engine: Engine, job: _Job, heads: _Heads, verify: bool, progress: bool) -> Trace:
+def _traced(engine: Engine, job: Job, heads: _Heads, verify: bool, progress: bool) -> Trace:
     context, is_given = job.context, isinstance(job.reply, list)
-    reading = read(
-        engine, context, job.prompt, job.reply, heads=heads.candidates, others=len(heads.induction), progress=progress
-    )
+    reading = Reading(engine, job, heads.candidates, len(heads.induction), progress)
     reply, chosen = reading.reply, heads.candidates
     if heads.named is None:
         chosen = sorted(chosen, key=lambda head: reading.is_windowed[head[0]])[:COUNT]
 
-    marked = replies.pieces_of(engine.tokenizer, reply, skip_special_tokens=False)
+    marked = replies.token_texts(engine.tokenizer, reply, skip_special_tokens=False)
     first = 0 if is_given else replies.final_answer_begins(marked, context.prompt.is_thinking)
     if first == len(reply):
         raise RuntimeError(f"The model was still thinking after {len(reply)} tokens. Raise `max_new_tokens`.")
-    pieces = replies.pieces_of(engine.tokenizer, reply[first:], skip_special_tokens=not is_given)
+    pieces = replies.token_texts(engine.tokenizer, reply[first:], skip_special_tokens=not is_given)
     shown = [first + number for number, piece in enumerate(pieces) if piece]  # positions in the reply
     pieces = [piece for piece in pieces if piece]
-    rows = (
-        sum(reading.heads[head].by_passage[shown] for head in chosen[1:]) + reading.heads[chosen[0]].by_passage[shown]
-    )
-    rows /= len(chosen)
+    first_head, *other_heads = (reading.heads[head].by_passage[shown] for head in chosen)
+    rows = (sum(other_heads) + first_head) / len(chosen)
 
     text = "".join(pieces)
     answer = text.strip()
@@ -162,7 +151,7 @@ def _traced(engine: Engine, job: _Job, heads: _Heads, verify: bool, progress: bo
     # Nothing after the last statement can change it.
     ablations = Ablations(engine, context, job.prompt, reply[: shown[-1] + 1]) if verify and answer else None
     statements, stretches = [], []
-    for start, end, path in statement_places(answer):
+    for start, end, path in statement_spans(answer):
         own = range(bisect.bisect_right(bounds, start) - 1, bisect.bisect_left(bounds, end) if end > start else 0)
         shares = ranking.shares_of(rows, own, path is not None)
         statement = Statement(answer[start:end], start, end, ranking.ranked(shares, context), path)
@@ -173,8 +162,7 @@ def _traced(engine: Engine, job: _Job, heads: _Heads, verify: bool, progress: bo
         stretches.append(own)
 
     tokens = [AnswerToken(piece, ranking.ranked(row, context)) for piece, row in zip(pieces, rows)]
-    sources, thinking = ranking.of_whole_answer(statements, job.question), "".join(marked[:first])
-    titles, told = (job.question, engine.name), list(zip(statements, stretches))
-    page = page_of(titles, context, dict(zip(shown, pieces)), reading, chosen, told, heads.induction)
-    heads_read = heads.named or chosen
-    return Trace(job.question, answer, sources, tokens, replies.without_markup(thinking), heads_read, page, statements)
+    sources = ranking.of_whole_answer(statements, job.question)
+    thinking = replies.without_markup("".join(marked[:first]))
+    evidence = evidence_of(reading, dict(zip(shown, pieces)), chosen, statements, stretches, heads.induction)
+    return Trace(job.question, answer, sources, tokens, thinking, heads.named or chosen, evidence, statements)

@@ -22,7 +22,7 @@ def owners_of(offsets: Sequence[Span], spans: Sequence[Span]) -> list[int]:
 
 
 def summed(rows: Tensor, owners: Tensor, count: int) -> Tensor:
-    """Sums the last axis by owner, and drops what has none."""
+    """Sums the last axis into `count` groups, by each token's owner. Tokens whose owner is `count` are dropped."""
     return rows.new_zeros(*rows.shape[:-1], count + 1).index_add_(-1, owners, rows)[..., :count]
 
 
@@ -42,7 +42,7 @@ class Context:
             inner = starts[bisect.bisect_right(starts, first) : bisect.bisect_left(starts, last)]
             self.pieces += itertools.pairwise([first, *inner, last])
         self._owners = owners_of(prompt.offsets, self.passages)
-        self.passage_of = torch.tensor(self._owners, device="cpu")  # each token's
+        self.passage_of = torch.tensor(self._owners, device="cpu")  # the passage of each token
         self.piece_of = torch.tensor(owners_of(prompt.offsets, self.pieces), device="cpu")
         self._origins = [
             first - (len(document.text) - len(document.text.lstrip()))
@@ -57,10 +57,10 @@ class Context:
         name, text = self.prompt.documents[number]
         start, end = (each - self._origins[number] for each in self.passages[passage])
         page = text.count("\f", 0, start) + 1 if "\f" in text else None
-        return Source(text[start:end], start, end, score)._with(document=name, page=page, effect=effect)
+        return Source(text[start:end], start, end, score, document=name, page=page, effect=effect)
 
     def tokens_of(self, passages: Iterable[int]) -> list[range]:
-        """The stretches that hide these passages. The first token stays, since a model rests its attention there."""
+        """The token ranges that cover `passages`, less the first token, which models use as an attention sink."""
         chosen = set(passages)
         stretches: list[range] = []
         previous = None  # the last token that is in any passage
@@ -73,6 +73,6 @@ class Context:
         return stretches
 
     def all_but_the_question(self) -> list[int]:
-        """The passages that can be hidden and leave the question. In a chat, that is in a message of its own."""
+        """Every passage, except those of the chat message that holds the question."""
         asked = self.prompt.question_document
         return [passage for passage, number in enumerate(self._documents) if number != asked]

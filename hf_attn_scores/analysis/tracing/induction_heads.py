@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...engines.interface import Engine, Observation, Request
+from ...engines.head_scores import mass_at
+from ...engines.interface import Engine, EngineTask, Observation
 from ...engines.selection import Head
 from ...hf.edits.layer_edits import unedited
-from ...maps.tensor import in_fp32
 
 COUNT = 8
 _PERIOD, _PROBED_TOKENS = 100, 12
@@ -29,7 +29,7 @@ _found: weakref.WeakKeyDictionary[Any, tuple[Hashable, InductionHeads]] = weakre
 def induction_heads(model: Any, engine: Engine) -> InductionHeads:
     """Runs the search on `model`, which `engine` wraps, unless the model still behaves as it did at the last one.
 
-    Weights and adapters can change without a trace, so one short pass is compared instead.
+    Changes to weights and adapters cannot be observed, so the result of one short pass is compared instead.
     """
     ids = _repeated_tokens(len(engine.tokenizer), engine.longest_input)
     with unedited():
@@ -43,7 +43,8 @@ def induction_heads(model: Any, engine: Engine) -> InductionHeads:
 def _search(engine: Engine, ids: list[int]) -> InductionHeads:
     """On random tokens repeated, an induction head looks at the token that followed the current one the first time.
 
-    So short a text may not show which kind of mask is a window, and a window would not reach across a document.
+    A sliding window cannot reach across a document, and this short text may not reveal one. So the best heads are
+    kept for each kind of mask.
     """
     period = len(ids) // 2
     scores: dict[Head, float] = {}
@@ -52,10 +53,12 @@ def _search(engine: Engine, ids: list[int]) -> InductionHeads:
 
     def score(seen: Observation) -> None:
         mask_kinds[seen.layer], is_windowed[seen.layer] = seen.mask_kind, seen.is_windowed
-        masses = in_fp32(seen.rows_from(period)).diagonal(1 - seen.first_key, -2, -1).mean(-1).tolist()
+        rows = seen.rows_from(period)
+        followers = torch.arange(rows.shape[1], device="cpu") + 1 - seen.first_key
+        masses = mass_at(rows, followers).mean(-1).tolist()
         scores.update({(seen.layer, head): mass for head, mass in zip(seen.heads, masses)})
 
-    engine.run(Request(ids, first_row=period, prompt_length=period), score)
+    engine.run(EngineTask(ids, first_row=period, prompt_length=period), score)
     taken: Counter[Hashable] = Counter()
     best = []
     for layer, head in sorted(scores, key=lambda each: (is_windowed[each[0]], -scores[each])):

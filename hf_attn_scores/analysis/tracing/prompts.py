@@ -22,7 +22,7 @@ class Prompt(NamedTuple):
     offsets: list[Span]  # of each token
     documents: list[Document]
     places: list[Span]  # of each document, less the space around it
-    question_document: int | None  # the one that is the question, if there are others
+    question_document: int | None  # the document that is the question, if there are other documents
     is_thinking: bool  # the template has opened the model's thinking
     before_answer: str  # what must come between the prompt and an answer that skips the thinking
 
@@ -59,7 +59,7 @@ def _text_of(part: str | Document) -> str:
 
 
 def _parts(tokenizer: Any, chat: Chat, has_encoder: bool) -> list[str | Document]:
-    """The prompt as the template's text and the user's in turn. Stand-ins show where the template puts each part."""
+    """Splits the prompt into template text and user text, alternately. Markers show where the template puts each."""
     mark, own = uuid.uuid4().hex, []
 
     def stand_in(part: str | Document) -> str:

@@ -25,7 +25,8 @@ def shares_of(rows: Tensor, tokens: range, is_a_value: bool) -> Tensor:
     """Averages the rows [answer, passages] that chose a statement's tokens.
 
     A JSON value is short, and the row that chose its first token looks wherever the model expected it to come from.
-    Those that have read its tokens look at where they stand, so that row counts less, and the one after it is added.
+    Later rows have read part of the value, and look at its real source. So the first row counts less, and the row after
+    the value's last token is added.
     """
     own = rows[tokens.start : tokens.stop + is_a_value] if tokens else rows[:0]
     weights = own.new_ones(len(own))
@@ -39,7 +40,7 @@ def words_of(text: str) -> set[str]:
 
 
 def substance_first(statements: list[Statement], question: str) -> list[Statement]:
-    """Sourced statements, with those last that only announce an answer or owe the context nothing."""
+    """The statements that have sources. Last come any that only introduce the answer, or did not need the context."""
 
     def lacks_substance(statement: Statement) -> bool:
         adds_nothing = statement.text.endswith((":", "?", "\uff1a")) or words_of(statement.text) <= words_of(question)

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engines.interface import Engine, Observation, Request
+from ...engines.head_scores import row_scores
+from ...engines.interface import Engine, EngineTask, Observation
 from ...engines.selection import Head, heads_by_layer
-from ...maps import readouts
 from ...maps.expression.cells import even_parts
 from ...maps.pooling import over_keys, plain, step_for
 from ...maps.tensor import in_fp32
@@ -26,55 +25,45 @@ _FEWEST_KEPT, _KEY_BINS = 16, 64
 class HeadRows(NamedTuple):
     """Holds what is kept of one head. Each tensor has a row for each token of the reply."""
 
-    by_passage: Tensor  # no columns, unless the head may be traced
+    by_passage: Tensor  # the weight on each passage; no columns unless the head may be traced
     values: Tensor  # the weights on every piece of the context, or the largest of them
-    places: Tensor  # of the largest; no columns if all are kept
+    places: Tensor  # the pieces that have the largest weights; no columns if all weights are kept
     pooled: Tensor  # summed over bins of pieces
     figures: Tensor  # entropy, sink mass and the previous token's share; no columns without an overview
 
 
-class Reading(NamedTuple):
-    reply: list[int]
-    heads: dict[Head, HeadRows]
-    is_windowed: dict[int, bool]
-    pieces_a_bin: int
+class Job(NamedTuple):
+    """Holds one question, tokenised."""
+
+    question: str
+    context: Context
+    prompt: list[int]
+    reply: list[int] | int  # the tokens that were given, or the most to generate
 
 
-def read(
-    engine: Engine,
-    context: Context,
-    prompt: list[int],
-    reply: list[int] | int,
-    *,
-    heads: list[Head],
-    others: int,
-    progress: bool,
-) -> Reading:
-    """Reads `reply` after `prompt`, or if it is a number, generates a reply of at most so many tokens.
+class Reading:
+    """Runs a job, and reduces each row as it comes, to host tensors whose size does not grow with the reply's length.
 
-    `others` is the number of heads in the model if all are wanted, and otherwise 0.
+    `others` is the number of heads in the model if the page is to show them all, and otherwise 0.
     """
-    ids, new_tokens = (prompt, reply) if isinstance(reply, int) else (prompt + reply[:-1], None)
-    rows = _ReplyRows(context, heads, others, len(prompt) - 1, reply if isinstance(reply, int) else len(reply))
-    request = Request(ids, new_tokens, None if others else heads, len(prompt) - 1, progress, len(prompt))
-    generated = engine.run(request, rows.add)
-    return Reading(generated if isinstance(reply, int) else reply, rows.joined(), rows.is_windowed, rows.step)
 
-
-class _ReplyRows:
-    """Reduces each row as it comes, to plain tensors on the host whose size does not grow with the reply's length."""
-
-    def __init__(self, context: Context, traced: list[Head], others: int, first_row: int, most_rows: int) -> None:
-        self._context, self._traced, self._has_overview = context, heads_by_layer(traced), others > 0
+    def __init__(self, engine: Engine, job: Job, traced: list[Head], others: int, progress: bool) -> None:
+        _, context, prompt, reply = job
+        ids, new_tokens = (prompt, reply) if isinstance(reply, int) else (prompt + reply[:-1], None)
+        first_row, most_rows = len(prompt) - 1, reply if isinstance(reply, int) else len(reply)
+        self.job, self.model_name, self.keys_a_bin = job, engine.name, step_for(len(context.pieces), _KEY_BINS)
+        self.is_windowed: dict[int, bool] = {}
+        self._traced, self._has_overview = heads_by_layer(traced), others > 0
         self._next_row: dict[int, int] = defaultdict(lambda: first_row)
         self._traced_width, self._other_width = (
             max(_FEWEST_KEPT, _KEPT_CELLS // (max(1, heads) * most_rows)) for heads in (len(traced), others)
         )
         self._parts: dict[tuple[int, tuple[int, ...]], list[HeadRows]] = defaultdict(list)  # by layer and heads
-        self.step = step_for(len(context.pieces), _KEY_BINS)
-        self.is_windowed: dict[int, bool] = {}
+        task = EngineTask(ids, new_tokens, None if others else traced, first_row, progress, len(prompt))
+        generated = engine.run(task, self._add)
+        self.reply, self.heads = generated if isinstance(reply, int) else reply, self._joined()
 
-    def add(self, seen: Observation) -> None:
+    def _add(self, seen: Observation) -> None:
         traced = self._traced.get(seen.layer, [])
         others = [head for head in seen.heads if head not in traced] if self._has_overview else []
         first = self._next_row[seen.layer]
@@ -87,7 +76,7 @@ class _ReplyRows:
         self.is_windowed.setdefault(seen.layer, seen.is_windowed)
 
     def _reduced(self, rows: Tensor, first_row: int, seen: Observation, is_traced: bool) -> HeadRows:
-        context, length = self._context, len(self._context.prompt.ids)
+        context, length = self.job.context, len(self.job.context.prompt.ids)
         block = plain(rows[..., : max(0, length - seen.first_key)]).cpu()
         block = F.pad(block, (length - block.shape[2], 0))
         nothing = block.new_empty(*block.shape[:2], 0)
@@ -95,20 +84,16 @@ class _ReplyRows:
         by_piece = summed(block, context.piece_of, len(context.pieces))
         width = self._traced_width if is_traced else self._other_width
         values, places = (by_piece, nothing) if width >= by_piece.shape[2] else by_piece.topk(width)
-        figures = _figures(rows, first_row - seen.first_key) if self._has_overview else nothing
-        return HeadRows(by_passage, values, places.int(), over_keys(by_piece, self.step), figures)
+        figures = nothing
+        if self._has_overview:
+            previous = torch.arange(rows.shape[1], device="cpu") + first_row - 1 - seen.first_key
+            figures = torch.stack([*row_scores(rows, previous=previous).values()], 2).cpu()
+        return HeadRows(by_passage, values, places.int(), over_keys(by_piece, self.keys_a_bin), figures)
 
-    def joined(self) -> dict[Head, HeadRows]:
+    def _joined(self) -> dict[Head, HeadRows]:
         result: dict[Head, HeadRows] = {}
         while self._parts:
             (layer, heads), parts = self._parts.popitem()
-            whole: Sequence[Tensor] = [torch.cat(each, 1) for each in zip(*parts)]
+            whole = [torch.cat(each, 1) for each in zip(*parts)]
             result |= {(layer, head): HeadRows(*(each[n] for each in whole)) for n, head in enumerate(heads)}
         return dict(sorted(result.items()))
-
-
-def _figures(rows: Tensor, own_key: int) -> Tensor:
-    """Measures rows [H, Q, K], of which the first is that of the token at `own_key`."""
-    previous = rows.diagonal(own_key - 1, 1, 2)
-    previous = F.pad(previous, (0, rows.shape[1] - previous.shape[1]))
-    return torch.stack([readouts.entropy(rows), readouts.sink_mass(rows).clamp(min=0), previous], 2).cpu()

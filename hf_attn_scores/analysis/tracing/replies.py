@@ -7,22 +7,14 @@ import itertools
 import re
 from typing import Any
 
+from ...viewer.tokens import pieces_of
+
 _THINKING_BEGINS, THINKING_ENDS = ("<think>", "<|channel|>analysis"), ("</think>", "<|channel|>final<|message|>")
-_LONGEST_CHARACTER = 4  # in tokens
 
 
-def pieces_of(tokenizer: Any, ids: list[int], skip_special_tokens: bool) -> list[str]:
-    """Returns the text of each token. A character that takes several tokens belongs to the last of them."""
+def token_texts(tokenizer: Any, ids: list[int], skip_special_tokens: bool) -> list[str]:
     options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
-    pieces, before, done = [], 0, 0
-    for count in range(1, len(ids) + 1):
-        # A token's text may depend on the one before, as when SentencePiece drops a first space.
-        known, text = (tokenizer.decode(ids[before:end], **options) for end in (done, count))
-        is_unfinished = text.endswith("\ufffd") and count < min(len(ids), done + _LONGEST_CHARACTER)
-        pieces.append("" if is_unfinished else text[len(known) :])
-        if pieces[-1]:
-            before, done = done, count
-    return pieces
+    return pieces_of(ids, lambda some: tokenizer.decode(some, **options))
 
 
 def final_answer_begins(pieces: list[str], is_thinking: bool) -> int:

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from ...maps.pooling import pooled, step_for
+from ...migrations import set_trace_state
 from ...terminal import printable
-from ...viewer.page import Page
+from ...viewer import packing
+from ...viewer.heads import HeadData, details_of, packed_item
+from ...viewer.summaries import HeadSummary
+
+_PAGE_ROOM, _MEAN_BINS = 2_800_000, 128
 
 
-class _SourceTuple(NamedTuple):
-    text: str
-    start: int
-    end: int
-    score: float
-
-
-class Source(_SourceTuple):
+# It is a tuple of its first four fields too, as every release has promised. A further field needs only a default.
+@dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
+class Source(collections.namedtuple("Source", "text start end score")):  # type: ignore[misc]
     """Names a sentence, row or line of the context that an answer was read from. It unpacks to its first four.
 
     Attributes:
@@ -37,16 +39,22 @@ class Source(_SourceTuple):
         (True, 17, 46)
     """
 
+    text: str
+    start: int
+    end: int
+    score: float
+    _: dataclasses.KW_ONLY
     document: int | str | None = None
     page: int | None = None
     effect: float | None = None
 
-    def _with(self, **attributes: Any) -> Source:
-        vars(self).update({name: value for name, value in attributes.items() if value is not None})
-        return self
+    def __new__(cls, text: str, start: int, end: int, score: float, **optional: Any) -> Source:
+        source = super().__new__(cls, text, start, end, score)
+        # Only the fields that apply are stored, and so printed.
+        vars(source).update({name: value for name, value in optional.items() if value != getattr(cls, name)})
+        return source
 
-    def _replace(self, **changes: Any) -> Source:
-        return super()._replace(**changes)._with(**vars(self))
+    _replace = dataclasses.replace  # the tuple's own would drop the optional fields
 
     def __repr__(self) -> str:
         items = (f"{name}={value!r}" for name, value in (self._asdict() | vars(self)).items())
@@ -103,14 +111,31 @@ class Statement:
     stand_ins: tuple[Source, ...] = ()
 
 
-def remark_on(statement: Statement) -> str:
-    """Says in words what a statement's ranking does not."""
+def _label_of(statement: Statement) -> str:
+    return statement.text if statement.path is None else f"{statement.path}: {statement.text}"
+
+
+def _remark_on(statement: Statement) -> str:
+    """A note to print under a statement's sources, or an empty string."""
     if statement.mattered is False:
         return "nothing in the context mattered"
     if not statement.sources:
         return "no clear source"
     ranks = [str(n) for n, each in enumerate(statement.sources, 1) if any(each is own for own in statement.stand_ins)]
     return f"sources {' and '.join(ranks)} stand in for each other" if ranks else ""
+
+
+class Evidence(NamedTuple):
+    """Holds what a trace's page shows beyond the public fields. Rows are the answer's tokens, keys the context's."""
+
+    model_name: str
+    mean: HeadData  # of the `traced` heads
+    heads: list[HeadData]
+    traced: list[tuple[int, int]]
+    passages: list[tuple[int, int, str]]  # the first key, the one after the last, and the document and page in words
+    rows: list[range]  # of each statement
+    cited: list[list[int]]  # for each statement, the passage of each of its sources
+    leading: int  # the statement to show first
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -139,13 +164,10 @@ class Trace:
     tokens: list[AnswerToken]
     thinking: str
     heads: list[tuple[int, int]]
-    _page: Page
-    statements: list[Statement] = dataclasses.field(default_factory=list)
+    _evidence: Evidence
+    statements: list[Statement]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Version 0.1.0 ranked an answer as one statement.
-        whole = Statement(state["answer"], 0, len(state["answer"]), state["sources"])
-        vars(self).update({"statements": [whole], **state})
+    __setstate__ = set_trace_state
 
     @property
     def fields(self) -> dict[str, Statement]:
@@ -177,13 +199,33 @@ class Trace:
             >>> "<html" in page
             True
         """
-        return self._page.html()
+        name, mean, heads, traced, passages, rows, cited, leading = self._evidence
+        statements = list(map(_packed_statement, self.statements, rows, cited))
+        payload = {"statements": statements, "passages": passages, "heads": traced, "leading": leading}
+        return packing.document(self.question, name, [_packed_heads(mean, heads, traced)], trace=payload)
 
     def _repr_html_(self) -> str:
-        return self._page.in_a_frame()
+        return packing.in_a_frame(self.to_html())
 
     def __repr__(self) -> str:
         return "\n".join(report(self, _at_offsets))
+
+
+def _packed_heads(mean: HeadData, heads: list[HeadData], traced: list[tuple[int, int]]) -> dict[str, Any]:
+    """The page's room goes to the mean first, and then to the traced heads."""
+    if rows := len(mean.weights):
+        steps = step_for(rows, _MEAN_BINS), step_for(len(mean.keys.positions), _MEAN_BINS)
+        picture = pooled(mean.weights, *steps) if mean.places is None else None
+        heads = [dataclasses.replace(mean, summary=HeadSummary({}, picture, steps)), *heads]
+    ranks = {head: rank for rank, head in enumerate([(None, None), *traced])}
+    ranked = sorted(heads, key=lambda each: ranks.get((each.layer, each.head), len(ranks)))
+    return packed_item(heads, details_of([each for each in ranked if len(each.weights)], room=_PAGE_ROOM), rows)
+
+
+def _packed_statement(statement: Statement, rows: range, passages: list[int]) -> dict[str, Any]:
+    sources = [{"passage": n, "score": x.score, "effect": x.effect} for n, x in zip(passages, statement.sources)]
+    words = {"label": _label_of(statement), "remark": _remark_on(statement)}
+    return {"first": rows.start, "last": rows.stop, "sources": sources, **words}
 
 
 def _at_offsets(source: Source) -> str:
@@ -205,8 +247,7 @@ def report(result: Trace, line_for: Callable[[Source], str], emphasise: Callable
     for statement in result.statements or [Statement("", 0, 0, [])]:
         yield ""
         if len(result.statements) > 1 or statement.path is not None:
-            label = "" if statement.path is None else f"{statement.path}: "
-            yield emphasise(printable(one_line(label + statement.text)))
+            yield emphasise(printable(one_line(_label_of(statement))))
         yield from map(line_for, statement.sources)
-        if remark := remark_on(statement):
+        if remark := _remark_on(statement):
             yield f"  {remark}"

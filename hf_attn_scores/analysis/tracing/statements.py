@@ -17,7 +17,7 @@ _JSON_PART = re.compile(rf'\s*(?:(?P<mark>[][{{}}:,])|(?P<string>{_STRING})"?|//
 _THOUSANDS = re.compile(r"(?:,\d{3})+[\d.]*")
 
 
-class Place(NamedTuple):
+class StatementSpan(NamedTuple):
     """Says where a statement is in its answer."""
 
     start: int
@@ -25,23 +25,23 @@ class Place(NamedTuple):
     path: str | None = None  # of a JSON value, such as "items.0.price"
 
 
-def statement_places(answer: str) -> list[Place]:
-    places: list[Place] = []
+def statement_spans(answer: str) -> list[StatementSpan]:
+    spans: list[StatementSpan] = []
     position = 0
     while begins := _JSON_BEGINS.search(answer, position):
-        places += _prose(answer, position, begins.start())
+        spans += _prose(answer, position, begins.start())
         values, position = _json_values(answer, begins.start())
-        places += values
-    return places + _prose(answer, position, len(answer))
+        spans += values
+    return spans + _prose(answer, position, len(answer))
 
 
-def _prose(answer: str, first: int, last: int) -> list[Place]:
-    """The sentences that say something, which a code fence or a table's rule does not."""
-    places = (Place(first + start, first + end) for start, end in sentence_spans(answer[first:last]))
-    return [each for each in places if re.search(r"\w", re.sub(r"```\w*", "", answer[each.start : each.end]))]
+def _prose(answer: str, first: int, last: int) -> list[StatementSpan]:
+    """The sentences of ``answer[first:last]`` that have a word in them, unlike a code fence or a table's rule."""
+    spans = (StatementSpan(first + start, first + end) for start, end in sentence_spans(answer[first:last]))
+    return [each for each in spans if re.search(r"\w", re.sub(r"```\w*", "", answer[each.start : each.end]))]
 
 
-def _json_values(answer: str, position: int) -> tuple[list[Place], int]:
+def _json_values(answer: str, position: int) -> tuple[list[StatementSpan], int]:
     """Reads the object or array at `position`. Returns its numbers, strings and constants, and where it ends."""
     path: list[str | int | None] = []  # None where an object's next key is due
     values = []
@@ -64,7 +64,7 @@ def _json_values(answer: str, position: int) -> tuple[list[Place], int]:
             if is_key:
                 path[-1] = _unescaped(text)
             elif text or kind == "string":
-                values.append(Place(start, start + len(text), ".".join(map(str, path))))
+                values.append(StatementSpan(start, start + len(text), ".".join(map(str, path))))
     return values, position
 
 

@@ -19,7 +19,7 @@ _NEGLIGIBLE = 1 / 50  # of the best candidate's share
 
 
 class Ablations:
-    """Measures what each token of a reply loses when passages are hidden. Each choice of them is run once."""
+    """Measures what each token of a reply loses when passages are hidden. Each set of passages is run once."""
 
     def __init__(self, engine: Engine, context: Context, prompt: list[int], reply: list[int]) -> None:
         self.context, self._engine, self._prompt, self._reply = context, engine, prompt, reply
@@ -56,8 +56,8 @@ def verified(statement: Statement, tokens: list[int], shares: Tensor, ablations:
     best, pair = max(effects.values(), default=0), []
     if len(candidates) > 1 and best < whole / 2:
         pair = sorted(candidates, key=lambda each: -shares[each])[:2]
-        apart = sum(max(0, effects[each]) for each in pair)
-        if effect_of(pair) < max(2 * apart, apart + _MATTERS, best):
+        separately = sum(max(0, effects[each]) for each in pair)
+        if effect_of(pair) < max(2 * separately, separately + _MATTERS, best):
             pair = []
     # Hiding a whole context moves every token a little, either way.
     mattered = best >= _MATTERS or whole >= math.sqrt(max(1, len(tokens))) or bool(pair)

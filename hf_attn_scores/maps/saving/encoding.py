@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...migrations import current_document
 from ...spec import Edits, Logits, Mask, Normalizer, check_broadcasts, check_factors
 from ..expression import nodes, patches, row_nodes, trees
 from ..expression.cells import Cells, simplify
@@ -23,7 +24,6 @@ from ..reading.products import Product
 from . import stored_origins
 from .compacting import compacted
 from .duplicates import alone_in_storage
-from .earlier_rounding import with_earlier_rounding
 
 VERSION = 1
 
@@ -59,7 +59,7 @@ def decode(description: str, tensors: Mapping[str, Tensor]) -> Any:
     document = json.loads(description)
     if document["version"] > VERSION:
         raise NewerFormatError(f"it is in format version {document['version']}, and this release reads up to {VERSION}")
-    decoder = _Decoder(tensors, is_earlier="origins" not in document)
+    document, decoder = current_document(document, tensors), _Decoder(tensors)
     for fields in document["nodes"]:
         decoder.nodes.append(decoder.node(fields))
     if "origins" in document:  # without them nothing was trimmed, so the nodes tell what they can
@@ -162,9 +162,9 @@ def _checked_edits(edits: Edits, logits: Logits) -> Edits:
 
 
 class _Decoder:
-    def __init__(self, tensors: Mapping[str, Tensor], is_earlier: bool) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self.nodes: list[Node] = []
-        self._tensors, self._is_earlier = tensors, is_earlier
+        self._tensors = tensors
 
     def value(self, encoded: Any) -> Any:
         if not isinstance(encoded, dict):
@@ -211,8 +211,6 @@ class _Decoder:
         if kind not in _BRANCHES:
             raise NewerFormatError(f"it holds a node of a kind that this release does not know, {kind!r}")
         children = [self.nodes[number] for number in fields.pop("children")]
-        if self._is_earlier:
-            children, fields = with_earlier_rounding(kind, children, fields)
         node = _BRANCHES[kind](children, **fields)
         if isinstance(node, nodes.View | patches.Patched):
             for index, size in zip(node.cells, node.children[0].shape):

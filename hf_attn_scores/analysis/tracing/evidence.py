@@ -1,0 +1,83 @@
+"""Gathers the `Evidence` that a trace's page is built from."""
+
+from __future__ import annotations
+
+import bisect
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...engines.selection import Head
+from ...maps.expression.cells import even_parts
+from ...maps.pooling import over_rows, step_for
+from ...spec import BLOCK_CELLS
+from ...viewer.heads import HeadData
+from ...viewer.summaries import HeadSummary
+from ...viewer.tokens import Axis
+from .ranking import substance_first
+from .reader import Reading
+from .results import Evidence, Source, Statement
+
+_ROW_BINS, _LARGEST_OF_THE_MEAN = 16, 256
+
+
+def evidence_of(
+    reading: Reading,
+    answer: dict[int, str],
+    traced: list[Head],
+    statements: list[Statement],
+    statement_rows: list[range],
+    induction: dict[Head, float],
+) -> Evidence:
+    """`answer` has each token's text by its position in the reply. With `induction` scores, every head is kept."""
+    context = reading.job.context
+    shown, starts = list(answer), [start for start, _ in context.pieces]
+    sources = [context.source(passage, 0) for passage in range(len(context.passages))]
+    numbers = {(source.document, source.start): number for number, source in enumerate(sources)}
+    documents = [
+        (bisect.bisect_left(starts, start), _name_of(document.name))
+        for document, (start, _) in zip(context.prompt.documents, context.prompt.places)
+        if document.name is not None
+    ]
+    rows = Axis(np.arange(len(shown)), list(answer.values()))
+    keys = Axis(np.arange(len(starts)), [context.prompt.text[slice(*each)] for each in context.pieces], documents)
+    steps, heads = (step_for(len(shown), _ROW_BINS), reading.keys_a_bin), {}
+    for head, kept in reading.heads.items():
+        if shown and (induction or head in traced):
+            figures = dict(zip(("entropy", "sink", "previous"), kept.figures[shown].mean(0).tolist()))
+            figures |= {"induction": induction[head]} if head in induction else {}
+            summary = HeadSummary(figures, over_rows(kept.pooled[shown], steps[0]), steps)
+            places = kept.places[shown] if kept.places.numel() else None
+            heads[head] = HeadData(*head, rows, keys, kept.values[shown], summary, places)
+    weights, places = _mean([heads[head] for head in traced]) if shown else (torch.empty(0, device="cpu"), None)
+    mean = HeadData(None, None, rows, keys, weights, None, places)
+    passages = [
+        (bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, end), _where(source))
+        for (start, end), source in zip(context.passages, sources)
+    ]
+    cited = [[numbers[source.document, source.start] for source in each.sources] for each in statements]
+    leading = next(map(statements.index, substance_first(statements, reading.job.question)), 0)
+    return Evidence(reading.model_name, mean, [*heads.values()], traced, passages, statement_rows, cited, leading)
+
+
+def _name_of(document: int | str | None) -> str:
+    return "" if document is None else f"[{document}]" if isinstance(document, int) else str(document)
+
+
+def _where(source: Source) -> str:
+    return ", ".join(filter(None, [_name_of(source.document), f"page {source.page}" if source.page else ""]))
+
+
+def _mean(heads: list[HeadData]) -> tuple[Tensor, Tensor | None]:
+    """Averages heads, as `weights` and `places`. Where only their largest weights were kept, so are the mean's."""
+    first, largest = heads[0], [(each.weights, each.places) for each in heads if each.places is not None]
+    if not largest:
+        return sum((each.weights for each in heads[1:]), first.weights) / len(heads), None
+    parts, keys = [], len(first.keys.positions)
+    for some in even_parts(len(first.weights), BLOCK_CELLS // keys):
+        total = first.weights.new_zeros(len(some), keys)
+        for values, places in largest:
+            total.scatter_add_(1, places[some.start : some.stop].long(), values[some.start : some.stop])
+        parts.append((total / len(heads)).topk(min(keys, _LARGEST_OF_THE_MEAN)))
+    return torch.cat([each.values for each in parts]), torch.cat([each.indices for each in parts]).int()
