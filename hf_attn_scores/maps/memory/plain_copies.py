@@ -15,6 +15,7 @@ from torch import Tensor
 from ...torch_compat import storage_handle, storage_use_count
 from ...transforms import outside_inference_mode
 from ..expression.nodes import Node
+from ..expression.operators import with_values_of
 from .layouts import Box, Strided, compact_strides, geometry_of, located
 from .snapshots import Checksums, Duplicate, is_checksummed
 
@@ -31,30 +32,14 @@ class Track:
 
 def _laid_out(values: Tensor, layout: Tensor) -> Tensor:
     """`values`, which nobody else uses, in memory of their own that is contiguous just where `layout` is."""
-    may_stay = is_checksummed(values) and values.is_contiguous() and layout.is_contiguous()
+    may_stay = is_checksummed(values) and values.is_contiguous() and layout.is_contiguous() and not values.requires_grad
     if may_stay and not values.is_inference() and values.untyped_storage().nbytes() == values.nbytes:
         return values.detach()
-    return _room_like(values, layout).copy_(values.detach())
-
-
-def _room_like(like: Tensor, layout: Tensor) -> Tensor:
-    """Memory for a copy, with zeros in the gaps between its cells, since a pickle writes those too."""
-    room = like.new_empty_strided(layout.shape, compact_strides(layout))
-    if (size := room.untyped_storage().nbytes()) > room.nbytes:
+    room = values.new_empty_strided(layout.shape, compact_strides(layout))
+    if (size := room.untyped_storage().nbytes()) > room.nbytes:  # a pickle writes the gaps between cells too
         room.as_strided((size // room.itemsize,), (1,)).zero_()
-    return room
-
-
-class _LaidOut(torch.autograd.Function):
-    """Makes a copy that passes its gradient on to the original."""
-
-    @staticmethod
-    def forward(ctx: object, values: Tensor, layout: Tensor) -> Tensor:
-        return _room_like(values, layout).copy_(values)
-
-    @staticmethod
-    def backward(ctx: object, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+    room.copy_(values.detach())
+    return with_values_of(values, room) if values.requires_grad else room
 
 
 class PlainCopy:
@@ -66,7 +51,7 @@ class PlainCopy:
     def __init__(self, track: Track, values: Tensor, layout: Tensor, box: Box) -> None:
         self.track, self.layout, self.box = track, layout, box
         with outside_inference_mode():
-            self.values = _LaidOut.apply(values, layout) if values.requires_grad else _laid_out(values, layout)
+            self.values = _laid_out(values, layout)
             self._storage = self.values.untyped_storage()
             uses = self._uses()
             self.snapshot = (
