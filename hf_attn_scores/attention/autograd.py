@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import backends, transforms
-from ..backends.interface import ALL_MOMENTS, RowTotals, empty_output
+from ..backends.interface import ALL_MOMENTS, BackendChoice, empty_output
 from ..spec import Band, Dropout, Edits, Logits, Mask, Normalizer, Rule, compute_dtype
 from ..torch_compat import is_transforming
 from . import passes
@@ -45,16 +45,16 @@ class Arguments(NamedTuple):
     edit_rows: Tensor | None = None
     edit_bias: Tensor | None = None
 
-    def request(self) -> backends.Request:
-        return backends.Request(self.v.shape[3], self.backend, bool(self.dropout or self.with_moments))
+    def choice(self) -> BackendChoice:
+        return BackendChoice(self.v.shape[3], self.backend, bool(self.dropout or self.with_moments))
 
-    def problem(self, rule: Rule | None) -> passes.Problem:
+    def pass_inputs(self, rule: Rule | None) -> passes.PassInputs:
         band = None if self.band is None else Band._make(None if reach < 0 else reach for reach in self.band)
         mask = Mask(self.start, self.end, self.key_valid, self.allowed, rule, band)
         edits = None if self.edit_rows is None or self.edit_bias is None else Edits(self.edit_rows, self.edit_bias)
         logits = Logits(self.q, self.k, self.scale, self.softcap, mask, self.bias, edits)
         dropout = None if self.seeds is None else Dropout(self.dropout, self.seeds)
-        return passes.Problem(logits, self.v, self.sinks, dropout, self.request())
+        return passes.PassInputs(logits, self.v, self.sinks, dropout, self.choice())
 
 
 _SCHEMA = (
@@ -64,26 +64,35 @@ _SCHEMA = (
 )
 
 
+class Attended(NamedTuple):
+    """A finished call: its output, and all that its map and the map's gradient are made from."""
+
+    out: Tensor  # [B,H,Q,Dv]
+    logits: Logits
+    v: Tensor
+    sinks: Tensor | None
+    dropout: Dropout | None
+    normalizer: Normalizer
+    moments: Tensor | None
+    backend: str | BackendChoice  # the one that ran, or what a traced operator was asked for
+
+
 def attend(
     logits: Logits, v: Tensor, sinks: Tensor | None, dropout: float, backend: str | None, with_moments: bool = False
-) -> tuple[Tensor, RowTotals, Dropout | None]:
-    """The output [B,H,Q,Dv], the rows' totals, and what the kernel dropped, for inputs that have been checked.
-
-    `sinks` fits [B,H,Q,1].
-    """
+) -> Attended:
+    """Runs attention on inputs that have been checked. `sinks` broadcasts to [B,H,Q,1]."""
     q, mask = logits.q, logits.mask
-    if sinks is not None:
-        sinks = sinks.to(compute_dtype(q.dtype))
+    wide_sinks = None if sinks is None else sinks.to(compute_dtype(q.dtype))
     if transforms.rules_out_kernels(logits):
-        out, normalizer = transforms.attention_by_torch(logits, v, sinks, dropout)
-        return out, RowTotals(normalizer, None, backends.REFERENCE.name), None
+        out, normalizer = transforms.attention_by_torch(logits, v, wide_sinks, dropout)
+        return Attended(out, logits, v, sinks, None, normalizer, None, backends.REFERENCE.name)
     seeds = None
     if dropout:
         seeds = torch.randint(-(2**31), 2**31 - 1, (*q.shape[:3], 2), dtype=torch.int32, device=q.device)
     arguments = Arguments(
         **logits.tensors(),
         v=v,
-        sinks=sinks,
+        sinks=wide_sinks,
         seeds=seeds,
         band=None if mask.band is None else [-1 if reach is None else reach for reach in mask.band],
         scale=logits.scale,
@@ -95,18 +104,18 @@ def attend(
     results: tuple[Any, ...]
     if mask.rule is None and _is_traced(q):
         out, lse, residual, moments = _attend_op(*arguments)
-        results = out, lse, residual, moments if with_moments else None, arguments.request()
+        results = out, lse, residual, moments if with_moments else None, arguments.choice()
     elif torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in arguments):
         results = _Attend.apply(*arguments, mask.rule)
     else:
         results = _forward(arguments, mask.rule)
     out, lse, residual, moments, ran = results
-    totals = RowTotals(Normalizer(lse, residual), moments, ran)
-    return out, totals, None if seeds is None else Dropout(dropout, seeds)
+    dropped = None if seeds is None else Dropout(dropout, seeds)
+    return Attended(out, logits, v, sinks, dropped, Normalizer(lse, residual), moments, ran)
 
 
 def _forward(arguments: Arguments, rule: Rule | None) -> tuple[Any, ...]:
-    out, (lse, residual), moments, backend = passes.forward(arguments.problem(rule), arguments.with_moments)
+    out, (lse, residual), moments, backend = passes.forward(arguments.pass_inputs(rule), arguments.with_moments)
     return out, lse, residual, moments, backend
 
 
@@ -153,8 +162,8 @@ def _backward(
     with_edits: bool = False,
     rule: Rule | None = None,
 ) -> list[Tensor]:
-    problem = Arguments(*arguments).problem(rule)
-    return list(passes.backward(problem, out, Normalizer(lse, residual), grad_out, grad_lse, with_bias, with_edits))
+    inputs = Arguments(*arguments).pass_inputs(rule)
+    return list(passes.backward(inputs, out, Normalizer(lse, residual), grad_out, grad_lse, with_bias, with_edits))
 
 
 class _Attend(torch.autograd.Function):

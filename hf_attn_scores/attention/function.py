@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from .. import transforms
-from ..backends.interface import RowTotals
-from ..maps.gradients import through_map
-from ..maps.tensor import AttentionMap, map_of
-from ..spec import Dropout, Logits, Mask, check_broadcasts, check_factors, describe
-from . import decoding
+from ..backends.interface import has_few_rows
+from ..maps.tensor import AttentionMap
+from ..spec import Logits, Mask, check_broadcasts, check_factors, describe
+from . import planned
 from .autograd import attend
 from .inputs import follow_autocast, with_dense_mask
-from .results import copied_out_of_graph, factors_of
+from .results import hand_out
+
+_hand_out_past_dynamo = torch.compiler.disable(hand_out)
 
 
 def attention(
@@ -74,9 +75,9 @@ def attention(
     q, k, v = follow_autocast(q, k, v)
     check_options(causal, scale, window, softcap, dropout)
     is_plain = sinks is mask is backend is None and not dropout
-    key = decoding.key_if_repeatable(q, k, v, causal, scale, window, softcap) if is_plain else None
-    if key is not None and (step := decoding.remembered.get(key)):
-        return step.run(q, k, v)
+    key = planned.key_if_repeatable(q, k, v, causal, scale, window, softcap) if is_plain else None
+    if key is not None and (call := planned.calls.get(key)):
+        return planned.decode(call, q, k, v)
     check_factors(q, k, v)
     _, heads, queries, size = q.shape
     if sinks is not None:
@@ -87,34 +88,12 @@ def attention(
     logits = Logits(q, k, scale, None if softcap is None else float(softcap), band)
     if mask is not None:
         logits = with_dense_mask(logits, "mask", mask)
-    if key is not None and (step := decoding.remember(key, logits, v)):
-        return step.run(q, k, v)
-    out, totals, dropped = attend(logits, v, sinks, float(dropout), backend)
+    if key is not None and queries == 1 and has_few_rows(logits) and (call := planned.plan_call(key, logits, v)):
+        return planned.decode(call, q, k, v)
+    attended = attend(logits, v, sinks, float(dropout), backend)
     if transforms.rules_out_lazy_maps():
-        return out, cast(AttentionMap, transforms.map_by_torch(logits, totals.normalizer, q.dtype))
-    return _with_borrowing_map(out, logits, v, sinks, totals, dropped, torch.compiler.is_compiling())
-
-
-@torch.compiler.disable
-def _with_borrowing_map(
-    out: Tensor,
-    logits: Logits,
-    v: Tensor,
-    sinks: Tensor | None,
-    totals: RowTotals,
-    dropped: Dropout | None,
-    is_from_graph: bool,
-) -> tuple[Tensor, AttentionMap]:
-    def checkable(tensor: Tensor) -> Tensor:
-        """The tensor, or a copy if nothing would record a change to it: in inference mode, or by a CUDA graph."""
-        return tensor.clone() if tensor.is_inference() or (is_from_graph and not tensor.is_cpu) else tensor
-
-    if is_from_graph:
-        logits, totals = copied_out_of_graph(logits, totals)
-    weights = map_of(factors := factors_of(logits.map_tensors(checkable), totals, logits.q.dtype))
-    out = through_map(out, weights, v, sinks, dropped) if totals.requires_grad else out
-    factors.borrow()
-    return out, weights
+        return attended.out, cast(AttentionMap, transforms.map_by_torch(logits, attended.normalizer, q.dtype))
+    return _hand_out_past_dynamo(attended, q.dtype, torch.compiler.is_compiling())
 
 
 def _is_number(value: Any) -> bool:

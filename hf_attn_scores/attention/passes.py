@@ -7,18 +7,18 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .. import backends
-from ..backends.interface import ALL_MOMENTS, Backend, Forward, empty_output
+from ..backends.interface import ALL_MOMENTS, Backend, BackendChoice, Forward, empty_output
 from ..spec import ALL, Dropout, Logits, Normalizer, select, select_optional
 
 
-class Problem(NamedTuple):
+class PassInputs(NamedTuple):
     """Everything that a pass is given."""
 
     logits: Logits
     v: Tensor
     sinks: Tensor | None
     dropout: Dropout | None
-    request: backends.Request
+    choice: BackendChoice
 
 
 class InputGradients(NamedTuple):
@@ -32,22 +32,22 @@ class InputGradients(NamedTuple):
     edit_bias: Tensor
 
 
-def forward(problem: Problem, with_moments: bool) -> Forward:
+def forward(inputs: PassInputs, with_moments: bool) -> Forward:
     """The output, in the dtype of the values, and the rows' totals."""
-    logits, v, sinks, dropout, request = problem
-    backend = backends.choose_forward(logits, *request)
+    logits, v, sinks, dropout, choice = inputs
+    backend = backends.choose_forward(logits, *choice)
     if 0 in logits.shape:
-        result = _forward_by_rows(backends.REFERENCE, problem, with_moments)._replace(backend=backend.name)
+        result = _forward_by_rows(backends.REFERENCE, inputs, with_moments)._replace(backend=backend.name)
     elif logits.mask.rule is not None:
-        result = _forward_by_rows(backend, problem, with_moments)
+        result = _forward_by_rows(backend, inputs, with_moments)
     else:
         result = backend.forward(logits, v, sinks, dropout, with_moments)
     assert result.out is not None
     return result if result.out.dtype == v.dtype else result._replace(out=result.out.to(v.dtype))
 
 
-def _forward_by_rows(backend: Backend, problem: Problem, with_moments: bool) -> Forward:
-    logits, v, sinks, dropout, _ = problem
+def _forward_by_rows(backend: Backend, inputs: PassInputs, with_moments: bool) -> Forward:
+    logits, v, sinks, dropout, _ = inputs
     out = empty_output(logits.q, v.shape[3])
     lse, residual, moments = (out.new_empty(*out.shape[:3], width) for width in (1, 1, ALL_MOMENTS))
     for rows, block in logits.row_blocks(cells_per_row=logits.shape[0] * logits.shape[3]):
@@ -58,7 +58,7 @@ def _forward_by_rows(backend: Backend, problem: Problem, with_moments: bool) -> 
 
 
 def backward(
-    problem: Problem,
+    inputs: PassInputs,
     out: Tensor,
     normalizer: Normalizer,
     grad_out: Tensor,
@@ -67,9 +67,9 @@ def backward(
     with_edits: bool,
 ) -> InputGradients:
     """The gradients of the inputs, from those of the output and the logsumexp."""
-    logits, v, sinks, dropout, request = problem
+    logits, v, sinks, dropout, choice = inputs
     q, k, bias, lse = logits.q, logits.k, logits.bias, normalizer.lse
-    backend = backends.REFERENCE if 0 in logits.shape else backends.choose_after(logits, v.shape[3], request.name)
+    backend = backends.REFERENCE if 0 in logits.shape else backends.choose_after(logits, v.shape[3], choice.name)
     delta = (grad_out.to(lse.dtype) * out).sum(-1, keepdim=True) - grad_lse
     grad_bias, grad_sinks = q.new_empty(0), q.new_empty(0)
     grad_edits = lse.new_zeros(logits.edits.bias.shape) if with_edits and logits.edits else q.new_empty(0)

@@ -12,21 +12,10 @@ from .checked import Checked
 from .cpu import CpuBackend
 from .efficient import EfficientBackend, needs_dense_mask
 from .fused import FlashAttnBackend, TorchBackend
-from .interface import Backend, Request
+from .interface import Backend
 from .matrix_units import runs_on_matrix_units
 from .reference import ReferenceBackend
 from .triton import TritonBackend
-
-__all__ = [
-    "BACKENDS",
-    "REFERENCE",
-    "Request",
-    "choose",
-    "choose_after",
-    "choose_forward",
-    "choose_unless_empty",
-    "vendor_for",
-]
 
 _FEW_QUERIES = 16  # up to here our own kernel splits the keys among processors, and needs no plan for each length
 
@@ -66,7 +55,7 @@ def vendor_for(logits: Logits, value_size: int) -> Backend | None:
 
 
 def choose_forward(logits: Logits, value_size: int, name: str | None = None, has_extras: bool = False) -> Backend:
-    """The backend for a forward pass: the named one, or else the fastest. The arguments are a `Request`."""
+    """The backend for a forward pass: the named one, or else the fastest. The arguments are a `BackendChoice`."""
     if name is None:
         return (None if has_extras else vendor_for(logits, value_size)) or choose(logits, value_size)
     named = BACKENDS | FORWARD_ONLY

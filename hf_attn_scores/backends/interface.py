@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ FEW_ROWS = 16  # for each KV head: one tile on a GPU, as in decoding
 FREE_MOMENTS, ALL_MOMENTS = 2, 4  # how many a row has: see `Forward`
 
 
-class Request(NamedTuple):
+class BackendChoice(NamedTuple):
     """What, beside the logits, decides which backend runs a forward pass."""
 
     value_size: int
@@ -33,7 +32,7 @@ class Forward(NamedTuple):
     normalizer: Normalizer
     # [B,H,Q,4], over the keys alone: the largest logit m, the sum of exp(logit - m), and the mean and variance of
     # logit - m under those weights. Every row statistic follows from these and the normalizer. The first two
-    # cost nothing, so a backend that was asked for none may give those, [B,H,Q,2].
+    # cost the CPU kernel nothing, so it gives that pair, [B,H,Q,2], even when no moments were asked for.
     moments: Tensor | None
     backend: str  # the one that ran
 
@@ -43,7 +42,7 @@ class RowTotals(NamedTuple):
 
     normalizer: Normalizer
     moments: Tensor | None
-    backend: str | Request  # the one that ran, or what was asked of a traced operator
+    backend: str  # the one that ran
 
     @property
     def requires_grad(self) -> bool:
@@ -111,29 +110,6 @@ class DeviceBackend(Backend, Protocol):
         In view are the keys that are not padding, from the first that a query's interval holds to the last. On
         request it returns the logits [B,H,Q,K].
         """
-
-
-class Plan(Protocol):
-    """A checked forward pass under one mask, for any q, k and v that are laid out as the first. It keeps none alive."""
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, RowTotals]:
-        """The output as a model wants it, [B,Q,H,Dv], and the rows' totals."""
-
-
-class HostPlan(Plan, Protocol):
-    def ask_for_checksums(self, earlier_keys: int, checked_keys: int) -> None:
-        """Has the `words` of later totals start with a checksum of the earlier keys, and one of the rest.
-
-        The two add up, modulo 2^64. A call with many rows leaves both 0.
-        """
-
-    def copy_queries(self, q: Tensor) -> Callable[[], Tensor]:
-        """Copies `q` now, and returns a function that gives the copy."""
-
-
-class DevicePlan(Plan, Protocol):
-    def keep(self, q: Tensor, k: Tensor, *arguments: Any) -> Tensor | None:
-        """Runs `DeviceBackend.keep` on these queries and keys."""
 
 
 def has_few_rows(logits: Logits) -> bool:

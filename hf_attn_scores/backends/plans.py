@@ -12,11 +12,16 @@ from torch import Tensor
 from ..spec import Logits, is_capturing
 from . import BACKENDS, choose_forward
 from .cpu import CpuBackend
-from .cpu.plan import CpuPlan
-from .interface import VECTOR_BYTES, Plan
-from .triton.plan import triton_plan
+from .cpu.plan import CpuPlan, PackedTotals
+from .interface import VECTOR_BYTES, RowTotals
+from .triton.plan import TritonPlan, triton_plan
 
 _MOST_QUERY_ELEMENTS = 1 << 18
+
+# A checked forward pass under one mask, for any q, k and v that are laid out as the first call's. It keeps none of them
+# alive. `forward(q, k, v)` returns the output in a model's layout, [B,Q,H,Dv], and the `Totals`.
+Plan = CpuPlan | TritonPlan
+Totals = RowTotals | PackedTotals
 
 
 def layout_of(q: Tensor, k: Tensor, v: Tensor) -> Hashable | None:

@@ -3,37 +3,20 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..attention import planned
 from ..attention.inputs import follow_autocast
-from ..attention.keys import Keeper, keeper_for
+from ..attention.planned import CheckedCall
 from ..backends import plans
-from ..backends.interface import Plan
-from ..spec import Edits, LogitForm, check_factors, form_of, shape_of
+from ..spec import Edits, check_factors, form_of, shape_of
 from ..torch_compat import is_tracing, is_transforming
 from .keywords import KEYWORDS_WITH_TENSORS, is_causal, logits_of, sinks_of, weights_leave_out_sinks
 from .masks.compact import CompactMask
 from .model_files import has_replaced_eager
-
-_MOST_REMEMBERED = 8
-
-
-class Call(NamedTuple):
-    """All that a layer asks for, but for its queries, keys and values."""
-
-    form: LogitForm
-    shape: tuple[int, int, int, int]  # of the map
-    sinks: Tensor | None = None
-    output_sinks: Tensor | None = None  # those that shrink the output but not the weights
-    plan: Plan | None = None
-    keeper: Keeper | None = None  # of a plan whose maps are wanted
-
-
-_remembered: dict[Hashable, Call] = {}
 
 
 def in_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -60,7 +43,7 @@ def read_call(
     may_plan: bool,
     is_wanted: bool,
     is_in_room: bool = False,
-) -> Call | None:
+) -> CheckedCall | None:
     """Checks the layer's arguments and says what they mean. `factors` are its queries, keys and values.
 
     It gives None if only the user's own eager function knows.
@@ -68,7 +51,7 @@ def read_call(
     key = _key_if_repeatable(module, factors, mask, scaling, keywords) if may_plan else None
     if key is not None:  # the remembered call keeps its edits alive
         key = None if edits is not None and edits.bias.requires_grad else (key, id(edits), is_wanted, is_in_room)
-    if key is not None and (known := _remembered.get(key)):
+    if key is not None and (known := planned.calls.get(key)):
         return known
     if has_replaced_eager(type(module)):
         return None
@@ -78,15 +61,11 @@ def read_call(
     check_factors(q, k, v)
     logits = logits_of(module, q, k, mask, scaling, keywords)._replace(edits=edits)
     if (sinks := sinks_of(logits, keywords)) is not None and weights_leave_out_sinks(module):
-        return Call(form_of(logits), shape_of(logits), output_sinks=sinks)
-    if key is None or (plan := plans.plan_for(logits, v)) is None:
-        return Call(form_of(logits), shape_of(logits), sinks)
-    if len(_remembered) >= _MOST_REMEMBERED:
-        _remembered.pop(list(_remembered)[0], None)  # noqa: RUF015 (an iterator would race with other threads)
-    keeper = keeper_for(logits, False, plan, is_in_room) if is_wanted else None
-    call = _remembered[key] = Call(form_of(logits), shape_of(logits), plan=plan, keeper=keeper)
+        return CheckedCall(form_of(logits), shape_of(logits), output_sinks=sinks)
+    if key is None or (call := planned.plan_call(key, logits, v, is_wanted, is_in_room)) is None:
+        return CheckedCall(form_of(logits), shape_of(logits), sinks)
     if mask is not None:  # another mask may take its id
-        weakref.finalize(mask, _remembered.pop, key, None)
+        weakref.finalize(mask, planned.calls.pop, key, None)
     return call
 
 

@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-import threading
+import functools
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from .. import backends, transforms
-from ..attention.autograd import attend
-from ..attention.keys import keeper_for
+from ..attention.autograd import Attended, attend
 from ..attention.keys.rooms import Room, room_behind
-from ..attention.results import copied_out_of_graph, with_backend_named
-from ..backends.interface import RowTotals
+from ..attention.planned import CheckedCall
+from ..attention.results import Destination, hand_out
 from ..errors import warn_once
-from ..maps.gradients import through_map
-from ..spec import Dropout
 from . import listeners
-from .calls import Call, for_each_sequence, in_one_dtype, read_call
+from .calls import for_each_sequence, in_one_dtype, read_call
 from .compat import Function
 from .edits.layer_edits import edits_of
-from .layer_state import LayerState, state_of
+from .layer_state import state_of
 from .masks.compact import CompactMask
 from .model_files import replaced_eager
 from .origins import origin_of_call
 from .readers import may_be_read
-from .steps import Step, signature_of
+from .steps import RepeatedStep, signature_of
 
 
 def flash_scores_attention(
@@ -59,26 +56,28 @@ def flash_scores_attention(
         arguments = {"dropout": dropout, "scaling": scaling, **keywords}
         return _by_replaced_eager(module, edits is not None, query, key, value, attention_mask, arguments)
 
-    if call.plan is None:
-        q, k, v = factors = for_each_sequence(q, k), k, v
-        out, totals, dropped = _attend(call, q, k, v, dropout, is_recorded)
-    else:
-        (out, totals), dropped = call.plan.forward(q, k, v), None
+    weights: Tensor | None = None
+    if call.plan is not None:  # inference with no listener, sinks or dropout, which needs little of `hand_out`
+        out, totals = call.plan.forward(q, k, v)
         if room and signature and q is query:
-            carrier.step = Step(signature, call, q.dtype)
+            carrier.step = RepeatedStep(signature, call, q.dtype)
+        if call.keeper is not None and not (layer.muted_in and layer.is_muted_here()):
+            origin = origin_of_call(module, layer, attention_mask, call.shape)
+            holding = call.keeper(room or layer.keys, q, k, totals)
+            weights = holding.as_map(totals, call.shape, query.dtype, q.device, origin)
+    else:
+        attended = _attend(call, for_each_sequence(q, k), k, v, dropout, is_recorded)
+        if (is_wanted or is_recorded) and not transforms.rules_out_lazy_maps():
+            out, weights = _with_lazy_map(module, attention_mask, room, attended, query.dtype, is_wanted, is_compiling)
+        else:
+            out = attended.out.transpose(1, 2).contiguous()
+            if is_wanted or is_recorded:  # a transform or an export must see the map being made
+                weights = transforms.map_by_torch(attended.logits, attended.normalizer, query.dtype)
+                if is_recorded:
+                    listeners.show(module, weights)
+        if call.output_sinks is not None:
+            out = out * torch.sigmoid(attended.normalizer.lse - call.output_sinks).to(out.dtype).transpose(1, 2)
 
-    weights = None
-    if (is_wanted or is_recorded) and call.plan is None and transforms.rules_out_lazy_maps():
-        weights = transforms.map_by_torch(call.form.of(q, k), totals.normalizer, query.dtype)
-        if is_recorded:
-            listeners.show(module, weights)
-    elif is_wanted or is_recorded:
-        hand_out = _hand_out_past_dynamo if call.plan is None else _hand_out
-        results = dropped, out, totals, query.dtype
-        out, weights = hand_out(module, layer, room, call, factors, attention_mask, *results, is_wanted, is_compiling)
-
-    if call.output_sinks is not None:
-        out = out * torch.sigmoid(totals.normalizer.lse - call.output_sinks).to(out.dtype).transpose(1, 2)
     if is_cast and not torch.is_autocast_enabled("cpu" if v.is_meta else v.device.type):
         out = out.to(value.dtype)
     return out, weights
@@ -92,7 +91,7 @@ def _by_replaced_eager(
     cause = f"{type(module).__name__}'s eager_attention_forward has been replaced"
     # A sparse layer gives eager a mask, and anything else its indices.
     is_sparse = keywords.get("indices") is not None or keywords.get("block_indices") is not None
-    if is_edited or is_sparse or listeners.of(module):
+    if is_edited or is_sparse or listeners.active_listeners(module):
         raise ValueError(
             f"{cause}, and flash_scores cannot run the replacement in a layer that is sparse, or is being edited, "
             'recorded or traced. Put the original back, or use attn_implementation="eager".'
@@ -104,54 +103,33 @@ def _by_replaced_eager(
     return cast(Function, replaced_eager(type(module)))(module, q, k, v, mask, **keywords)
 
 
-def _attend(
-    call: Call, q: Tensor, k: Tensor, v: Tensor, dropout: float, is_recorded: bool
-) -> tuple[Tensor, RowTotals, Dropout | None]:
-    """What a plan's `forward` does, for any call, and differentiably."""
+def _attend(call: CheckedCall, q: Tensor, k: Tensor, v: Tensor, dropout: float, is_recorded: bool) -> Attended:
+    """Runs a call that has no plan, differentiably."""
     logits = call.form.of(q, k)
     # A vendor's kernel gives no moments, so there a readout that needs them makes its own pass.
     with_moments = is_recorded and (
         torch.compiler.is_compiling() or bool(dropout) or backends.vendor_for(logits, v.shape[3]) is None
     )
-    out, totals, dropped = attend(logits, v, call.sinks, dropout, None, with_moments)
-    return out.transpose(1, 2).contiguous(), totals, dropped
+    return attend(logits, v, call.sinks, dropout, None, with_moments)
 
 
-def _hand_out(
+@torch.compiler.disable
+def _with_lazy_map(
     module: nn.Module,
-    layer: LayerState,
-    room: Room | None,
-    call: Call,
-    factors: tuple[Tensor, Tensor, Tensor],
     mask: Tensor | None,
-    dropped: Dropout | None,
-    out: Tensor,
-    totals: RowTotals,
+    room: Room | None,
+    attended: Attended,
     dtype: torch.dtype,
     is_wanted: bool,
     is_from_graph: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """Shows the map to the layer's listeners. Returns the output, and the map, with tensors of its own, if wanted."""
-    keeper, (q, k, v) = call.keeper, factors
-    layer = state_of(module) if is_from_graph else layer  # a graph may have been given a stand-in
-    is_wanted = is_wanted and not (layer.muted_in and threading.get_ident() in layer.muted_in)
-    if not (is_wanted or listeners.of(module)):
-        return out, None
-    origin = origin_of_call(module, layer, mask, call.shape)
-    if keeper is None:
-        logits = call.form.of(q, k)
-        logits, totals = copied_out_of_graph(logits, totals) if is_from_graph else (logits, totals)
-        totals = with_backend_named(logits, totals)
-        if not (is_wanted or totals.requires_grad):  # autograd may save any part of a map
-            listeners.lend(module, room, logits, totals, dtype, origin)
-            return out, None
-        keeper = keeper_for(logits, totals.requires_grad, None, room is not None)
-    weights = keeper(room or layer.keys, q, k, totals).as_map(totals, call.shape, dtype, q.device, origin)
-    if totals.requires_grad:
-        out = through_map(out.transpose(1, 2), weights, v, call.sinks, dropped).transpose(1, 2)
-    if layer.listeners:
-        listeners.show(module, weights)
-    return out, weights if is_wanted else None
-
-
-_hand_out_past_dynamo = torch.compiler.disable(_hand_out)  # which would cost a planned call a few percent
+    """Shows the lazy map to the layer's listeners. Returns the output [B,Q,H,Dv], and the map if it is wanted."""
+    layer, out, weights = state_of(module), attended.out, None  # a graph may have been given a stand-in for the state
+    is_wanted = is_wanted and not layer.is_muted_here()
+    if is_wanted or listeners.active_listeners(module):
+        origin = origin_of_call(module, layer, mask, attended.logits.shape)
+        show = functools.partial(listeners.show, module) if layer.listeners else lambda _: None
+        out, weights = hand_out(
+            attended, dtype, is_from_graph, Destination(room or layer.keys, origin, show, is_wanted)
+        )
+    return out.transpose(1, 2).contiguous(), weights

@@ -48,6 +48,9 @@ class LayerState:
     share: Share | None = None  # if the module is a replica
     naming: Naming | None = None  # once it has handed out a map
 
+    def is_muted_here(self) -> bool:
+        return threading.get_ident() in self.muted_in
+
     def listeners_here(self) -> list[Listener]:
         """The listeners to the calls of this thread."""
         here = threading.get_ident()

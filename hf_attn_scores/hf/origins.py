@@ -9,6 +9,7 @@ import numpy as np
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..attention.keys.holding import LateCall
 from ..maps.expression.origins import NO_TOKEN, UNKNOWN, LateOrigin, LayerName, Origin, origin_of_pass
 from ..torch_compat import is_replica, submodule_at
 from . import compat
@@ -28,25 +29,16 @@ def note_model(model: nn.Module) -> None:
     _models[id(model)] = model
 
 
-class _LateOrigin(tuple[Any, ...]):
-    """The arguments of `_origin`. A tuple is the cheapest thing to make in each layer of each decoding step."""
-
-    __slots__ = ()
-
-    def __call__(self) -> Origin:
-        return _origin(*self)
-
-
 def origin_of_call(module: nn.Module, layer: LayerState, mask: Any, shape: tuple[int, int, int, int]) -> LateOrigin:
     """The record of the map [B,H,Q,K] of the call that is running."""
     stated, name = getattr(mask, "offsets", None), layer.naming and layer.naming.name
     # A decoding step has the name that was checked for its prompt.
     if name and stated and shape[2] == 1 < shape[3] == stated.keys and stated.queries == 1 and not name.is_cross:
-        return _LateOrigin((name, stated, shape))
+        return LateCall((_origin, name, stated, shape))
     name = _name_of(module, layer)
     if name is None or (stated is None and shape[2] == shape[3] and not name.is_cross):  # both count from 0
-        return _LateOrigin((name, None, shape))
-    return _LateOrigin((name, offsets_of(module, name.is_cross, mask, shape[2], shape[3]), shape))
+        return LateCall((_origin, name, None, shape))
+    return LateCall((_origin, name, offsets_of(module, name.is_cross, mask, shape[2], shape[3]), shape))
 
 
 def _origin(name: LayerName | None, offsets: Offsets | None, shape: tuple[int, int, int, int]) -> Origin:

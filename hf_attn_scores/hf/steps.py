@@ -6,17 +6,21 @@ planned, the next layer of the pass only checks that it asks for the same.
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..attention.keys.holding import Holding
+from ..attention.keys.holding import Holding, LateCall, Queries
 from ..attention.keys.rooms import Room, RoomKeeper
+from ..attention.planned import CheckedCall
+from ..backends.cpu.plan import CpuPlan
+from ..backends.plans import Totals
+from ..maps.expression.factors import KeyBuffer
 from ..maps.reading.lazy import Lazy
 from ..maps.tensor import AttentionMap, empty_shell
+from ..spec import LogitForm
 from ..torch_compat import is_transforming
-from .calls import Call
 from .keywords import KEYWORDS_WITH_TENSORS
 from .layer_state import LayerState
 from .masks.compact import CompactMask
@@ -38,25 +42,19 @@ def signature_of(
     return type(module), q.shape, q.stride(), q.dtype, room.length, room.layout, keywords.get("softcap"), options
 
 
-class _LateMap(tuple[Any, ...]):
-    """What a map is made from when it is first read. One tuple is the least that a layer can leave."""
-
-    __slots__ = ()
-
-    def __call__(self) -> Lazy:
-        q, form, keys, totals, shape, dtype, origin = self
-        return Holding(q, form, shape[3], keys).lazy(totals, shape, dtype, origin)
+def _lazy_in_room(q: Queries, form: LogitForm, keys: KeyBuffer, totals: Totals, shape: Any, *rest: Any) -> Lazy:
+    return Holding(q, form, shape[3], keys).lazy(totals, shape, *rest)
 
 
-class Step:
-    """A planned call that needed no cast. The mask carries it from layer to layer."""
+class RepeatedStep:
+    """A layer's planned call, which the mask carries to the next layers. Its inputs needed no cast."""
 
     __slots__ = ("_dtype", "_form", "_plan", "_shape", "_shells", "signature")
 
-    def __init__(self, signature: tuple[Any, ...], call: Call, dtype: torch.dtype) -> None:
-        self.signature, self._shape, self._dtype = signature, call.shape, dtype
-        self._plan: Any = call.plan
-        self._form = call.keeper and cast(RoomKeeper, call.keeper).form  # with a mask of its own, if maps are wanted
+    def __init__(self, signature: tuple[Any, ...], call: CheckedCall, dtype: torch.dtype) -> None:
+        assert isinstance(call.plan, CpuPlan)
+        self.signature, self._plan, self._shape, self._dtype = signature, call.plan, call.shape, dtype
+        self._form = call.keeper.form if isinstance(call.keeper, RoomKeeper) else None  # None if no map is wanted
         self._shells: list[AttentionMap] = []
 
     def run(
@@ -70,5 +68,6 @@ class Step:
         if not self._shells:
             self._shells = [empty_shell(shape, dtype, device) for device in [q.device] * _SHELLS_AT_ONCE]
         weights, origin = self._shells.pop(), origin_of_call(module, layer, mask, shape)
-        weights._make = _LateMap((self._plan.copy_queries(q), self._form, room.buffer, totals, shape, dtype, origin))
+        queries = self._plan.copy_queries(q)
+        weights._make = LateCall((_lazy_in_room, queries, self._form, room.buffer, totals, shape, dtype, origin))
         return out, weights

@@ -427,8 +427,8 @@ def test_a_compiled_forward_pass_takes_the_cache_in_one_graph(first_compiled):
 
 
 def test_a_layer_repeats_the_step_of_the_one_before_only_if_it_asks_for_the_same(monkeypatch):
-    repeats, run = [], steps.Step.run
-    monkeypatch.setattr(steps.Step, "run", lambda *args: repeats.append(args[1].layer_idx) or run(*args))
+    repeats, run = [], steps.RepeatedStep.run
+    monkeypatch.setattr(steps.RepeatedStep, "run", lambda *args: repeats.append(args[1].layer_idx) or run(*args))
     outputs = []
     for model in pair(num_hidden_layers=5):
         model.model.layers[2].self_attn.scaling = 1.0

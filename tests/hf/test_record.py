@@ -6,8 +6,8 @@ import torch
 from transformers import StaticCache
 
 import hf_attn_scores as hfa
+from hf_attn_scores.attention import results as attention_results
 from hf_attn_scores.backends.cpu import CpuBackend
-from hf_attn_scores.hf import listeners
 
 from ..support.models import assert_same_maps, batch, generate, is_listened_to, pair, small
 from ..support.oracle import assert_close
@@ -57,7 +57,7 @@ def test_in_an_encoder_decoder_a_number_means_the_decoder_s_self_attention():
 
 
 def test_the_map_is_freed_and_nothing_is_copied(monkeypatch):
-    monkeypatch.delattr(listeners, "keeper_for")
+    monkeypatch.delattr(attention_results, "keeper_for")
     model = small()
     gc.disable()
     try:

@@ -5,9 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hf_attn_scores.attention import planned
 from hf_attn_scores.backends import plans as planner
 from hf_attn_scores.backends.cpu import CpuBackend
-from hf_attn_scores.hf import calls, forward
+from hf_attn_scores.hf import forward
 from hf_attn_scores.maps.tensor import in_fp32
 
 from ..support.models import batch, generate, small
@@ -17,7 +18,7 @@ from ..support.models import batch, generate, small
 def plans(monkeypatch):
     made, new_plan = [], planner.plan_for
     monkeypatch.setattr(planner, "plan_for", lambda *args: made.append(new_plan(*args)) or made[-1])
-    monkeypatch.setattr(calls, "_remembered", {})
+    monkeypatch.setattr(planned, "calls", {})
     return made
 
 

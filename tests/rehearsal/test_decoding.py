@@ -84,7 +84,7 @@ def test_a_full_sliding_window_does_not_copy_its_keys_at_every_step():
 def test_whatever_happens_to_the_cache_and_however_late_the_verdicts(actions, seed):
     runs, ids, arrivals = [], batch(40, padding=0)["input_ids"], random.Random(seed)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(device_keys._Ledger, "has_arrived", lambda ledger: arrivals.random() < 0.4)
+        patch.setattr(device_keys._Verdicts, "has_arrived", lambda ledger: arrivals.random() < 0.4)
         for model in model_and_eager():
             cache, steps = DynamicCache(config=model.config), []
             for number, action in enumerate(["chunk", *actions[:20]]):

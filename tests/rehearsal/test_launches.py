@@ -10,6 +10,7 @@ from transformers import DynamicCache, StaticCache
 
 import hf_attn_scores as hfa
 from hf_attn_scores import backends
+from hf_attn_scores.attention import planned
 from hf_attn_scores.backends.triton import arguments
 from hf_attn_scores.backends.triton import plan as triton_plan
 from hf_attn_scores.hf import calls
@@ -126,7 +127,7 @@ def test_a_plan_made_from_the_last_step_s_launches_as_a_new_one_does(monkeypatch
                 seen.clear()  # the prompt's
             if is_afresh:
                 triton_plan._latest.clear()
-                calls._remembered.clear()
+                planned.calls.clear()
             mask = (torch.arange(cache.get_seq_length() + length) >= padding)[None].to(DEVICE)
             ids = on_device(torch.ones(1, length, dtype=torch.long))
             kept.append(model(ids, mask, past_key_values=cache, output_attentions=True))

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from ...backends.cpu.plan import CpuPlan
+from ...backends.plans import Plan
+from ...backends.triton.plan import TritonPlan
 from ...spec import Logits
 from .device import DeviceKeeper
-from .holding import CopyingKeeper, Keeper, LatestKeys
+from .holding import CopyingKeeper, Keeper, KeyStore, LatestKeys
 from .host import HostKeeper
 from .masks import can_compare, with_own_mask
 from .rooms import RoomKeeper
 
-__all__ = ["Keeper", "LatestKeys", "keeper_for"]
+__all__ = ["Keeper", "KeyStore", "LatestKeys", "keeper_for"]
 
 
-def keeper_for(logits: Logits, requires_grad: bool, plan: Any = None, is_in_room: bool = False) -> Keeper:
-    """The keeper for calls like this one. It is quicker with their `plan`, if they have one."""
+def keeper_for(logits: Logits, requires_grad: bool, plan: Plan | None = None, is_in_room: bool = False) -> Keeper:
+    """Chooses how the maps of calls like this one get their tensors. A `plan` makes the keeper quicker."""
     logits = with_own_mask(logits)
     if requires_grad or not can_compare(logits.k):
         return CopyingKeeper(logits)
-    if is_in_room:
-        return RoomKeeper(logits, plan)
-    return HostKeeper(logits, plan) if logits.k.is_cpu else DeviceKeeper(logits, plan)
+    if not logits.k.is_cpu:
+        assert not isinstance(plan, CpuPlan)
+        return DeviceKeeper(logits, plan)
+    assert not isinstance(plan, TritonPlan)
+    return RoomKeeper(logits, plan) if is_in_room else HostKeeper(logits, plan)

@@ -18,16 +18,18 @@ import torch
 from torch import Tensor
 
 from ... import backends
-from ...backends.interface import DevicePlan, KeptKeys, RowTotals
+from ...backends.interface import KeptKeys
+from ...backends.plans import Totals
+from ...backends.triton.plan import TritonPlan
 from ...maps.expression.factors import Factors, KeyBuffer, room_for, with_room
 from ...spec import LogitForm, Logits
-from .holding import Holding, LatestKeys, rows_are_smaller
+from .holding import Holding, KeyStore, LatestKeys, factors_of, rows_are_smaller
 
 _MOST_VERDICTS = 256
 
 
 @dataclasses.dataclass(eq=False)
-class _Shared:
+class DeviceKeys:
     """A layer's latest keys. It lives for as long as some map holds them."""
 
     buffer: weakref.ref[KeyBuffer]
@@ -54,25 +56,22 @@ class _Shared:
         return self.kept
 
 
+_Claim = tuple[KeyBuffer, DeviceKeys]  # the shared keys that a step hopes to use, kept alive until its verdict
+
+
 class _PendingHolding(Holding):
     """A stopgap, which the shared keys replace if the verdict allows."""
 
     __slots__ = ("__weakref__", "claim", "factors")
 
-    def __init__(
-        self,
-        q: Tensor,
-        form: LogitForm,
-        count: int,
-        keys: KeyBuffer | Tensor,
-        claim: tuple[KeyBuffer, _Shared],
-    ) -> None:
+    def __init__(self, q: Tensor, form: LogitForm, count: int, keys: KeyBuffer | Tensor, claim: _Claim) -> None:
         self.q, self.form, self.count, self.keys = q, form, count, keys
-        self.claim: tuple[KeyBuffer, _Shared] | None = claim
+        self.claim: _Claim | None = claim
         self.factors: weakref.ref[Factors] | None = None
 
-    def _factors(self, totals: RowTotals, dtype: torch.dtype) -> Factors:
-        self.give_to(factors := super()._factors(totals, dtype))
+    def _node(self, totals: Totals, dtype: torch.dtype) -> Factors:
+        logits, keys = self.held()
+        self.give_to(factors := factors_of(logits, totals, dtype, keys))
         return factors
 
     def give_to(self, factors: Factors) -> None:
@@ -93,7 +92,7 @@ class _PendingHolding(Holding):
             del _awaiting[factors]
 
 
-class _Ledger:
+class _Verdicts:
     """The verdicts of one forward pass, in the order of its layers."""
 
     @torch.inference_mode(False)
@@ -118,10 +117,10 @@ class _Ledger:
 
 
 # These two only keep their values alive.
-_shared: weakref.WeakKeyDictionary[KeyBuffer, _Shared] = weakref.WeakKeyDictionary()
+_shared: weakref.WeakKeyDictionary[KeyBuffer, DeviceKeys] = weakref.WeakKeyDictionary()
 _awaiting: weakref.WeakKeyDictionary[Factors, Holding] = weakref.WeakKeyDictionary()
-_open: dict[Hashable, _Ledger] = {}  # by stream
-_sent: list[_Ledger] = []
+_open: dict[Hashable, _Verdicts] = {}  # by stream
+_sent: list[_Verdicts] = []
 _lock = threading.Lock()
 
 
@@ -131,7 +130,7 @@ _copy = functools.partial(Tensor.clone, memory_format=torch.contiguous_format)
 class DeviceKeeper:
     """The `Keeper` for tensors on an accelerator."""
 
-    def __init__(self, logits: Logits, plan: DevicePlan | None) -> None:
+    def __init__(self, logits: Logits, plan: TritonPlan | None) -> None:
         k, mask, (batch, heads, queries, self._slots) = logits.k, logits.mask, logits.shape
         self._form, self._device, self._gpu = logits.form, k.device, k.get_device() if k.is_cuda else None
         self._kind = batch, k.shape[1], k.shape[3], k.dtype
@@ -139,7 +138,8 @@ class DeviceKeeper:
         self._keeps_rows = rows_are_smaller(heads * queries, k.shape[1] * k.shape[3] * k.itemsize)
         self._keep = functools.partial(_keep, self._form) if plan is None else plan.keep
 
-    def __call__(self, latest: LatestKeys, q: Tensor, k: Tensor, totals: RowTotals) -> Holding:
+    def __call__(self, latest: KeyStore, q: Tensor, k: Tensor, totals: Totals) -> Holding:
+        assert type(latest) is LatestKeys
         # Work on another stream could race with ours.
         stream = self._device if self._gpu is None else torch.accelerator.current_stream(self._gpu)
         kind, q_copy = (stream, self._kind, torch.is_inference_mode_enabled()), _copy(q)
@@ -149,7 +149,7 @@ class DeviceKeeper:
             buffer = shared.buffer() if shared and shared.kind == kind and not shared.is_stale else None
             if shared is None or buffer is None:
                 buffer, is_retry = KeyBuffer(_copy(k)), shared is not None and shared.is_stale
-                _shared[buffer] = shared = _Shared(weakref.ref(buffer), kind, self._end, is_retry)
+                _shared[buffer] = shared = DeviceKeys(weakref.ref(buffer), kind, self._end, is_retry)
                 latest.on_device = weakref.ref(shared)
                 return Holding(q_copy, self._form, self._slots, buffer)
             kept = shared.with_slots(buffer, self._slots)
@@ -163,7 +163,7 @@ class DeviceKeeper:
 def _keep(
     form: LogitForm, q: Tensor, k: Tensor, kept: KeptKeys, verdicts: Tensor, entry: int, with_logits: bool
 ) -> Tensor | None:
-    """Does what `DevicePlan.keep` does, for a call that has no plan."""
+    """Does what `TritonPlan.keep` does, for a call that has no plan."""
     if with_logits:
         logits = form.of(q, k).without_rule()
     else:
@@ -172,14 +172,14 @@ def _keep(
     return backend.keep(logits, kept, verdicts, entry, with_logits)
 
 
-def _ledger_for(stream: Hashable, device: torch.device, layer: LatestKeys) -> _Ledger:
+def _ledger_for(stream: Hashable, device: torch.device, layer: LatestKeys) -> _Verdicts:
     """The ledger of the present pass. This also acts on the verdicts of earlier ones that have arrived."""
     ledger = _open.get(stream)
     if ledger is None or layer in ledger.holdings or len(ledger.holdings) == _MOST_VERDICTS:
         if ledger is not None and any(reference() for reference in ledger.holdings.values()):
             ledger.send()
             _sent.append(ledger)
-        ledger = _open[stream] = _Ledger(device)
+        ledger = _open[stream] = _Verdicts(device)
     while _sent and _sent[0].has_arrived():
         _sent.pop(0).settle()
     return ledger

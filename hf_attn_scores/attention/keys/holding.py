@@ -3,32 +3,51 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from ...backends.interface import RowTotals
+from ...backends.plans import Totals
 from ...lasting_copies import compact_copy
 from ...maps.expression.factors import Factors, KeyBuffer, logits_of_rows
 from ...maps.expression.nodes import Node
 from ...maps.expression.origins import LateOrigin
 from ...maps.reading.lazy import Lazy
-from ...maps.tensor import AttentionMap, deferred, map_of
+from ...maps.tensor import AttentionMap, deferred, wrap
 from ...spec import LogitForm, Logits
 from ...transforms import outside_inference_mode
 
+if TYPE_CHECKING:
+    from .device import DeviceKeys
+    from .host import HostKeys
+    from .rooms import Room
+
 Queries = Tensor | Callable[[], Tensor]
+KeyStore: TypeAlias = "LatestKeys | Room"  # where the keys that a layer's maps share are found
+
+
+class LateCall(tuple[Any, ...]):
+    """A function and its arguments, called when a map is first read. A tuple is cheaper to make than a partial."""
+
+    __slots__ = ()
+
+    def __call__(self) -> Any:
+        return self[0](*self[1:])
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class LatestKeys:
-    """Where one layer's next map may find keys to share. The keepers own what is in it."""
+    """The copy of a layer's keys that its latest map holds, and that its next map may share."""
 
-    on_host: Any = None
-    on_device: Any = None
+    on_host: HostKeys | None = None
+    on_device: weakref.ref[DeviceKeys] | None = None
+
+
+def factors_of(logits: Logits, totals: Totals, dtype: torch.dtype, keys: KeyBuffer | None = None) -> Factors:
+    return Factors(logits, totals.normalizer, dtype, totals.backend, totals.moments, keys)
 
 
 class Holding:
@@ -53,32 +72,26 @@ class Holding:
         factors.hold(*self.held())
 
     def as_map(
-        self, totals: RowTotals, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, origin: LateOrigin
+        self, totals: Totals, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, origin: LateOrigin
     ) -> AttentionMap:
         """The map. Unless autograd must see it now, its nodes are made when it is first read."""
         if totals.requires_grad:
-            (factors := self._factors(totals, dtype)).origin = origin
-            return map_of(factors)
-        return deferred(functools.partial(self.lazy, totals, shape, dtype, origin), shape, dtype, device)
+            return wrap(self.lazy(totals, shape, dtype, origin))
+        return deferred(LateCall((self.lazy, totals, shape, dtype, origin)), shape, dtype, device)
 
-    def _factors(self, totals: RowTotals, dtype: torch.dtype) -> Factors:
-        assert isinstance(totals.backend, str)
+    def _node(self, totals: Totals, dtype: torch.dtype) -> Node:
         logits, keys = self.held()
-        return Factors(logits, totals.normalizer, dtype, totals.backend, totals.moments, keys)
+        return factors_of(logits, totals, dtype, keys)
 
-    def _node(self, totals: RowTotals, dtype: torch.dtype) -> Node:
-        return self._factors(totals, dtype)
-
-    def lazy(self, totals: RowTotals, shape: tuple[int, ...], dtype: torch.dtype, origin: LateOrigin) -> Lazy:
+    def lazy(self, totals: Totals, shape: tuple[int, ...], dtype: torch.dtype, origin: LateOrigin) -> Lazy:
         """What the map holds once it has been read."""
         with outside_inference_mode():  # whatever the first reader's mode, a later one may need gradients
             (node := self._node(totals, dtype)).origin = origin
             return Lazy.of_planes(node, shape[:2])
 
 
-# Given a layer's `LatestKeys` or the `Room` that has its keys, and a call's queries, keys and totals, it returns
-# tensors for a map.
-Keeper = Callable[[Any, Tensor, Tensor, RowTotals], Holding]
+# Takes a call's queries, keys and totals, and returns tensors for its map that no later write can reach.
+Keeper = Callable[[KeyStore, Tensor, Tensor, Totals], Holding]
 
 
 class CopyingKeeper:
@@ -87,7 +100,7 @@ class CopyingKeeper:
     def __init__(self, logits: Logits) -> None:
         self._form = logits.form
 
-    def __call__(self, latest: LatestKeys, q: Tensor, k: Tensor, totals: RowTotals) -> Holding:
+    def __call__(self, store: KeyStore, q: Tensor, k: Tensor, totals: Totals) -> Holding:
         return Holding(compact_copy(q), self._form, k.shape[2], KeyBuffer(compact_copy(k)))
 
 

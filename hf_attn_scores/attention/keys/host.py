@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from ... import backends
-from ...backends.interface import HostPlan, RowTotals
+from ...backends.cpu.plan import CpuPlan, PackedTotals
+from ...backends.plans import Totals
 from ...lasting_copies import compact_copy
 from ...maps.expression import nodes
 from ...maps.expression.cells import COLUMNS
 from ...maps.expression.factors import Factors, KeyBuffer, keys_in_use, room_for, with_room
 from ...spec import LogitForm, Logits
-from .holding import Holding, LatestKeys, Queries, rows_are_smaller
+from .holding import Holding, KeyStore, LatestKeys, Queries, rows_are_smaller
 
 _LEAST_BYTES_FOR_A_CHECKSUM = 1 << 16  # fewer are compared in no time
 _lock = threading.Lock()
@@ -36,7 +37,7 @@ class _Run:
 
 
 @dataclasses.dataclass(slots=True)
-class _Shared:
+class HostKeys:
     kind: tuple[Any, ...]  # of the keys that it can take
     trunk: _Run  # from the first key on
     tip: _Run  # the run that the latest step ended in: the trunk, or a branch off it
@@ -46,7 +47,7 @@ class _Shared:
 class HostKeeper:
     """The `Keeper` for CPU tensors."""
 
-    def __init__(self, logits: Logits, plan: HostPlan | None) -> None:
+    def __init__(self, logits: Logits, plan: CpuPlan | None) -> None:
         (_, heads, queries, self._slots), k = logits.shape, logits.k
         self._form, self._count = logits.form, keys_in_use(logits)
         self._earlier = max(0, self._count - queries)
@@ -56,17 +57,17 @@ class HostKeeper:
         cpu = backends.BACKENDS["cpu"]
         is_native = type(k) is Tensor and k.stride(3) == 1 and k.numel() and cpu.load_failure is None
         self._extend = cpu.extend if is_native else _extend_by_torch
-        self._has_checksums = (
-            plan is not None and len(k) * self._key_bytes * self._earlier >= _LEAST_BYTES_FOR_A_CHECKSUM
-        )
-        if plan is not None and self._has_checksums:
+        if plan is not None and len(k) * self._key_bytes * self._earlier >= _LEAST_BYTES_FOR_A_CHECKSUM:
             plan.ask_for_checksums(self._earlier, self._count)
 
-    def __call__(self, latest: LatestKeys, q: Tensor, k: Tensor, totals: Any) -> Holding:
-        before, added = totals.words[:2] if self._has_checksums else (0, 0)
+    def __call__(self, latest: KeyStore, q: Tensor, k: Tensor, totals: Totals) -> Holding:
+        assert type(latest) is LatestKeys
+        # The kernel's checksums of the keys that the last step had and of the new ones, or 0 if it took none.
+        before, added = (totals.words[0], totals.words[1]) if type(totals) is PackedTotals else (0, 0)
         with _lock:
             found = self._shared_keys(latest, k, before)
             shared = latest.on_host
+            assert shared is not None
             shared.checked = (self._count, (before + added) % 2**64) if before and found else None
             split = shared.tip.first
         if found is None:
@@ -80,7 +81,7 @@ class HostKeeper:
         shared, count, kind = latest.on_host, self._count, (self._kind, torch.is_inference_mode_enabled())
         trunk = shared.trunk.buffer() if shared and self._earlier and shared.kind == kind else None
         split = 0
-        if trunk is not None:
+        if shared and trunk:
             tip = shared.tip.buffer()
             is_unchanged = shared.checked == (self._earlier, checksum % 2**64)
             if tip and is_unchanged and self._follow(shared.tip, tip, k, self._earlier) == count:
@@ -94,7 +95,7 @@ class HostKeeper:
                 return None
         tip = KeyBuffer(compact_copy(k[:, :, split:] if split else k))
         run = _Run(weakref.ref(tip), split, count)
-        latest.on_host = _Shared(kind, shared.trunk if split else run, run)
+        latest.on_host = HostKeys(kind, shared.trunk if shared and split else run, run)
         return trunk if split and trunk else tip, tip
 
     def _follow(self, run: _Run, buffer: KeyBuffer, k: Tensor, known: int) -> int:
@@ -131,8 +132,7 @@ class _BranchHolding(Holding):
             for first, end, buffer in parts
         ]
 
-    def _node(self, totals: RowTotals, dtype: torch.dtype) -> nodes.Node:
-        assert isinstance(totals.backend, str)
+    def _node(self, totals: Totals, dtype: torch.dtype) -> nodes.Node:
         normalizer = totals.normalizer
         parts = [Factors(logits, normalizer, dtype, totals.backend, None, keys) for logits, keys in self._parts()]
         return nodes.concat(parts, COLUMNS)

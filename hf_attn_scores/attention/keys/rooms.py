@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...backends.interface import HostPlan
+from ...backends.cpu.plan import CpuPlan
+from ...backends.plans import Totals
 from ...lasting_copies import compact_copy
 from ...maps.expression.factors import KeyBuffer, room_for, with_room
 from ...spec import Logits
 from ...torch_compat import is_copy_on_write, lazy_clone, storage_handle, storage_use_count
 from ...transforms import outside_inference_mode
-from .holding import Holding
+from .holding import Holding, KeyStore
 
 _lenders: dict[int, Room] = {}  # by the id of the keys that each has lent last
 
@@ -128,9 +129,10 @@ def _fits(states: Tensor, k: Tensor, held: Tensor) -> bool:
 class RoomKeeper:
     """The `Keeper` for keys that lie in a room."""
 
-    def __init__(self, logits: Logits, plan: HostPlan | None) -> None:
+    def __init__(self, logits: Logits, plan: CpuPlan | None) -> None:
         self.form, self._count = logits.form, logits.k.shape[2]
         self._copy_queries = compact_copy if plan is None else plan.copy_queries
 
-    def __call__(self, room: Room, q: Tensor, k: Tensor, totals: Any) -> Holding:
+    def __call__(self, room: KeyStore, q: Tensor, k: Tensor, totals: Totals) -> Holding:
+        assert type(room) is Room
         return Holding(self._copy_queries(q), self.form, self._count, room.buffer)

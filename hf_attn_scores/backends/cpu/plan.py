@@ -11,7 +11,7 @@ import functools
 import math
 from array import array
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,10 +25,10 @@ _CHECKSUM_BYTES = 16
 _STAND_IN_CHECKSUMS = empty(1, 1, 1, 2, dtype=torch.int64)
 
 
-class _PackedTotals(NamedTuple):
-    """Stands for `RowTotals`."""
+class PackedTotals(NamedTuple):
+    """`RowTotals` as plain bytes, after two checksums of the keys. Its tensors are made when they are read."""
 
-    words: array[int]  # two checksums of the keys, or zeros, and then in fp32 the normalizer [2,B,H,Q] and the moments
+    words: array[int]  # the two checksums, and then in fp32 the normalizer [2,B,H,Q] and the moments
     rows: tuple[int, ...]
     backend: str
     requires_grad: bool
@@ -65,18 +65,23 @@ class CpuPlan:
         self._q_has_gaps, self._q_bytes = packed_strides != q.stride(), q.nbytes
         self._q_layout = q.dtype, q.shape, packed_strides
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Any]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, PackedTotals]:
         out, totals = torch.empty_like(self._out), self._blank_totals[:]
         lse = (checksums := totals.buffer_info()[0]) + _CHECKSUM_BYTES
         moments = (residual := lse + self._lse_bytes) + self._lse_bytes
         addresses = q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), lse, residual, moments, checksums
         self._call.run(self._library, "hfa_forward", addresses)
-        packed = tuple.__new__(_PackedTotals, (totals, self._rows, CpuBackend.name, False))  # with no call into Python
+        packed = tuple.__new__(PackedTotals, (totals, self._rows, CpuBackend.name, False))  # with no call into Python
         return out if self._dtype in OUTPUT_DTYPES else out.to(self._dtype), packed
 
     def ask_for_checksums(self, earlier_keys: int, checked_keys: int) -> None:
+        """Has later calls take a checksum of the keys before `earlier_keys`, and one of the rest up to `checked_keys`.
+
+        The two add up, modulo 2^64. Both stay 0 until this is called, and in a call with many rows.
+        """
         self._call.ask_for_checksums(earlier_keys, checked_keys)
 
     def copy_queries(self, q: Tensor) -> Callable[[], Tensor]:
+        """Copies the bytes of `q` now, and returns a function that makes a tensor of them."""
         packed = q.clone() if self._q_has_gaps else q
         return functools.partial(_tensor_of, *self._q_layout, ctypes.string_at(packed.data_ptr(), self._q_bytes))

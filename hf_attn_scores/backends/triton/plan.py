@@ -7,18 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
+from ...small_caches import remember
 from ...spec import Band, Logits, Mask
 from ..checked import Checked
 from ..interface import RowTotals, band_of, has_few_rows
 from ..reference import ReferenceBackend
 
-_MOST_KINDS = 8
-
 _latest: dict[Hashable, TritonPlan] = {}  # by all that defines a call but the number of its keys
 
 
 class TritonPlan:
-    """The `DevicePlan` of the Triton kernels. `earlier` differed only in the number of its keys."""
+    """The `Plan` of the Triton kernels. It adapts the launches of `earlier`, whose call had another number of keys."""
 
     def __init__(self, backend: Checked, logits: Logits, v: Tensor, earlier: TritonPlan | None) -> None:
         self._backend, self._form = backend, logits.form
@@ -35,6 +34,7 @@ class TritonPlan:
         return result.out, tuple.__new__(RowTotals, result[1:])  # which makes no call into Python
 
     def keep(self, q: Tensor, k: Tensor, *arguments: Any) -> Tensor | None:
+        """Runs `DeviceBackend.keep` on these queries and keys."""
         if self._keep is None:
             logits = self._form.of(q, k)
             if not self._backend.passes("keep", logits, *arguments):
@@ -60,7 +60,4 @@ def triton_plan(backend: Checked, logits: Logits, v: Tensor) -> TritonPlan | Non
         return None
     if earlier is None and not backend.passes("forward", logits, v, None, None, False):
         return None
-    if len(_latest) >= _MOST_KINDS and earlier is None:
-        _latest.clear()
-    plan = _latest[kind] = TritonPlan(backend, logits, v, earlier)
-    return plan
+    return remember(_latest, kind, TritonPlan(backend, logits, v, earlier))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...engines.selection import check_heads
+from ...small_caches import remember
 from ...spec import Edits
 from ..layer_state import Share, state_of
 from ..placement import offsets_of
@@ -20,7 +21,6 @@ from .checkpoints import Scope, enclosing_checkpoints
 from .places import Place, Places
 from .positions import Bias, Positions
 
-_MOST_REMEMBERED = 8
 _is_unedited = contextvars.ContextVar("is_unedited", default=False)
 
 
@@ -70,10 +70,7 @@ def edits_of(module: nn.Module, q: Tensor, k: Tensor, mask: Tensor | None) -> Ed
     try:
         return remembered[key]
     except KeyError:
-        if len(remembered) >= _MOST_REMEMBERED:
-            remembered.clear()
-        edits = remembered[key] = _joined(placed, batch, heads, q.device)
-        return edits
+        return remember(remembered, key, _joined(placed, batch, heads, q.device))
 
 
 def _joined(placed: tuple[tuple[LayerEdit, Place], ...], batch: int, heads: int, device: torch.device) -> Edits | None:
