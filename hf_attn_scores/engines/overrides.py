@@ -1,4 +1,4 @@
-"""Stands in for a method of one object, for as long as a block lasts."""
+"""Puts a wrapper in the place of a function of an object, a class or a module: for good, or for a block."""
 
 from __future__ import annotations
 
@@ -8,11 +8,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 
+def intercept(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Sends calls of `owner.name` to ``wrapper(original, ...)``. For a class's method, the instance comes next."""
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+
+
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Sends calls of `owner.name` to ``wrapper(original, ...)``."""
+    """Does as `intercept`, until the block ends."""
     own = vars(owner).get(name)
-    setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
+    intercept(owner, name, wrapper)
     try:
         yield
     finally:

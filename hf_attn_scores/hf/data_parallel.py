@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..engines.overrides import intercept
 from ..maps.tensor import AttentionMap
 from ..torch_compat import Gather, Scatter, identity_of
 from . import listeners
@@ -22,13 +23,9 @@ _Shown = list[tuple[nn.Module, Tensor]]  # a replica's maps in the order of its 
 
 
 def register() -> None:
-    nn.DataParallel.parallel_apply = _in_place_of(nn.DataParallel.parallel_apply, _run_replicas)  # type: ignore[method-assign]
-    Gather.apply = staticmethod(_in_place_of(Gather.apply, _gather))
-    Scatter.apply = staticmethod(_in_place_of(Scatter.apply, _scatter))
-
-
-def _in_place_of(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.wraps(original)(lambda *args, **kwargs: replacement(original, *args, **kwargs))
+    intercept(nn.DataParallel, "parallel_apply", _run_replicas)
+    intercept(Gather, "apply", _gather)
+    intercept(Scatter, "apply", _scatter)
 
 
 def _device(named: Any) -> torch.device:

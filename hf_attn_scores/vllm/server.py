@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import contextvars
 import dataclasses
-import functools
 import json
 import secrets
 from collections import Counter
@@ -17,6 +16,7 @@ from fastapi.responses import JSONResponse
 from torch import Tensor
 from vllm.sampling_params import RequestOutputKind
 
+from ..engines.overrides import intercept
 from ..engines.selection import Selection
 from ..maps import storage
 from ..settings import seconds_setting, size_setting
@@ -88,7 +88,7 @@ class Plugin:
         self._generating: set[tuple[str, int]] = set()
         self._collecting: dict[tuple[str, int], asyncio.Task[None]] = {}
         self._expiring = asyncio.create_task(self._expire())
-        engine_client.generate = functools.partial(self._generate, engine_client.generate)
+        intercept(engine_client, "generate", self._generate)
 
     async def _expire(self) -> None:
         while True:

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from ..engines.overrides import replaced
+from ..engines.overrides import intercept, replaced
 from . import protocol, startup
 from .ledger import Ledger
 from .sequence import CapturedSequence
@@ -66,10 +66,10 @@ class _Capturer(Ledger[startup.Layer]):
     def __init__(self, worker: Any, config: Any) -> None:
         super().__init__(config.parallel_config.world_size)
         self._worker, self._config, self._staging = worker, config, Staging()
-        worker.load_model = functools.partial(self._load_model, worker.load_model)
-        worker.execute_model = functools.partial(self._execute_model, worker.execute_model)
+        intercept(worker, "load_model", self._load_model)
+        intercept(worker, "execute_model", self._execute_model)
         for name in ("determine_available_memory", "compile_or_warm_up_model"):  # each may run the model
-            setattr(worker, name, functools.partial(self._warm_up, getattr(worker, name)))
+            intercept(worker, name, self._warm_up)
 
     def _load_model(self, load_model: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         load_model(*args, **kwargs)

@@ -13,11 +13,11 @@ import itertools
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import numpy as np
 
+from ...engines.overrides import replaced
 from ...engines.scoring import Scoring
 from ...vllm.sequence import CapturedSequence
 from ..factors import to_torch
@@ -57,43 +57,33 @@ def _receive(layer: int, window: int | None, scale: float, softcap: float | None
         _faults.append(repr(error))
 
 
-def _numbering(call: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a model's call. It is traced on a copy of the model, so that is where the numbers have to go."""
-
-    def call_numbered(model: Any, *args: Any, **kwargs: Any) -> Any:
-        modules = list(seam.numbered_modules(model)) if _tapped_layers.value else []
-        for number, module in modules:
-            vars(module)[_NUMBER] = number
-        try:
-            return call(model, *args, **kwargs)
-        finally:
-            for _, module in modules:
-                del vars(module)[_NUMBER]
-
-    return call_numbered
+def _call_numbered(call: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps a model's call, and marks each layer with its number. JAX traces a copy, so the marks go on that copy."""
+    modules = list(seam.numbered_modules(model)) if _tapped_layers.value else []
+    for number, module in modules:
+        vars(module)[_NUMBER] = number
+    try:
+        return call(model, *args, **kwargs)
+    finally:
+        for _, module in modules:
+            del vars(module)[_NUMBER]
 
 
-def _tapping(serve: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps MaxText's method, and listens to its call of the kernel, where scale, window and sinks are final."""
+def _serve_tapped(serve: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps MaxText's attention method, and intercepts its call of the kernel, where all options are final."""
+    if (number := vars(module).get(_NUMBER)) not in _tapped_layers.value:
+        return serve(module, *args, **kwargs)
+    with replaced(seam.kernel_module(), seam.KERNEL, functools.partial(_send_and_attend, number)):
+        return serve(module, *args, **kwargs)
 
-    def serve_tapped(module: Any, *args: Any, **kwargs: Any) -> Any:
-        if (number := vars(module).get(_NUMBER)) not in _tapped_layers.value:
-            return serve(module, *args, **kwargs)
-        kernel = getattr(seam.kernel_module(), seam.KERNEL)
 
-        @functools.wraps(kernel)
-        def send_and_attend(*args: Any, **kwargs: Any) -> Any:
-            given = inspect.signature(kernel).bind(*args, **kwargs).arguments
-            options = given.get("attention_chunk_size"), given["sm_scale"], given.get("attn_logits_soft_cap")
-            arrays = (given[name] for name in ("q", "k", "kv_lens", "cu_q_lens", "distribution", "attention_sink"))
-            if given.get("use_causal_mask", True) and given.get("k_scale") is given.get("q_scale") is None:
-                jax.debug.callback(functools.partial(_receive, number, *options), *arrays)
-            return kernel(*args, **kwargs)
-
-        with mock.patch.object(seam.kernel_module(), seam.KERNEL, send_and_attend):
-            return serve(module, *args, **kwargs)
-
-    return serve_tapped
+def _send_and_attend(layer: int, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(kernel).bind(*args, **kwargs).arguments
+    options = given.get("attention_chunk_size"), given["sm_scale"], given.get("attn_logits_soft_cap")
+    arrays = (given[name] for name in ("q", "k", "kv_lens", "cu_q_lens", "distribution", "attention_sink"))
+    if given.get("use_causal_mask", True) and given.get("k_scale") is given.get("q_scale") is None:
+        jax.debug.callback(functools.partial(_receive, layer, *options), *arrays)
+    return kernel(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -104,12 +94,11 @@ def tapped(model: Any, layers: Collection[int]) -> Iterator[list[Arrival]]:
         LostStepError: The block ran to its end, but the host failed to receive a layer.
     """
     arrivals: list[Arrival] = []
-    kind, attention = type(model), seam.attention_class()
     with (
         _one_step_at_a_time,
         _tapped_layers(frozenset(layers)),
-        mock.patch.object(kind, "__call__", _numbering(kind.__call__)),
-        mock.patch.object(attention, seam.METHOD, _tapping(getattr(attention, seam.METHOD))),
+        replaced(type(model), "__call__", _call_numbered),
+        replaced(seam.attention_class(), seam.METHOD, _serve_tapped),
     ):
         try:
             yield arrivals

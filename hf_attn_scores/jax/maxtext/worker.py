@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...engines.overrides import replaced
+from ...engines.overrides import intercept, replaced
 from ...vllm import startup, worker
 from ...vllm.ledger import Ledger
 from ...vllm.sequence import CapturedSequence
@@ -52,8 +52,8 @@ class _Capturer(Ledger[seam.Layer]):
     def __init__(self, worker: Any) -> None:
         super().__init__(workers=1)
         self._worker = worker
-        worker.load_model = functools.partial(self._load_model, worker.load_model)
-        worker.execute_model = functools.partial(self._execute_model, worker.execute_model)
+        intercept(worker, "load_model", self._load_model)
+        intercept(worker, "execute_model", self._execute_model)
 
     def _load_model(self, load_model: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         load_model(*args, **kwargs)
