@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import torch_compat
-from .backends import REFERENCE
+from .backends.reference import REFERENCE, normalizer_of
 from .errors import warn_once
 from .spec import ALL, Logits, Normalizer, select_optional
 from .torch_compat import is_transforming
@@ -105,23 +105,11 @@ def attention_by_torch(logits: Logits, v: Tensor, sinks: Tensor | None, dropout:
     # A loop would tie a graph to the length that it was traced with.
     for rows, block in [(ALL, logits.without_rule())] if is_building_a_graph() else logits.row_blocks():
         scores = REFERENCE.block(block, None)
-        normalizer = _normalizer(scores, select_optional(sinks, ALL, ALL, rows))
+        normalizer = normalizer_of(scores, select_optional(sinks, ALL, ALL, rows))
         weights = F.dropout(normalizer.log_probability(scores).exp(), dropout, training=dropout > 0)
         parts.append((weights @ values.to(weights.dtype), *normalizer))
     out, lse, residual = (torch.cat(pieces, dim=2) for pieces in zip(*parts))
     return out.to(v.dtype), Normalizer(lse, residual)
-
-
-def _normalizer(scores: Tensor, sinks: Tensor | None) -> Normalizer:
-    """Each row's logsumexp. Unlike torch's, it has finite derivatives in a row that sees nothing."""
-    last = scores.new_full((), -math.inf) if sinks is None else sinks
-    scores = torch.cat([scores, last.expand(*scores.shape[:3], 1)], dim=-1)
-    peak = scores.detach().amax(-1, keepdim=True)
-    is_empty = peak == -math.inf
-    peak = peak.masked_fill(is_empty, 0)
-    log_total = (scores - peak).exp().sum(-1, keepdim=True).masked_fill(is_empty, 1).log()
-    lse = peak + log_total
-    return Normalizer(lse.masked_fill(is_empty, -math.inf), (peak - lse + log_total).detach())
 
 
 def map_by_torch(logits: Logits, normalizer: Normalizer, dtype: torch.dtype) -> Tensor:

@@ -144,6 +144,15 @@ def test_reading_after_an_input_was_changed_raises(name):
         row.sum()
 
 
+@torch.no_grad()
+def test_a_change_to_a_parameter_is_caught_under_no_grad_too():
+    inputs = converted(Problem().inputs(), requires_grad=True)
+    attention = hfa.attention(**inputs)[1]
+    inputs["k"].add_(1)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        attention.dense()
+
+
 def test_inference_tensors_are_copied_because_changes_to_them_cannot_be_seen():
     with torch.inference_mode():
         inputs = Problem().inputs()

@@ -213,16 +213,8 @@ def _result_shapes(*inputs: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 
 @_attend_backward_op.register_fake
-def _gradient_shapes(
-    grad_out: Tensor,
-    grad_lse: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    residual: Tensor,
-    with_bias: bool,
-    *inputs: Any,
-    with_edits: bool = False,
-) -> list[Tensor]:
+def _gradient_shapes(*given: Any, with_edits: bool = False) -> list[Tensor]:
+    _grad_out, _grad_lse, _out, _lse, _residual, with_bias, *inputs = given
     arguments = Arguments(*inputs)
     q, bias, edit_bias = arguments.q, arguments.bias if with_bias else None, arguments.edit_bias if with_edits else None
     others = arguments.k, arguments.v, bias, arguments.sinks, edit_bias

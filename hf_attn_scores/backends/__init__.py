@@ -14,7 +14,7 @@ from .efficient import EfficientBackend, needs_dense_mask
 from .fused import FlashAttnBackend, TorchBackend
 from .interface import Backend
 from .matrix_units import runs_on_matrix_units
-from .reference import ReferenceBackend
+from .reference import REFERENCE
 from .triton import TritonBackend
 
 _FEW_QUERIES = 16  # up to here our own kernel splits the keys among processors, and needs no plan for each length
@@ -73,7 +73,6 @@ def choose_after(logits: Logits, value_size: int, ran: str | None) -> Backend:
     return backend if backend and backend.declines(logits, value_size) is None else choose(logits, value_size)
 
 
-REFERENCE = ReferenceBackend()
 BACKENDS: dict[str, Any] = {"cpu": CpuBackend(), "triton": Checked(TritonBackend(), choose), "reference": REFERENCE}
 FORWARD_ONLY: dict[str, Any] = {
     each.name: Checked(each, choose_forward) for each in (TorchBackend(), FlashAttnBackend(), EfficientBackend())

@@ -14,10 +14,9 @@ from ..errors import warn_once
 from ..spec import Logits, is_capturing
 from ..torch_compat import tree_leaves, tree_map_only
 from . import samples
-from .interface import DEVICE_PRIMITIVES, FREE_MOMENTS
-from .reference import ReferenceBackend
+from .interface import DEVICE_PRIMITIVES
+from .reference import REFERENCE
 
-_REFERENCE = ReferenceBackend()
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}  # a fault, not rounding
 
 
@@ -80,10 +79,7 @@ class Checked:
             inputs = sample.logits, *sample.arguments(primitive, arguments)
             exact, ours = samples.in_float64(inputs), tree_map_only(Tensor, lambda t: t.to(logits.q.device), inputs)
             if self._backend.declines(ours[0], samples.value_size(primitive, arguments)) is None:
-                results = getattr(self._backend, primitive)(*ours), getattr(_REFERENCE, primitive)(*exact)
-                if primitive == "forward" and results[1].moments is None and results[0].moments is not None:
-                    moments = getattr(_REFERENCE, primitive)(*exact[:-1], True).moments  # it gave some unasked
-                    results = results[0], results[1]._replace(moments=moments[..., :FREE_MOMENTS])
+                results = getattr(self._backend, primitive)(*ours), getattr(REFERENCE, primitive)(*exact)
                 written = (ours[1:3], exact[1:3]) if primitive == "keep" else ((), ())
                 _compare((results[0], written[0]), (results[1], written[1]), _TOLERANCES[logits.q.dtype])
                 compared += 1

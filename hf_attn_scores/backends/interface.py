@@ -10,7 +10,7 @@ from torch import Tensor
 from ..spec import Band, Dropout, Logits, Normalizer, compute_dtype
 
 PRIMITIVES = ("forward", "backward", "block", "top_k", "spans", "columns")
-DEVICE_PRIMITIVES = (*PRIMITIVES, "keep")
+DEVICE_PRIMITIVES = (*PRIMITIVES, "keep")  # see `ReferenceBackend.keep`
 MAX_HEAD_SIZE = 512
 VECTOR_BYTES = 16  # a GPU's widest load
 FEW_ROWS = 16  # for each KV head: one tile on a GPU, as in decoding
@@ -99,17 +99,6 @@ class Backend(Protocol):
 
     def columns(self, logits: Logits, normalizer: Normalizer, weights: Tensor | None, take_max: bool) -> Tensor:
         """Each column's maximum, or its sum with `weights` [B,H,Q,1]: [B,H,1,K]."""
-
-
-class DeviceBackend(Backend, Protocol):
-    """A backend for tensors whose values the host cannot look at without waiting."""
-
-    def keep(self, logits: Logits, kept: KeptKeys, verdicts: Tensor, entry: int, with_logits: bool) -> Tensor | None:
-        """Writes to `kept` the keys in view that it lacks, and sets `verdicts[entry]` if one that it has differs.
-
-        In view are the keys that are not padding, from the first that a query's interval holds to the last. On
-        request it returns the logits [B,H,Q,K].
-        """
 
 
 def has_few_rows(logits: Logits) -> bool:

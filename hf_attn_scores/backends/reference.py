@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..spec import ALL, Dropout, Logits, Normalizer, compute_dtype, select
+from ..spec import ALL, Dropout, Logits, Normalizer, compute_dtype, select, select_optional
 from .interface import ALL_MOMENTS, Forward, Gradients, KeptKeys, empty_output
 
 
@@ -68,26 +68,21 @@ def dropout_factor(offset: Tensor, step: Tensor, key: Tensor, probability: float
     return kept.to(dtype) * (1 / (1 - probability) if probability < 1 else 0)
 
 
-def _peak(scores: Tensor) -> Tensor:
-    return F.pad(scores, (0, 1), value=-torch.inf).amax(-1, keepdim=True)  # there may be no keys
-
-
-def _finite(peak: Tensor) -> Tensor:
-    return peak.masked_fill(peak == -torch.inf, 0)
-
-
-def _normalizer(scores: Tensor, sinks: Tensor | None) -> Normalizer:
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.expand(*scores.shape[:3], 1)], dim=-1)
-    peak = _finite(_peak(scores))
-    log_total = (scores - peak).exp().sum(-1, keepdim=True).log()
+def normalizer_of(scores: Tensor, sinks: Tensor | None) -> Normalizer:
+    """Each row's logsumexp. Unlike torch's, it has finite derivatives in a row that sees nothing."""
+    last = scores.new_full((), -torch.inf) if sinks is None else sinks
+    scores = torch.cat([scores, last.expand(*scores.shape[:3], 1)], dim=-1)
+    peak = scores.detach().amax(-1, keepdim=True)
+    is_empty = peak == -torch.inf
+    peak = peak.masked_fill(is_empty, 0)
+    log_total = (scores - peak).exp().sum(-1, keepdim=True).masked_fill(is_empty, 1).log()
     lse = peak + log_total
-    return Normalizer(lse, (peak - lse + log_total).masked_fill(lse == -torch.inf, 0))
+    return Normalizer(lse.masked_fill(is_empty, -torch.inf), (peak - lse + log_total).detach())
 
 
 def _moments(scores: Tensor) -> Tensor:
-    peak = _peak(scores)
-    shifted = (scores - _finite(peak)).clamp(min=-1e4)  # keeps 0 * -inf out of the sums
+    peak = F.pad(scores, (0, 1), value=-torch.inf).amax(-1, keepdim=True)  # there may be no keys
+    shifted = (scores - peak.masked_fill(peak == -torch.inf, 0)).clamp(min=-1e4)  # keeps 0 * -inf out of the sums
     total = shifted.exp().sum(-1, keepdim=True)
     weights = shifted.exp() / total.clamp(min=1)
     mean = (weights * shifted).sum(-1, keepdim=True)
@@ -120,7 +115,7 @@ class ReferenceBackend:
         with without_autocast(logits.q.device):
             for rows, block in logits.row_blocks():
                 scores = self.block(block, None)
-                normalizer = _normalizer(scores, None if sinks is None else select(sinks, ALL, ALL, rows))
+                normalizer = normalizer_of(scores, select_optional(sinks, ALL, ALL, rows))
                 lse[:, :, rows], residual[:, :, rows] = normalizer
                 if with_moments:
                     moments[:, :, rows] = _moments(scores)
@@ -185,6 +180,11 @@ class ReferenceBackend:
         return functools.reduce(merge, parts)
 
     def keep(self, logits: Logits, kept: KeptKeys, verdicts: Tensor, entry: int, with_logits: bool) -> Tensor | None:
+        """Copies to `kept` the keys in view that it lacks, and sets `verdicts[entry]` if a key that it has differs.
+
+        In view are the keys that are not padding, from the first that a query's interval holds to the last. The host
+        never waits for the comparison. With `with_logits`, it returns the logits [B,H,Q,K].
+        """
         k, start, end, key_valid = logits.k, logits.mask.start, logits.mask.end, logits.mask.key_valid
         copies, is_written = kept.keys[:, :, : k.shape[2]], kept.is_written[:, :, : k.shape[2], None]
         is_seen = torch.ones_like(is_written) if key_valid is None else key_valid.mT
@@ -198,3 +198,6 @@ class ReferenceBackend:
         torch.where(is_seen & ~is_written, k, copies, out=copies)
         is_written |= is_seen
         return self.block(logits, None) if with_logits else None
+
+
+REFERENCE = ReferenceBackend()

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..spec import Dropout, Edits, Logits, Mask, Normalizer
 from ..torch_compat import tree_map_only
 from .interface import KeptKeys, band_of, has_few_rows
-from .reference import ReferenceBackend
+from .reference import REFERENCE
 
 _CPU = torch.device("cpu")
 _WINDOW = 200
@@ -102,7 +102,7 @@ class Sample:
         return given and Dropout(0.3, (self._normal(torch.float32, *self._rows, 2) * 1e8).int())
 
     def _normalizer(self) -> Normalizer:
-        exact = ReferenceBackend().forward(in_float64(self.logits), None, None, None, False).normalizer
+        exact = REFERENCE.forward(in_float64(self.logits), None, None, None, False).normalizer
         return Normalizer(exact.lse.float(), exact.residual.float())
 
     def arguments(self, primitive: str, given: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -32,7 +32,7 @@ def note_model(model: nn.Module) -> None:
 def origin_of_call(module: nn.Module, layer: LayerState, mask: Any, shape: tuple[int, int, int, int]) -> LateOrigin:
     """The record of the map [B,H,Q,K] of the call that is running."""
     stated, name = getattr(mask, "offsets", None), layer.naming and layer.naming.name
-    # A decoding step has the name that was checked for its prompt.
+    # A decoding step and a call with no mask cannot afford `offsets_of`. The step also trusts its prompt's name.
     if name and stated and shape[2] == 1 < shape[3] == stated.keys and stated.queries == 1 and not name.is_cross:
         return LateCall((_origin, name, stated, shape))
     name = _name_of(module, layer)

@@ -19,6 +19,8 @@ from ..maps.readouts import as_lazy
 from ..maps.tensor import AttentionMap, wrap
 from .placement import capacity_of
 
+_Records = Sequence[Origin | None]
+
 _INSTEAD = "To get every row, run the model once on output.sequences with output_attentions=True."
 _THE_STEPS = "Read the steps themselves, output.attentions[step][layer]."
 _LOST_KEYS = (
@@ -51,23 +53,24 @@ def stitch(output: Any) -> tuple[Tensor, ...]:
         >>> hfa.stitch(output)[12].shape
         torch.Size([1, 9, 7, 7])
     """
-    steps = _steps_of(output)
+    steps, records = _steps_of(output)
     beams = output.get("beam_indices")
     if beams is not None:
-        steps, beams = steps[: beams.shape[1]], beams.numpy(force=True)
+        steps, records, beams = steps[: beams.shape[1]], records[: beams.shape[1]], beams.numpy(force=True)
         if beams.max() >= len(steps[0][0]):
             raise ValueError(
                 f"These steps have been cut to fewer beams than were searched, as Whisper does. {_INSTEAD}"
             )
     ends = _positions_reached(steps)
-    _check_rows_are_tokens(output, ends[-1], len(steps), _record_of(steps[0][0]) is not None)
-    for number, layer in enumerate(zip(*steps)):
-        _check_keys_are_tokens(number, layer, ends, steps[0], _cache_of(output))
-    return tuple(_stitch_layer(layer, ends, beams) for layer in zip(*steps))
+    _check_rows_are_tokens(output, ends[-1], len(steps), records[0][0] is not None)
+    layers = list(zip(zip(*steps), zip(*records)))
+    for number, layer in enumerate(layers):
+        _check_keys_are_tokens(number, *layer, ends, steps[0], _cache_of(output))
+    return tuple(_stitch_layer(*layer, ends, beams) for layer in layers)
 
 
-def _steps_of(output: Any) -> Sequence[Sequence[Tensor]]:
-    """Each step's maps of self-attention."""
+def _steps_of(output: Any) -> tuple[list[Sequence[Tensor]], list[_Records]]:
+    """Each step's maps of self-attention, and their records."""
     steps = None
     if isinstance(output, Mapping) and "sequences" in output:
         steps = output.get("attentions") or output.get("decoder_attentions")
@@ -83,17 +86,18 @@ def _steps_of(output: Any) -> Sequence[Sequence[Tensor]]:
             "These attentions were sliced after the model made them, as a few models do, and assisted and "
             f"prompt-lookup decoding, where generate returns the wrong rows for some tokens. {_INSTEAD}"
         )
-    return [[each for each in step if not _is_cross_attention(each)] for step in steps]
+    recorded = ([(each, _record_of(each)) for each in step] for step in steps)
+    kept = [[(each, record) for each, record in step if not _is_cross_attention(record)] for step in recorded]
+    return [[each for each, _ in step] for step in kept], [[record for _, record in step] for step in kept]
 
 
 def _record_of(attention: Tensor) -> Origin | None:
-    """The map's own word on what it is. Eager's tensors have none."""
+    """The map's layer and positions, as its layer recorded them. Eager's tensors have no record."""
     origin = origin_of(as_lazy(attention).node) if isinstance(attention, AttentionMap) else None
     return origin if origin is not None and all(origin.layers) else None
 
 
-def _is_cross_attention(attention: Tensor) -> bool:
-    origin = _record_of(attention)
+def _is_cross_attention(origin: Origin | None) -> bool:
     return origin is not None and all(layer and layer.is_cross for layer in origin.layers)
 
 
@@ -119,10 +123,10 @@ def _cache_of(output: Any) -> Any:
 
 
 def _check_keys_are_tokens(
-    number: int, layer: Sequence[Tensor], ends: list[int], prompt: Sequence[Tensor], cache: Any
+    number: int, layer: Sequence[Tensor], records: _Records, ends: list[int], prompt: Sequence[Tensor], cache: Any
 ) -> None:
     """Raises unless each step of one layer has the latest tokens for its keys, with none left out between them."""
-    origins = [origin for step in layer if (origin := _record_of(step)) is not None]
+    origins = [origin for origin in records if origin is not None]
     if len(origins) < len(layer):
         if not _seems_to_have_kept_its_keys(number, layer, ends, prompt, cache):
             unless = "" if cache is not None else "If it only has a sliding window, keep past_key_values in `output`. "
@@ -166,7 +170,7 @@ def _layers_with_keys(cache: Any) -> list[Any]:
 
 
 def _slides(window: int, number: int, prompt: Sequence[Tensor], cache: Any) -> bool:
-    """Whether layer `number` has this window, by its cache's word or else by the last row of the prompt."""
+    """Whether layer `number` has this window, judging by its cache, or else by the last row of the prompt."""
     if layers := _layers_with_keys(cache):
         candidates = [layers[number]] if len(layers) == len(prompt) else layers  # some layers may share a cache
         return any(each.is_sliding and capacity_of(each) == window for each in candidates)
@@ -192,11 +196,11 @@ def _check_rows_are_tokens(output: Any, rows: int, steps: int, has_record: bool)
         )
 
 
-def _stitch_layer(steps: Sequence[Tensor], ends: list[int], beams: np.ndarray | None) -> Tensor:
+def _stitch_layer(steps: Sequence[Tensor], records: _Records, ends: list[int], beams: np.ndarray | None) -> Tensor:
     """Stacks one layer's steps, each padded with zeros to the full width."""
     heads, total, parts = steps[0].shape[1], ends[-1], []
     for number, (step, (done, end)) in enumerate(zip(steps, itertools.pairwise([0, *ends]))):
-        node = as_lazy(_own_rows(step, end - done, end)).node
+        node = as_lazy(_own_rows(step, records[number], end - done, end)).node
         if beams is not None:
             node = _follow_beams(node, beams[:, number], heads)
         planes, rows, keys = node.shape
@@ -207,7 +211,7 @@ def _stitch_layer(steps: Sequence[Tensor], ends: list[int], beams: np.ndarray | 
         parts.append(nodes.concat([*before, node, *after], COLUMNS))
     node = nodes.concat(parts, ROWS)
     if len(parts) > 1:
-        node.origin = _stitched_origin(_record_of(steps[0]), (node.shape[PLANES] // heads, heads, total, total))
+        node.origin = _stitched_origin(records[0], (node.shape[PLANES] // heads, heads, total, total))
     lazy = Lazy.of_planes(node, (node.shape[PLANES] // heads, heads))
     return wrap(lazy) if isinstance(steps[0], AttentionMap) else lazy.dense()
 
@@ -221,8 +225,8 @@ def _stitched_origin(first: Origin | None, shape: tuple[int, int, int, int]) -> 
     return lambda: origin
 
 
-def _own_rows(step: Tensor, rows: int, end: int) -> Tensor:
-    origin = _record_of(step)
+def _own_rows(step: Tensor, origin: Origin | None, rows: int, end: int) -> Tensor:
+    """The rows that a step added, without the unused slots of a static cache."""
     tokens = min(step.shape[3], end) if origin is None else int((origin.columns != NO_TOKEN).sum())
     if step.shape[3] > tokens and step[:, :, -1:, tokens:].amax() > 0:  # a static cache's unused slots are zero
         raise ValueError(

@@ -29,10 +29,8 @@ class VllmEngine:
         from vllm import SamplingParams
 
         selection, most = request.selection(self.heads), 1 if request.new_tokens is None else request.new_tokens
-        prompt, params = (
-            {"prompt_token_ids": request.ids},
-            SamplingParams(temperature=0, max_tokens=most, detokenize=False),
-        )
+        prompt = {"prompt_token_ids": request.ids}
+        params = SamplingParams(temperature=0, max_tokens=most, detokenize=False)
         (output,) = generate_selection(self._llm, prompt, params, selection, {"use_tqdm": False})
         show_captured(output.outputs[0].attentions, selection, self._mask_kinds, observe)
         return [] if request.new_tokens is None else list(output.outputs[0].token_ids)

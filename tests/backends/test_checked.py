@@ -16,6 +16,14 @@ from ..support.oracle import Problem, assert_close, converted, problems
 from ..support.shares import examples
 
 
+class DeviceKernel(CpuBackend):
+    """As on a GPU, it gives moments only when they are asked for."""
+
+    def forward(self, logits, v, sinks, dropout, with_moments):
+        result = super().forward(logits, v, sinks, dropout, with_moments)
+        return result if with_moments else result._replace(moments=None)
+
+
 def put_first(monkeypatch, backend):
     backend.name = "triton"
     monkeypatch.setattr(backends, "BACKENDS", {"triton": None, "cpu": CpuBackend(), "reference": backends.REFERENCE})
@@ -38,7 +46,7 @@ def test_a_sound_backend_is_kept_and_the_check_leaves_no_trace(dtype, problem):
     dropout = problem.seed % 2 / 4
     unchecked = every_primitive(problem, dtype, dropout)
     with pytest.MonkeyPatch.context() as monkeypatch:
-        put_first(monkeypatch, CpuBackend())
+        put_first(monkeypatch, DeviceKernel())
         monkeypatch.setattr(samples, "lengths_like", lambda logits: [(min(logits.shape[2], 20), 30)])  # for speed
         assert all(map(torch.equal, every_primitive(problem, dtype, dropout), unchecked))
         assert hfa.attention(**problem.inputs(dtype))[1].backend == "triton"
@@ -49,7 +57,7 @@ def test_a_sound_backend_is_kept_and_the_check_leaves_no_trace(dtype, problem):
     ("fault", "reason"), [(lambda t: t * 1.01, "disagrees"), (lambda t: 1 / 0, "ZeroDivisionError")]
 )
 def test_a_faulty_backend_is_dropped_with_one_warning_and_the_next_serves(monkeypatch, primitive, fault, reason):
-    expected, broken = every_primitive(Problem()), CpuBackend()
+    expected, broken = every_primitive(Problem()), DeviceKernel()
     sound = getattr(broken, primitive)
     setattr(broken, primitive, lambda *arguments: tree_map_only(torch.Tensor, fault, sound(*arguments)))
     put_first(monkeypatch, broken)
@@ -63,7 +71,7 @@ def test_a_faulty_backend_is_dropped_with_one_warning_and_the_next_serves(monkey
 
 
 def test_a_fault_in_one_dtype_drops_no_other(monkeypatch):
-    broken = CpuBackend()
+    broken = DeviceKernel()
     sound = broken.forward
     broken.forward = lambda logits, *rest: 1 / 0 if logits.q.dtype == torch.float32 else sound(logits, *rest)
     put_first(monkeypatch, broken)
@@ -82,14 +90,14 @@ class RoundingAsTf32(TorchDispatchMode):
 
 
 def test_tf32_does_not_make_a_sound_backend_look_faulty(monkeypatch):
-    put_first(monkeypatch, CpuBackend())
+    put_first(monkeypatch, DeviceKernel())
     with RoundingAsTf32():
         every_primitive(Problem())
     assert hfa.attention(**Problem().inputs())[1].backend == "triton"
 
 
 def test_the_check_comes_before_a_graph_capture_and_never_during_one(monkeypatch):
-    put_first(monkeypatch, CpuBackend())
+    put_first(monkeypatch, DeviceKernel())
     warmed_up = hfa.attention(**Problem().inputs())[0]
     monkeypatch.setattr(checked, "is_capturing", lambda tensor: True)
     assert torch.equal(hfa.attention(**Problem().inputs())[0], warmed_up)
@@ -101,7 +109,7 @@ def test_running_out_of_memory_is_not_held_against_a_backend(monkeypatch):
     def exhausted(*arguments):
         raise torch.OutOfMemoryError
 
-    backend = CpuBackend()
+    backend = DeviceKernel()
     put_first(monkeypatch, backend)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
         patch.setattr(backend, "forward", exhausted)

@@ -104,8 +104,8 @@ def test_gradients_of_readouts_alone(backend, loss, problem, is_sliced):
 
 @pytest.mark.parametrize("loss", ["entropy", "varentropy", "columns", "spans"])
 def test_a_readout_s_gradient_is_one_pass_of_the_backward_kernel(monkeypatch, loss):
-    passes, backward = [], CpuBackend._backward
-    monkeypatch.setattr(CpuBackend, "_backward", lambda *args: passes.append(1) or backward(*args))
+    passes, backward = [], CpuBackend.backward
+    monkeypatch.setattr(CpuBackend, "backward", lambda *args: passes.append(1) or backward(*args))
     monkeypatch.setattr(backends.REFERENCE, "block", None)
     a = hfa.attention(**converted(Problem().inputs(), requires_grad=True))[1]
     LOSSES[loss][0](a).square().sum().backward()

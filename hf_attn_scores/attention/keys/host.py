@@ -19,7 +19,7 @@ from ...backends.plans import Totals
 from ...lasting_copies import compact_copy
 from ...maps.expression import nodes
 from ...maps.expression.cells import COLUMNS
-from ...maps.expression.factors import Factors, KeyBuffer, keys_in_use, room_for, with_room
+from ...maps.expression.factors import Factors, KeyBuffer, keys_in_use, logits_of_rows, room_for, with_room
 from ...spec import LogitForm, Logits
 from .holding import Holding, KeyStore, LatestKeys, Queries, rows_are_smaller
 
@@ -104,10 +104,8 @@ class HostKeeper:
         if self._slots - first > buffer.tensor.shape[2]:
             if (alike := self._extend(buffer.tensor, k, first, known, held, held)) < held:
                 return alike
-            buffer.tensor, known = (
-                with_room(buffer.tensor[:, :, : run.end - first], room_for(self._slots - first)),
-                held,
-            )
+            buffer.tensor = with_room(buffer.tensor[:, :, : run.end - first], room_for(self._slots - first))
+            known = held
         if (alike := self._extend(buffer.tensor, k, first, known, held, count)) == count > run.end:
             run.end = count
         return alike
@@ -142,7 +140,7 @@ class _BranchHolding(Holding):
         (start, _), (end, _) = self._parts()
         logits = self.form.of(start.q, k := torch.cat([start.k, end.k], 2))
         if rows_are_smaller(logits.shape[1] * logits.shape[2], k[0, :, 0].nbytes):
-            return Holding(None, self.form, self.count, _dense_logits(logits)).held()
+            return logits_of_rows(_dense_logits(logits)), None
         return logits, None
 
 

@@ -35,9 +35,9 @@ def _in_huge_pages(unwritten: Tensor) -> Tensor:
     return unwritten
 
 
-def _adjacent_columns(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy if its columns are not adjacent, since only those are read with vector loads."""
-    return tensor if tensor.stride(3) == 1 else tensor.contiguous()
+def _adjacent_columns(tensor: Tensor | None) -> Tensor | None:
+    """The tensor, or a contiguous copy: only adjacent columns are read with vector loads."""
+    return tensor if tensor is None or tensor.stride(3) == 1 else tensor.contiguous()
 
 
 def _call(logits: Logits) -> Call:
@@ -60,7 +60,7 @@ def forward_call(
 ) -> Call:
     """The checked arguments of `hfa_forward`, which writes to the last four."""
     value_size, (lse, residual) = 0 if v is None else v.shape[3], normalizer
-    call = _call(logits).per_key("v", None if v is None else _adjacent_columns(v), value_size).integer(value_size)
+    call = _call(logits).per_key("v", _adjacent_columns(v), value_size).integer(value_size)
     call.per_row("sinks", sinks, 1).dropout(dropout).row_output("out", out, value_size, OUTPUT_DTYPES)
     call.row_output("lse", lse, 1).row_output("residual", residual, 1)
     every, free = (None, moments) if moments is None or moments.shape[3] == FREE_MOMENTS else (moments, None)
@@ -122,36 +122,15 @@ class CpuBackend:
         self,
         logits: Logits,
         normalizer: Normalizer,
-        v: Tensor,
-        dropout: Dropout | None,
-        grad_out: Tensor,
-        delta: Tensor,
-        with_logits: bool,
-        with_edits: bool,
-    ) -> Gradients:
-        values = _adjacent_columns(v), _adjacent_columns(grad_out)
-        return self._backward(logits, normalizer, *values, None, dropout, delta, with_logits, with_edits)
-
-    def statistic_gradients(self, logits: Logits, normalizer: Normalizer, terms: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradients of q and k, if that of each p is ``a + b t + c t^2``, where ``t = ln p + shift``.
-
-        `terms` [B,H,Q,4] holds each row's a, shift, b and c.
-        """
-        gradients = self._backward(logits, normalizer, None, None, terms[..., 1:], None, -terms[..., :1], False, False)
-        return gradients.q, gradients.k
-
-    def _backward(
-        self,
-        logits: Logits,
-        normalizer: Normalizer,
         v: Tensor | None,
-        grad_out: Tensor | None,
-        statistic: Tensor | None,
         dropout: Dropout | None,
+        grad_out: Tensor | None,
         delta: Tensor,
         with_logits: bool,
         with_edits: bool,
+        statistic: Tensor | None = None,  # in place of `v` and `grad_out`: see `statistic_gradients`
     ) -> Gradients:
+        v, grad_out = _adjacent_columns(v), _adjacent_columns(grad_out)
         batch, kv_heads, keys, head_size = logits.k.shape
         value_size, parts = 0 if v is None else v.shape[3], _backward_parts(batch * kv_heads)
         progress = empty(batch, kv_heads, parts, 1, dtype=torch.int64).zero_()
@@ -173,6 +152,14 @@ class CpuBackend:
         call.run(self.library, "hfa_backward")
         grad_k, grad_v = (copy.sum(2) if parts > 1 else copy.squeeze(2) for copy in copies)
         return Gradients(grad_q, grad_k, grad_v, grad_logits, None if grad_edits is None else grad_edits.sum(1, True))
+
+    def statistic_gradients(self, logits: Logits, normalizer: Normalizer, terms: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of q and k, if that of each p is ``a + b t + c t^2``, where ``t = ln p + shift``.
+
+        `terms` [B,H,Q,4] holds each row's a, shift, b and c.
+        """
+        gradients = self.backward(logits, normalizer, None, None, None, -terms[..., :1], False, False, terms[..., 1:])
+        return gradients.q, gradients.k
 
     def block(self, logits: Logits, normalizer: Normalizer | None) -> Tensor:
         return self._block(logits, normalizer, _EACH_HEAD, _in_huge_pages(empty(*logits.shape)))

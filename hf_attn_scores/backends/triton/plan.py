@@ -11,7 +11,7 @@ from ...small_caches import remember
 from ...spec import Band, Logits, Mask
 from ..checked import Checked
 from ..interface import RowTotals, band_of, has_few_rows
-from ..reference import ReferenceBackend
+from ..reference import REFERENCE
 
 _latest: dict[Hashable, TritonPlan] = {}  # by all that defines a call but the number of its keys
 
@@ -34,11 +34,11 @@ class TritonPlan:
         return result.out, tuple.__new__(RowTotals, result[1:])  # which makes no call into Python
 
     def keep(self, q: Tensor, k: Tensor, *arguments: Any) -> Tensor | None:
-        """Runs `DeviceBackend.keep` on these queries and keys."""
+        """Runs the `keep` primitive on these queries and keys."""
         if self._keep is None:
             logits = self._form.of(q, k)
             if not self._backend.passes("keep", logits, *arguments):
-                return ReferenceBackend().keep(logits, *arguments)
+                return REFERENCE.keep(logits, *arguments)
             self._keep = self._backend.RepeatedKeep(logits)
         return self._keep(q, k, *arguments)
 
