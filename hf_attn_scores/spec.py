@@ -95,7 +95,7 @@ class Mask(NamedTuple):
     key_valid: Tensor | None = None  # bool [B,1,1,K]
     allowed: Tensor | None = None  # bool [B,H,Q,K]
     rule: Rule | None = None
-    band: Band | None = None  # says again what `start` and `end` say, for kernels that take no intervals
+    band: Band | None = None  # the same limits as `start` and `end`, for kernels that take no intervals
 
     @staticmethod
     def banded(queries: int, keys: int, causal: bool, window: int | None, device: torch.device) -> Mask:
@@ -178,7 +178,7 @@ class Edits(NamedTuple):
 
 
 class Logits(NamedTuple):
-    """The logits of a call, as what defines them.
+    """The tensors and options that define the logits of a call.
 
     They are ``softcap * tanh(scale * q.k / softcap) + bias + edits`` where the mask lets a key be seen, and -inf
     elsewhere.

@@ -24,7 +24,7 @@ _UNCHANGED = contextlib.nullcontext()
 
 
 def outside_inference_mode() -> contextlib.AbstractContextManager[object]:
-    """For making tensors that autograd accepts and that have a version. It enters no mode that it need not."""
+    """For making tensors that autograd accepts and that have a version. Outside inference mode it is free."""
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _UNCHANGED
 
 
@@ -49,7 +49,7 @@ def rules_out_kernels(logits: Logits) -> bool:
 
 
 def rules_out_lazy_maps() -> bool:
-    """Whether a map must come from `map_by_torch`. torch.compile can leave its graph for a lazy one, if it is let."""
+    """Whether a map must come from `map_by_torch`. Without `fullgraph`, torch.compile can break for a lazy one."""
     return _follows_every_call() or (torch.compiler.is_dynamo_compiling() and torch_compat.must_stay_in_one_graph())
 
 

@@ -140,7 +140,7 @@ def _differentiate(
     arguments = Arguments(**dict(zip(ctx.tensor_names, tensors)), **ctx.options)
     is_needed = dict(zip(Arguments._fields, ctx.needs_input_grad))
     grad_lse = torch.zeros_like(lse) if grad_lse is None else grad_lse
-    # A readout that has carried its whole gradient to the queries and keys leaves nothing to do here.
+    # No gradient arrives here if a readout's own backward pass has sent all of it to the queries and keys.
     if grad_out is None and grad_lse.is_cpu and not grad_lse.any():
         return tuple(
             torch.zeros_like(getattr(arguments, name)) if needed else None for name, needed in is_needed.items()

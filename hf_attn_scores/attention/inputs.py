@@ -22,7 +22,7 @@ def follow_autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Te
 
 
 def with_dense_mask(logits: Logits, name: str, mask: Tensor) -> Logits:
-    """Applies a caller's mask to logits that have no boolean one yet. An additive one is added to their bias."""
+    """Applies a caller's mask to logits that have no boolean mask yet. An additive mask is added to their bias."""
     if mask.dtype != torch.bool and mask.dtype not in FLOAT_DTYPES:
         raise TypeError(f"`{name}` must be boolean (True attends) or additive floats, not {mask.dtype}. Try .bool().")
     if type(mask) is AttentionMap:
@@ -38,6 +38,6 @@ def with_dense_mask(logits: Logits, name: str, mask: Tensor) -> Logits:
     if mask.dtype == torch.float64 != logits.q.dtype:
         mask = mask.float()
     if logits.bias is not None:
-        # Each must hide its keys outright: in fp16, the lowest number plus a large bias is an ordinary one.
+        # Hidden keys become -inf first: in fp16, the lowest number plus a large bias is an ordinary number.
         mask = mask.masked_fill(mask <= torch.finfo(mask.dtype).min / 2, -math.inf) + logits.bias
     return logits._replace(bias=mask)

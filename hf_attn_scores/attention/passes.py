@@ -1,4 +1,4 @@
-"""The forward and backward passes of one call. Each picks a backend, and feeds it by rows what it cannot take whole."""
+"""The forward and backward passes of one call. A mask rule or a bias's gradient goes by blocks of rows."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..spec import ALL, Dropout, Logits, Normalizer, select, select_optional
 
 
 class PassInputs(NamedTuple):
-    """Everything that a pass is given."""
+    """What the forward and the backward pass both take."""
 
     logits: Logits
     v: Tensor

@@ -36,12 +36,12 @@ calls: dict[Hashable, CheckedCall] = {}  # each has a plan
 
 
 def plan_call(
-    key: Hashable, logits: Logits, v: Tensor, keeps: bool = False, is_in_room: bool = False
+    key: Hashable, logits: Logits, v: Tensor, with_keeper: bool = False, is_in_room: bool = False
 ) -> CheckedCall | None:
-    """Plans a call and stores it in `calls`, unless it is large or unusual. If it `keeps` maps, it gets a keeper."""
+    """Plans a call and stores it in `calls`, unless it is large or unusual."""
     if (plan := plans.plan_for(logits, v)) is None:
         return None
-    keeper = keeper_for(logits, False, plan, is_in_room) if keeps else None
+    keeper = keeper_for(logits, False, plan, is_in_room) if with_keeper else None
     return remember(calls, key, CheckedCall(logits.form, logits.shape, None, None, plan, keeper))
 
 

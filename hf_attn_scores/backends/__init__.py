@@ -17,7 +17,7 @@ from .matrix_units import runs_on_matrix_units
 from .reference import REFERENCE
 from .triton import TritonBackend
 
-_FEW_QUERIES = 16  # up to here our own kernel splits the keys among processors, and needs no plan for each length
+_FEW_QUERIES = 16  # with so few, our own kernel splits the keys among processors, and needs no set-up for each length
 
 
 def choose(logits: Logits, value_size: int = 0) -> Backend:
@@ -40,7 +40,7 @@ def choose_unless_empty(logits: Logits) -> Backend:
 
 
 def vendor_for(logits: Logits, value_size: int) -> Backend | None:
-    """Someone else's forward kernel, if it is likely to be faster than ours, or ours cannot run."""
+    """A forward kernel of torch or flash-attn, if it is likely to be faster than ours, or ours cannot run."""
     if not logits.q.is_cuda:
         fused = FORWARD_ONLY[TorchBackend.name]
         return fused if runs_on_matrix_units(logits) and fused.declines(logits, value_size) is None else None
@@ -68,7 +68,7 @@ def choose_forward(logits: Logits, value_size: int, name: str | None = None, has
 
 
 def choose_after(logits: Logits, value_size: int, ran: str | None) -> Backend:
-    """The backend for the backward pass and for reading: that of the forward pass, if it can."""
+    """The backend for the backward pass and for reading: the one that `ran` forward, if it takes these inputs."""
     backend = BACKENDS.get(ran or "")
     return backend if backend and backend.declines(logits, value_size) is None else choose(logits, value_size)
 

@@ -21,7 +21,7 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}  
 
 
 class Checked:
-    """Wraps a backend. A kernel that fails or disagrees drops it for that kind of input, and `successor` serves."""
+    """Wraps a backend, and drops it for a kind of input once a kernel fails there. `successor` picks the next."""
 
     def __init__(self, backend: Any, successor: Callable[[Logits, int], Any]) -> None:
         self.name, self._backend, self._successor = backend.name, backend, successor
@@ -36,7 +36,7 @@ class Checked:
         return functools.partial(self._run, name) if name in DEVICE_PRIMITIVES else getattr(self._backend, name)
 
     def passes(self, primitive: str, logits: Logits, *arguments: Any) -> bool:
-        """Whether the kernel for a call like this one is sound, so that it may be launched directly."""
+        """Whether the kernel for such a call agrees with the reference. The first such call runs the check."""
         variant = samples.variant(primitive, logits, arguments)
         if variant in self._trusted:
             return True

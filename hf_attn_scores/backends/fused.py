@@ -1,4 +1,4 @@
-"""Other people's forward kernels that return the logsumexp: flash-attn, and the ones behind torch's SDPA.
+"""Vendors' forward kernels that return the logsumexp: flash-attn, and the ones behind torch's SDPA.
 
 They take plain, causal or windowed attention, and on a CPU padding too. Our own kernels do the backward pass and read
 the maps.
@@ -122,7 +122,7 @@ class FlashAttnBackend:
 
     @functools.cached_property
     def _installed(self) -> tuple[str | None, int, Any]:
-        """Why none is usable, or else the newest generation that is and its function."""
+        """(why no flash-attn is usable or None, the newest usable generation, its attention function)."""
         reasons = []
         for generation, module, option in (
             (4, "flash_attn.cute", "return_lse"),

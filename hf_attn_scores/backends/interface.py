@@ -53,12 +53,12 @@ class Gradients(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    logits: Tensor | None  # dense [B,H,Q,K], so only asked of a block of rows
-    edits: Tensor | None  # of their bias, [B,1,E,K]
+    logits: Tensor | None  # dense [B,H,Q,K], so it is asked for one block of rows at a time
+    edits: Tensor | None  # of the edits' bias, [B,1,E,K]
 
 
 class KeptKeys(NamedTuple):
-    """Keys that several maps share, both contiguous. One that has been written never changes."""
+    """Keys that several maps share. Both tensors are contiguous, and a key never changes once it is written."""
 
     keys: Tensor  # [B,Hkv,slots,D]
     is_written: Tensor  # bool [B,Hkv,slots]

@@ -23,14 +23,14 @@ def value_size(primitive: str, arguments: tuple[Any, ...]) -> int:
 
 
 def input_kind(logits: Logits) -> Hashable:
-    """What all the kernels that could serve these logits have in common."""
+    """The device, dtype, sizes and options of a call. A faulty backend is dropped for one such kind at a time."""
     q, absent = logits.q, (part is None for part in (logits.softcap, *logits.tensors().values()))
     sizes = q.shape[1] // logits.k.shape[1], q.shape[3], has_few_rows(logits), logits.edits and logits.edits.number
     return q.device, q.dtype, sizes, _is_positive(logits.scale), *absent
 
 
 def variant(primitive: str, logits: Logits, arguments: tuple[Any, ...]) -> Hashable:
-    """All that may select different machine code."""
+    """A key that differs between any two calls that may run different machine code."""
     present = (a if isinstance(a, bool) else a.dtype if isinstance(a, Tensor) else a is None for a in arguments)
     band = band_of(logits) if primitive == "forward" else None  # only vendors' kernels look at it
     reach = band and (band.behind is None, band.ahead is None, band.ahead == 0)
@@ -47,7 +47,7 @@ def _is_positive(scale: float) -> bool:
 
 
 def lengths_like(logits: Logits) -> list[tuple[int, int]]:
-    """Queries and keys. The first has tiles on and off the mask's edge, and the second splits its keys."""
+    """Two (queries, keys) sizes: one with tiles on and off the mask's edge, and one whose keys get split."""
     queries = logits.shape[2]
     return [(queries, 150), (queries, 1100)] if has_few_rows(logits) else [(300, 300), (40, 1100)]
 

@@ -46,10 +46,10 @@ def read_call(
 ) -> CheckedCall | None:
     """Checks the layer's arguments and says what they mean. `factors` are its queries, keys and values.
 
-    It gives None if only the user's own eager function knows.
+    Returns None if the user has replaced the layer's eager function, which must then run in our place.
     """
     key = _key_if_repeatable(module, factors, mask, scaling, keywords) if may_plan else None
-    if key is not None:  # the remembered call keeps its edits alive
+    if key is not None:  # the remembered call keeps its edits alive, so their id stays unique
         key = None if edits is not None and edits.bias.requires_grad else (key, id(edits), is_wanted, is_in_room)
     if key is not None and (known := planned.calls.get(key)):
         return known
@@ -72,7 +72,7 @@ def read_call(
 def _key_if_repeatable(
     module: nn.Module, factors: tuple[Tensor, ...], mask: Any, scaling: float | None, keywords: dict[str, Any]
 ) -> tuple[Any, ...] | None:
-    """All that decides what a call means, if it is inference under a mask of intervals and padding."""
+    """The key in `planned.calls` for inference under a mask of intervals and padding. None for any other call."""
     q, k, v = factors
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         return None

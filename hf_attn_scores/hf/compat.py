@@ -144,7 +144,7 @@ def intercept_choice(choose: Callable[[Any, str], str]) -> None:
 
 
 def intercept_requests(requested: Callable[[Any, Any], Any], assigned: Callable[[Any, Any], Any]) -> None:
-    """Lets ``requested(model, name)`` replace any name that a model asks for, and ``assigned(config, name)`` too."""
+    """Lets ``requested(model, name)`` and ``assigned(config, name)`` replace an implementation's name."""
 
     def choose(original: Function, model: Any, requested_attention: Any, *args: Any, **kwargs: Any) -> str:
         return original(model, requested(model, requested_attention), *args, **kwargs)
@@ -191,12 +191,12 @@ def runs_our_attention(model: Any) -> bool:
 
 
 def was_passed_in(cache: Any) -> bool:
-    """Whether `generate` has had this cache from its caller."""
+    """Whether the caller of `generate` passed this cache in."""
     return getattr(cache, "_is_user_defined", False)
 
 
 def only_appends(cache_layer: Any) -> bool:
-    """Whether this layer's `update` is DynamicLayer's, and it and `get_seq_length` are as Transformers wrote them."""
+    """Whether this layer's `update` is DynamicLayer's, and neither that nor `get_seq_length` has been patched."""
     functions = [getattr(getattr(cache_layer, name, None), "__func__", None) for name in ("update", "get_seq_length")]
     are_stock = all(getattr(each, "__globals__", None) is vars(transformers.cache_utils) for each in functions)
     return are_stock and functions[0] is transformers.DynamicLayer.update

@@ -31,7 +31,7 @@ from .listeners import listening
 from .statistics import is_windowed
 
 _ONE_ROW_A_STEP = {"use_cache": True, "output_attentions": False, "return_dict_in_generate": False}
-# These say where a reply starts and ends, and in which language. All else in a generation config is a way to decode.
+# The options that say where a reply starts and ends, and in which language. All others choose a way to decode.
 _PART_OF_THE_MODEL = ("bos_token_id", "eos_token_id", "decoder_start_token_id", "forced_bos_token_id")
 _PLAIN_CACHE_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 _LOGITS_AT_ONCE = 256
@@ -122,7 +122,7 @@ class _ModelEngine:
 class DecoderEngine(_ModelEngine):
     """Implements `Engine` for a causal language model that runs flash_scores.
 
-    With `rereads`, it keeps the last sequence's keys and values, all of them even behind a sliding window.
+    With `rereads`, it keeps the last sequence's keys and values, even those that a sliding window has passed.
     """
 
     def __init__(self, model: Any, tokenizer: Any, layers: AttentionLayers, rereads: bool) -> None:
@@ -140,7 +140,7 @@ class DecoderEngine(_ModelEngine):
         self._kept: Any = None
 
     def _masks_its_windows(self) -> bool:
-        """Whether a window holds with a cache that keeps every key. Moshi's is kept by its cache alone."""
+        """Whether a window holds with a cache that keeps every key. Only Moshi's cache, not its mask, applies one."""
         found: list[bool] = []
         listeners = dict.fromkeys(self._modules.values(), lambda attention: found.append(is_windowed(attention)))
         with torch.no_grad(), evaluating(self._model), listening(listeners), unedited():

@@ -1,4 +1,4 @@
-"""Lets a DynamicCache grow in place. By itself it copies all that it holds for each token, a third of a long step.
+"""Lets a DynamicCache grow in place. Otherwise it copies all its keys for each token, a third of a long step.
 
 The cache and its layers stay Transformers' own objects. For the length of a block, a layer's tokens lie in a `Room`,
 and it has no `keys` or `values`. Asking for either ends that for good, and gives the layer ordinary tensors again.
@@ -25,7 +25,7 @@ _GROWTH = "_hf_attn_scores_growth"
 
 
 class _Growth:
-    """Stands in for the methods of one layer that `generate` calls, until it is ended."""
+    """Replaces `update` and `get_seq_length` of one cache layer, so that it grows in a `Room`, until `end`."""
 
     def __init__(self, layer: Any) -> None:
         self._layer, self._is_new = layer, True
@@ -72,7 +72,7 @@ class _Growth:
         return self.room
 
     def _state_of_layer(self) -> dict[str, Any]:
-        """What a copy or a pickle of the layer takes, which is nothing of ours."""
+        """The layer's `__getstate__`. It ends the growth, so that a copy or a pickle holds nothing of ours."""
         self.end()
         return vars(self._layer)
 
@@ -91,7 +91,7 @@ class _Growth:
                 for name, tensor in zip(_STATES, tensors):
                     state.setdefault(name, tensor)
             for name, stand_in in self._stand_ins.items():
-                if state.get(name) is stand_in:  # or somebody has wrapped it
+                if state.get(name) is stand_in:  # a stand-in that other code has wrapped must stay
                     del state[name]
             self.room, self._stand_ins, self._is_new = None, {}, False
 

@@ -22,13 +22,13 @@ Listener = Callable[[Tensor], None]
 
 class Listening(NamedTuple):
     listener: Listener
-    thread: int | None  # the only one whose calls it is shown, if not all
+    thread: int | None  # the thread whose calls the listener is shown, or None for all
 
 
 class Naming(NamedTuple):
     name: LayerName | None
     model: weakref.ref[nn.Module]
-    steps: tuple[str, ...]  # from the model to the layer
+    steps: tuple[str, ...]  # the attribute names that lead from the model to the layer
 
 
 class Share(NamedTuple):
@@ -43,10 +43,10 @@ class Share(NamedTuple):
 class LayerState:
     edits: tuple[Any, ...] = ()  # each a `LayerEdit`, outermost block first
     listeners: tuple[Listening, ...] = ()
-    muted_in: tuple[int, ...] = ()  # threads in which it returns no map, even if attentions were asked for
+    muted_in: tuple[int, ...] = ()  # threads in which the layer returns no map, even if attentions were asked for
     keys: LatestKeys = dataclasses.field(default_factory=LatestKeys)
     share: Share | None = None  # if the module is a replica
-    naming: Naming | None = None  # once it has handed out a map
+    naming: Naming | None = None  # once the layer has handed out a map
 
     def is_muted_here(self) -> bool:
         return threading.get_ident() in self.muted_in
@@ -58,13 +58,13 @@ class LayerState:
 
 
 _states: dict[int, LayerState] = {}  # by the module's id, for as long as the module lives
-_open_blocks: list[set[int]] = []  # for each, the `identity_of` every module that it edits or listens to
+_open_blocks: list[set[int]] = []  # for each `edit` or `record` block, the `identity_of` its modules
 _UNTOUCHED = LayerState()
 _lock = threading.RLock()  # the garbage collector may end a block, at any moment
 
 
 def state_of(module: nn.Module) -> LayerState:
-    """The module's state. Inside a compiled graph it is only for reading."""
+    """The module's state. A compiled graph may get a shared stand-in, and must not write to it."""
     if torch.compiler.is_compiling():
         # To look a module up ties the graph to it, and layers could otherwise share one.
         return _states.get(id(module), _UNTOUCHED) if len(_open_blocks) > 0 else _UNTOUCHED

@@ -21,7 +21,7 @@ _configs_kept_on_eager: weakref.WeakValueDictionary[int, Any] = weakref.WeakValu
 
 
 def implementation_for(model: PreTrainedModel, requested: str) -> str:
-    """What `model` runs when it is given our name, or the `compat.STAND_IN` of a model that holds it."""
+    """What `model` runs when it is given our name, or is passed `compat.STAND_IN` by an outer model."""
     classes = [
         base for base in type(model).__mro__ if issubclass(base, PreTrainedModel) and base is not PreTrainedModel
     ]

@@ -18,8 +18,9 @@ from .layers import AttentionLayers
 from .masks.compact import Offsets
 from .placement import callers, offsets_of
 
-# A layer's path starts at the outermost of these, even when only a part of that model is called.
+# A layer's path starts at the outermost model that has chosen flash_scores, even when only a part of it is called.
 _models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # by id
+# The frames in which to look for a running model.
 # To read any other frame's variables would keep them alive after the user's `del`.
 _ENTRIES = (nn.Module.__call__.__code__, compat.GENERATE)
 
@@ -56,7 +57,7 @@ def _origin(name: LayerName | None, offsets: Offsets | None, shape: tuple[int, i
 
 
 def _name_of(module: nn.Module, layer: LayerState) -> LayerName | None:
-    # Blocks may have been moved or removed since it was named.
+    # Blocks may have been moved or removed since the layer was named.
     if (naming := layer.naming) is not None and submodule_at(naming.model(), naming.steps) is module:
         return naming.name
     if not isinstance(module, nn.Module) or is_replica(module):

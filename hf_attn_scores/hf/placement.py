@@ -19,7 +19,7 @@ from .masks.compact import CompactMask, Offsets
 
 
 def offsets_of(module: nn.Module, is_cross: bool, mask: Any, queries: int, keys: int) -> Offsets:
-    """What cannot be known is None."""
+    """Finds the positions of a call's first query and first key. A position that cannot be known is None."""
     stated: Offsets | None = getattr(mask, "offsets", None)
     if is_cross:
         return Offsets(_first_row_of_decoder(module, queries), 0, queries, keys, False)
@@ -60,13 +60,13 @@ def nearest_cache() -> Any:
 
 
 def _first_row_of_decoder(module: nn.Module, queries: int) -> int | Tensor | None:
-    """Cross-attention has the queries of the self-attention beside it."""
+    """The position of cross-attention's first query, which is that of the self-attention in its block."""
     has_cache = False
     for value in _callers_values():
         if type(value) is CompactMask and value.offsets is not None and value.offsets.queries == queries:
             return value.offsets.first_row
         if issubclass(type(value), Cache):
-            if hasattr(value, "self_attention_cache"):  # here self-attention comes first, so it has taken them in
+            if hasattr(value, "self_attention_cache"):  # here self-attention comes first, so its cache has these tokens
                 layer = _layer_in(value.self_attention_cache, module)
                 return 0 if layer is None else layer.get_seq_length() - queries
             has_cache = True

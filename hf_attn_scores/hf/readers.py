@@ -15,7 +15,7 @@ from ..errors import LIBRARY_FOLDERS
 from ..torch_compat import CALL_WITH_HOOKS, forward_hooks_of, global_forward_hooks
 from . import compat
 
-# Their hooks collect what was asked for, and move tensors between devices.
+# These packages' hooks read no map: they collect requested outputs, or move tensors between devices.
 _PASSIVE_PACKAGES = ("transformers.", "torch.distributed.", "accelerate.")
 
 _library_code: dict[int, CodeType] = {}  # by id, since code is slow to hash
@@ -50,7 +50,7 @@ def _is_a_reader(frame: FrameType) -> bool:
     if code is CALL_WITH_HOOKS:
         return _has_hooks(frame.f_locals["self"])
     if code.co_filename.startswith(LIBRARY_FOLDERS):
-        if "output_attentions" in code.co_varnames:  # a part of the model that gathers them with no collector
+        if "output_attentions" in code.co_varnames:  # a part of the model that gathers attentions with no collector
             return bool(frame.f_locals.get("output_attentions"))
         _library_code[id(code)] = code
         return False

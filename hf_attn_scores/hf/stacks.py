@@ -22,7 +22,7 @@ class Stack(NamedTuple):
     """A list of blocks with self-attention."""
 
     path: str
-    layers: list[str]  # those that flash_scores can see, which may be none
+    layers: list[str]  # the paths that flash_scores can see, which may be none
 
 
 class Structure(NamedTuple):
@@ -32,7 +32,7 @@ class Structure(NamedTuple):
 
 
 def has_heads(module: nn.Module) -> bool:
-    """A module with no word of heads uses attention for something other than tokens, such as mixing layers."""
+    """Whether an attribute mentions heads. Attention without any is over something else, such as layers."""
     return any("head" in name for name in vars(module))
 
 
@@ -89,7 +89,7 @@ def _stacks_of(
 
 
 def _is_cross(path: str, module: nn.Module) -> bool:
-    """Whether it says so. The word may mean something else outside its block, as in a cross-encoder."""
+    """Whether its path or a flag marks cross-attention. Above the block, "cross" may name a cross-encoder."""
     is_named = "cross" in path.removeprefix(_stack_and_block(path)[1]).lower() or re.search("(?i)cross_?att", path)
     return bool(is_named or getattr(module, "is_cross_attention", False))
 
@@ -108,7 +108,7 @@ def _is_within(path: str, outer: str) -> bool:
 
 
 def _narrowed(stacks: list[Stack], tests: Iterable[Callable[[Stack], bool]]) -> list[Stack]:
-    """Applies each test in turn, but for one that no stack passes."""
+    """Filters the stacks by each test in turn, skipping a test that no stack passes."""
     for test in tests:
         stacks = list(filter(test, stacks)) or stacks
     return stacks
@@ -120,7 +120,7 @@ def _is_alone(inner: nn.Module, modules: Mapping[str, nn.Module]) -> bool:
 
 
 def _main_stacks(stacks: list[Stack], modules: Mapping[str, nn.Module], inner: Any) -> list[Stack]:
-    """The stacks that the rule leaves."""
+    """The stacks that may be the decoder or the text tower. Layers have numbers if exactly one is left."""
     if len(stacks) <= 1 or inner is None or not _is_alone(inner, modules):
         return stacks
     paths = {module: path for path, module in modules.items()}

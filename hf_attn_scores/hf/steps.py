@@ -26,13 +26,13 @@ from .layer_state import LayerState
 from .masks.compact import CompactMask
 from .origins import origin_of_call
 
-_SHELLS_AT_ONCE = 16  # in a loop, each costs a fraction of what it costs alone
+_SHELLS_AT_ONCE = 16  # empty maps are several times cheaper to make in one loop than one in each layer
 
 
 def signature_of(
     module: nn.Module, layer: LayerState, room: Room, q: Tensor, mask: Any, keywords: dict[str, Any], *options: Any
 ) -> tuple[Any, ...] | None:
-    """All that tells two layers' calls under one mask apart, or None if this one needs the ordinary way."""
+    """A key that is equal for two layers' calls under one mask if one plan serves both. None rules a repeat out."""
     if type(mask) is not CompactMask or mask.values is not None or layer.listeners or layer.edits or layer.muted_in:
         return None
     if type(q) is not Tensor or q.requires_grad or is_transforming() or torch.is_autocast_enabled("cpu"):
@@ -60,8 +60,8 @@ class RepeatedStep:
     def run(
         self, module: nn.Module, layer: LayerState, room: Room, q: Tensor, mask: CompactMask
     ) -> tuple[Tensor, Tensor | None]:
-        """Does what `flash_scores_attention` does."""
-        out, totals = self._plan.forward(q, *room.memory)  # a plan takes only addresses from these
+        """Returns the output [B,Q,H,Dv] and the map, as `flash_scores_attention` does."""
+        out, totals = self._plan.forward(q, *room.memory)  # a plan takes only the addresses of keys and values
         if self._form is None:
             return out, None
         shape, dtype = self._shape, self._dtype

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .problem import Inputs, Options, Results, padded
+from .problem import Inputs, Options, Outputs, padded
 
 TILE_ROWS, TILE_KEYS = 1024, 512  # the rows are shared by the heads of a group; the tile stays in a CPU's cache
 _LEAST_QUERIES = 64
@@ -111,15 +111,15 @@ def _over_planes(tiling: _Tiling, inputs: Inputs, attend_plane: Callable[..., An
 
 
 def _or_zero(largest: Array) -> Array:
-    """A row that has seen nothing has -inf as its largest logit, and taking that from -inf would give NaN."""
+    """Replaces the largest logit of a fully masked row by 0, since -inf minus -inf would give NaN."""
     return jnp.where(largest == -jnp.inf, 0, largest)
 
 
-def _forward(options: Options, inputs: Inputs) -> Results:
+def _forward(options: Options, inputs: Inputs) -> Outputs:
     tiling = _Tiling.of(options, inputs.q, inputs.k)
 
-    def attend_plane(allowed: _Allowed, q: Array, k: Array, v: Array, sinks: Array) -> Results:
-        def attend_rows(row_tile: Array) -> Results:
+    def attend_plane(allowed: _Allowed, q: Array, k: Array, v: Array, sinks: Array) -> Outputs:
+        def attend_rows(row_tile: Array) -> Outputs:
             def add_tile(key_tile: Array, totals: tuple[Array, ...]) -> tuple[Array, ...]:
                 earlier, total, out = totals
                 logits, _ = tiling.logits(q[row_tile], k[key_tile], allowed, row_tile, key_tile)
@@ -136,20 +136,20 @@ def _forward(options: Options, inputs: Inputs) -> Results:
             total = jnp.where(total == 0, 1, total)
             lse = largest + jnp.log(total)
             residual = lax.optimization_barrier(_or_zero(largest) - _or_zero(lse)) + jnp.log(total)
-            return Results((out / total[..., None]).astype(v.dtype), lse, residual)
+            return Outputs((out / total[..., None]).astype(v.dtype), lse, residual)
 
         return lax.map(attend_rows, jnp.arange(len(q)))
 
     results = _over_planes(tiling, inputs, attend_plane, jnp.broadcast_to(inputs.sinks[..., None], inputs.q.shape[:3]))
-    return Results(*(tiling.from_rows(each, len(inputs.q)) for each in results))
+    return Outputs(*(tiling.from_rows(each, len(inputs.q)) for each in results))
 
 
-def _forward_and_keep(options: Options, inputs: Inputs) -> tuple[Results, tuple[Inputs, Results]]:
+def _forward_and_keep(options: Options, inputs: Inputs) -> tuple[Outputs, tuple[Inputs, Outputs]]:
     results = _forward(options, inputs)
     return results, (inputs, results)
 
 
-def _backward(options: Options, kept: tuple[Inputs, Results], gradients: Results) -> tuple[Inputs]:
+def _backward(options: Options, kept: tuple[Inputs, Outputs], gradients: Outputs) -> tuple[Inputs]:
     (inputs, (out, lse, residual)), grad_out = kept, gradients.out
     tiling, lse = _Tiling.of(options, inputs.q, inputs.k), _or_zero(lse)
     delta = jnp.sum(grad_out.astype(lse.dtype) * out, -1)

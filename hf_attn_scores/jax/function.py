@@ -17,7 +17,7 @@ from ..errors import warn_once
 from ..spec import check_broadcasts, check_factors, describe
 from . import blockwise
 from .factors import Factors, torch_dtype
-from .problem import Inputs, Options, Results
+from .problem import Inputs, Options, Outputs
 from .sharding import on_each_device
 
 BACKENDS = ("blockwise", "splash", "splash_interpreted")
@@ -112,7 +112,7 @@ def _attend(
     wide = jnp.promote_types(q.dtype, jnp.float32)
     sinks = jnp.broadcast_to(-jnp.inf if sinks is None else sinks, q.shape[:2]).astype(wide)
     mask = None if mask is None else mask[(None,) * (4 - mask.ndim)]
-    attend: Callable[[Inputs], Results] = functools.partial(blockwise.attend, options)
+    attend: Callable[[Inputs], Outputs] = functools.partial(blockwise.attend, options)
     if 0 in (*q.shape[:3], k.shape[2]):
         attend = _attend_to_nothing
     elif backend != "blockwise":
@@ -125,6 +125,6 @@ def _attend(
     return out, lax.stop_gradient(Factors(q, k, lse, residual, mask, options))
 
 
-def _attend_to_nothing(inputs: Inputs) -> Results:
+def _attend_to_nothing(inputs: Inputs) -> Outputs:
     lse = jnp.broadcast_to(inputs.sinks[..., None], inputs.q.shape[:3])
-    return Results(jnp.zeros((*lse.shape, inputs.v.shape[3]), inputs.v.dtype), lse, jnp.zeros_like(lse))
+    return Outputs(jnp.zeros((*lse.shape, inputs.v.shape[3]), inputs.v.dtype), lse, jnp.zeros_like(lse))

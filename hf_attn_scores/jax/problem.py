@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
     mask: Array | None  # bool [B,H,Q,K], in which an axis of size 1 broadcasts
 
 
-class Results(NamedTuple):
+class Outputs(NamedTuple):
     """The output, and each row's `Normalizer`. Only the output carries a gradient."""
 
     out: Array

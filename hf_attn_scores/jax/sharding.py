@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from .problem import Inputs, Results
+from .problem import Inputs, Outputs
 
 
 def _names(entry: Any) -> tuple[str, ...]:
@@ -34,7 +34,7 @@ def _axes(mesh: Any, q: Array) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(axes[0]), tuple(axes[1])
 
 
-def on_each_device(attend: Callable[[Inputs], Results], inputs: Inputs) -> Results:
+def on_each_device(attend: Callable[[Inputs], Outputs], inputs: Inputs) -> Outputs:
     """Applies `attend` under `shard_map`, unless there is no mesh or the caller's own `shard_map` has taken it."""
     meshes = (jax.sharding.get_abstract_mesh(), *(jax.typeof(each).sharding.mesh for each in inputs[:3]))
     mesh = next((each for each in meshes if not each.empty), meshes[0])

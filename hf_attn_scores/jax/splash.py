@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-from .problem import Inputs, Options, Results, padded
+from .problem import Inputs, Options, Outputs, padded
 
 _LANES, _LARGEST_BLOCK = 128, 512
 _BLOCKS = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
@@ -64,10 +64,10 @@ def _backward(options: Options, interpret: bool, inputs: Inputs, gradients: tupl
 _attend.defvjp(lambda options, interpret, inputs: (_attend(options, interpret, inputs), inputs), _backward)
 
 
-def attend(options: Options, inputs: Inputs, interpret: bool) -> Results:
+def attend(options: Options, inputs: Inputs, interpret: bool) -> Outputs:
     """Takes queries that are already scaled, and no mask."""
     queries, keys = inputs.q.shape[2], inputs.k.shape[2]
     blind = max(0, queries - keys - options.reach(queries, keys)[1])  # the first queries may lie before every key
     out, lse = _attend(options, interpret, inputs._replace(q=inputs.q[:, :, blind:]))
     lse = jnp.concatenate([jnp.repeat(inputs.sinks[..., None], blind, 2), lse], 2)
-    return Results(jnp.pad(out, ((0, 0), (0, 0), (blind, 0), (0, 0))), lse, jnp.zeros_like(lse))
+    return Outputs(jnp.pad(out, ((0, 0), (0, 0), (blind, 0), (0, 0))), lse, jnp.zeros_like(lse))

@@ -40,7 +40,9 @@ class _Cache:
         self.written = 0  # in this call of llama_decode
 
 
-class _Product(NamedTuple):
+class _AttentionInputs(NamedTuple):
+    """Holds the queries and new keys of a product or a flash attention node, until its mask is known."""
+
     address: int
     layer: int
     first: int
@@ -68,12 +70,12 @@ class GraphReader:
         self._first, self._layers, self._deliver = first, layers, deliver
         self.tokens_read: Counter[int] = Counter()
         self._inputs: dict[tuple[int, int], np.ndarray] = {}  # what was made of an input, by address and position
-        self._product: _Product | RuntimeError | None = None
+        self._product: _AttentionInputs | RuntimeError | None = None
         for cache in self._caches.values():
             cache.written = 0
 
     def visit(self, node: Node) -> None:
-        """Reads a product or flash attention that has run, a cache write about to, or a softmax that has its mask."""
+        """Reads one node: a finished product or flash attention, a pending cache write, or a masked softmax."""
         operation = node.op
         if operation == self._operations.set_rows:
             self._note_cells(node)
@@ -129,7 +131,7 @@ class GraphReader:
             nearest += [Node.from_address(source) for source in node.src if source and len(nearest) < 64]
         raise unknown_graph("its queries are not named after a layer")
 
-    def _read(self, node: Node, q: Node, k: Node) -> _Product | None:
+    def _read(self, node: Node, q: Node, k: Node) -> _AttentionInputs | None:
         layer = self._layer_of(q)
         if self._layers is not None and layer not in self._layers:
             return None
@@ -151,15 +153,15 @@ class GraphReader:
             keys = np.concatenate([self._ggml.cached_keys(stored, int(run[0]), len(run)) for run in runs])
         if len(keys) != len(queries):
             raise unknown_graph(f"layer {layer} has {len(queries)} new queries and {len(keys)} new keys")
-        return _Product(ctypes.addressof(node), layer, first, queries, keys, cache)
+        return _AttentionInputs(ctypes.addressof(node), layer, first, queries, keys, cache)
 
-    def _finish_softmax(self, node: Node, product: _Product) -> None:
+    def _finish_softmax(self, node: Node, product: _AttentionInputs) -> None:
         if product.layer not in self._scorings:
             scale, max_bias = node.op_params[:2]
             self._set_scoring(product, node, 3, self._up_to(product, node, scale), max_bias, node.optional_source(2))
         self._finish(product, node.source(1), None)
 
-    def _up_to(self, product: _Product, softmax: Node, scale: float) -> Scoring:
+    def _up_to(self, product: _AttentionInputs, softmax: Node, scale: float) -> Scoring:
         """Reads the scoring from between the product and the softmax, where there may be scales, and one tanh."""
         node, softcap = self._original(softmax.source(0)), None
         while (address := ctypes.addressof(node)) != product.address:
@@ -173,7 +175,7 @@ class GraphReader:
         return Scoring(scale, softcap)
 
     def _set_scoring(
-        self, product: _Product, node: Node, sources: int, scoring: Scoring, max_bias: float, sinks: Node | None
+        self, product: _AttentionInputs, node: Node, sources: int, scoring: Scoring, max_bias: float, sinks: Node | None
     ) -> None:
         if any(node.src[sources:]):
             raise unknown_graph(f"its attention has more than {sources} inputs")
@@ -184,7 +186,7 @@ class GraphReader:
             slopes=_alibi_slopes(product.q.shape[1], max_bias) if max_bias else None,
         )
 
-    def _finish(self, product: _Product, mask: Node, listed_cells: Node | None) -> None:
+    def _finish(self, product: _AttentionInputs, mask: Node, listed_cells: Node | None) -> None:
         scoring, key = self._scorings[product.layer], (ctypes.addressof(mask), product.first)
         if key not in self._inputs:
             self._inputs[key] = self._intervals(product, mask, listed_cells, scoring.slopes is not None)
@@ -192,7 +194,9 @@ class GraphReader:
         seen, address = self._inputs[key], ctypes.addressof(self._original(mask))
         self._deliver(LayerStep(product.layer, product.first, product.q, product.k, seen, scoring, address))
 
-    def _intervals(self, product: _Product, mask: Node, listed_cells: Node | None, has_alibi: bool) -> np.ndarray:
+    def _intervals(
+        self, product: _AttentionInputs, mask: Node, listed_cells: Node | None, has_alibi: bool
+    ) -> np.ndarray:
         """Reads each row's keys from the engine's own mask, so windows and chunks need no knowledge of the model."""
         tokens, values = len(product.q), self._ggml.values(mask)
         if values.shape[:2] != (1, 1):

@@ -30,7 +30,7 @@ def tap_of(llama: Any) -> Tap:
 
 
 class Tap:
-    """Feeds a Llama's graphs to recordings. With none, it holds no reference to the Llama, and runs no Python."""
+    """Feeds a Llama's graphs to recordings. With no recording, it runs no Python and holds no Llama."""
 
     def __init__(self) -> None:
         self._filter = GraphFilter(self._visit, ggml.load().operations)
@@ -38,7 +38,7 @@ class Tap:
         self._recordings: list[Recording] = []
         self._patches = contextlib.ExitStack()
         self._is_attached = self.is_sampling = False
-        self.pending_error: BaseException | None = None  # ctypes would print one from a callback, and go on
+        self.pending_error: BaseException | None = None  # ctypes would only print a callback's exception
         self.heads: dict[int, int] = {}
         self.mask_kinds: dict[int, Hashable] = {}
 
@@ -68,7 +68,7 @@ class Tap:
         return self
 
     def _rebuild_context(self, llama: Any) -> None:
-        """Makes the context anew with our callback, which a context takes only then, and Llama cannot pass."""
+        """Makes the context anew with our callback. llama.cpp takes one only at creation, and Llama passes none."""
         import llama_cpp
 
         params = type(llama.context_params).from_buffer_copy(llama.context_params)
@@ -117,7 +117,7 @@ class Tap:
             self._filter.is_active = False
             error, self.pending_error = self.pending_error, None
         if error is not None or self._filter.unanswered:
-            raise error or KeyboardInterrupt  # nothing else can strike before `_visit` has begun
+            raise error or KeyboardInterrupt  # only Ctrl-C can end a callback before `_visit` begins
 
     @contextlib.contextmanager
     def recording(self, llama: Any, recording: Recording) -> Iterator[None]:

@@ -12,13 +12,13 @@ import torch
 from ..maps import storage
 from ..settings import size_setting
 from .protocol import KEY, Order
-from .sequence import CapturedSequence, Layer
+from .sequence import CapturableLayer, CapturedSequence
 from .startup import logger
 
 _LIMIT = "HF_ATTN_SCORES_CAPTURE_BYTES"
 _ABANDONED_AFTER_SECONDS = 3600
 
-OwnLayer = TypeVar("OwnLayer", bound=Layer)
+OwnLayer = TypeVar("OwnLayer", bound=CapturableLayer)
 
 
 class Ledger(Generic[OwnLayer]):
@@ -61,7 +61,7 @@ class Ledger(Generic[OwnLayer]):
             logger.warning("Not capturing attention: extra_args[%r] is not ours (%.200r).", KEY, error)
 
     def make_room(self, lengths: Iterable[tuple[CapturedSequence, int]]) -> None:
-        """Counts the lengths that sequences are about to reach. Past the limit, those that grow most give way."""
+        """Counts the lengths that sequences are about to reach. Past the limit, the fastest-growing ones fail."""
         growth = {sequence: sequence.expect(length) for sequence, length in lengths}
         held = self._held
         for sequence in sorted(growth, key=lambda each: (growth[each], each.nbytes), reverse=True):
@@ -78,7 +78,7 @@ class Ledger(Generic[OwnLayer]):
             self._sequences.pop(name).fail("it was dropped")  # a step on its way may still refer to it
 
     def collect(self, ticket: str, pattern: str, generated: int) -> bytes | str:
-        """Gives up a sequence's result, or the reason that it has none. The reply's last token has no row."""
+        """Removes a sequence, and returns its result or why it has none. The reply's last token has no row."""
         found = (
             each for name, each in self._sequences.items() if each.ticket == ticket and re.fullmatch(pattern, name)
         )

@@ -12,7 +12,7 @@ from ..engines.selection import Selection
 from ..maps import storage
 
 if TYPE_CHECKING:
-    from .sequence import Layer
+    from .sequence import CapturableLayer
 
 KEY = "hf_attn_scores"  # in SamplingParams.extra_args
 WORKER = "hf_attn_scores.vllm.Worker"
@@ -55,7 +55,7 @@ def require_worker(config: Any) -> None:
         )
 
 
-def describe(layers: Mapping[int, Layer]) -> list[list[Any]]:
+def describe(layers: Mapping[int, CapturableLayer]) -> list[list[Any]]:
     """Says what `Model` needs to know of one rank's layers."""
     return [[number, each.all_heads, [each.window, each.chunk], each.refusal] for number, each in layers.items()]
 

@@ -12,7 +12,7 @@ from ..engines.scoring import HeadChoice, Scoring, score_on
 from .protocol import Order
 
 
-class Layer(Protocol):
+class CapturableLayer(Protocol):
     """Describes this rank's share of one attention layer."""
 
     all_heads: int  # of every rank
@@ -35,7 +35,7 @@ class _Vectors:
         self._size, self._dtype, self._first, self._bytes = size, dtype, first, bytearray()
 
     def put(self, position: int, values: memoryview) -> None:
-        """Stores values from `position` on. Those that would leave a gap are dropped, and `read` names the gap."""
+        """Stores values from `position` on. Values that would leave a gap are dropped, and `read` names the gap."""
         start = (position - self._first) * self.token_bytes
         if start == len(self._bytes):
             self._bytes += values
@@ -67,12 +67,14 @@ class _Part(NamedTuple):
 class CapturedSequence:
     """Keeps what an order wants of one sequence on this rank, and scores it once the sequence has ended."""
 
-    def __init__(self, order: Order, prompt_length: int, layers: Mapping[int, Layer], device: torch.device) -> None:
+    def __init__(
+        self, order: Order, prompt_length: int, layers: Mapping[int, CapturableLayer], device: torch.device
+    ) -> None:
         self.ticket, self._selection = order
         self.prompt_length, self._layers, self._device = prompt_length, layers, device
         self.failure: str | None = None
         self.finished_at: float | None = None
-        # However long the reply grows, the wanted rows lie between these.
+        # However long the reply grows, the wanted rows lie between these two.
         self._first_row = self._selection.row_range(prompt_length, prompt_length).start
         self._last_row = self._selection.row_range(prompt_length, 2**62).stop
         self.parts: dict[int, _Part] = {}
@@ -90,7 +92,7 @@ class CapturedSequence:
         self.failure, self.parts, self.nbytes = self.failure or reason, {}, 0
 
     def wanted_rows(self, position: int, tokens: range) -> range:
-        """Returns those of `tokens`, which begin at `position`, whose queries are kept."""
+        """Returns the part of `tokens` whose queries are kept. The first token is at `position` in the sequence."""
         return tokens[max(self._first_row - position, 0) : max(self._last_row - position, 0)]
 
     def expect(self, length: int) -> int:
@@ -101,7 +103,7 @@ class CapturedSequence:
 
     def add(self, layer: int, first: int, q: memoryview, k: memoryview) -> None:
         """Copies in the keys of the tokens from position `first` on, and the queries of their wanted rows."""
-        if part := self.parts.get(layer):  # it may have failed while they were on their way
+        if part := self.parts.get(layer):  # the sequence may have failed during the transfer
             part.keys.put(first, k)
             part.queries.put(max(first, self._first_row), q)
 

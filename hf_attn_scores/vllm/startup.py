@@ -15,7 +15,7 @@ from ..engines.overrides import replaced
 from ..engines.scoring import Scoring
 
 _PLAIN_CACHES = ("auto", "float32", "float16", "bfloat16")
-_ROPE_FUSIONS = ("fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")  # these write rotated keys to the cache alone
+_ROPE_FUSIONS = ("fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")  # they write rotated keys to the cache alone
 _KNOWN_LAYERS = ("Attention", "ChunkedLocalAttention")
 _NO_KEYS_WAY_OUT = (
     'Some models pass their keys under attention_backend="TRITON_ATTN". For the rest, use Transformers, with '
@@ -56,7 +56,7 @@ def check_modes(config: Any) -> None:
 
 
 def adapt(config: Any) -> None:
-    """Changes what can be changed, and refuses the rest."""
+    """Turns off full CUDA graphs and RoPE fusions, which hide queries and keys, and refuses other such modes."""
     from vllm.config import CUDAGraphMode
 
     check_modes(config)
@@ -71,7 +71,7 @@ def adapt(config: Any) -> None:
             setattr(compilation.pass_config, fusion, False)
 
 
-class Layer:
+class VllmLayer:
     """Describes this rank's share of one attention layer."""
 
     def __init__(self, module: Any, dtype: torch.dtype, rank: int, ranks: int) -> None:
@@ -105,13 +105,13 @@ def _refusal(module: Any) -> str | None:
     return None
 
 
-def check_keys_during(layers: Mapping[int, Layer], warm_up: Callable[[], Any]) -> Any:
+def check_keys_during(layers: Mapping[int, VllmLayer], warm_up: Callable[[], Any]) -> Any:
     """Runs `warm_up`, and refuses the layers that get no keys in it, or the model if that leaves none.
 
     No attribute tells: some models call ``attn(q, None, None)`` only once their KV cache exists.
     """
 
-    def note(layer: Layer, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def note(layer: VllmLayer, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if len(args) > 2 and args[2] is None:
             layer.refusal = NO_KEYS
         return forward(*args, **kwargs)
@@ -126,16 +126,16 @@ def check_keys_during(layers: Mapping[int, Layer], warm_up: Callable[[], Any]) -
     return result
 
 
-def decoder_layers(config: Any) -> dict[int, Layer]:
+def decoder_layers(config: Any) -> dict[int, VllmLayer]:
     from vllm.distributed import get_tensor_model_parallel_rank
     from vllm.model_executor.layers.attention import Attention
 
-    layers: dict[int, Layer] = {}
+    layers: dict[int, VllmLayer] = {}
     rank, ranks = get_tensor_model_parallel_rank(), config.parallel_config.tensor_parallel_size
     for name, module in config.compilation_config.static_forward_context.items():
         found = re.search(r"(?<![^.])\d+(?![^.])", name)
         if found and isinstance(module, Attention) and module.attn_type == "decoder":
-            layer = Layer(module, config.model_config.dtype, rank, ranks)
+            layer = VllmLayer(module, config.model_config.dtype, rank, ranks)
             if layers.setdefault(int(found[0]), layer) is not layer:
                 layers[int(found[0])].refusal = "it has more than one attention module"
     return layers

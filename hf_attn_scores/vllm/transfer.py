@@ -1,4 +1,4 @@
-"""Moves a step's queries and keys to the host, in one transfer a layer, whatever the batch, and with no wait there."""
+"""Moves a step's queries and keys to the host, in one asynchronous transfer a layer, whatever the batch."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from torch import Tensor
 
 from ..spec import describe
 from .sequence import CapturedSequence
-from .startup import Layer
+from .startup import VllmLayer
 
 _SMALL_STEP_BYTES = 64 << 20
 
 
-class Place(NamedTuple):
+class BatchEntry(NamedTuple):
     """Says where a sequence's tokens lie in the batch."""
 
     sequence: CapturedSequence
     tokens: range
-    position: int  # of the first, within the sequence
+    position: int  # of the first token, within its sequence
 
 
 Run = tuple[range, tuple[int, ...]]  # tokens of the batch, and the heads wanted of each
@@ -31,7 +31,7 @@ Run = tuple[range, tuple[int, ...]]  # tokens of the batch, and the heads wanted
 class _Layout(NamedTuple):
     """Orders the vectors that a layer gathers: each sequence's queries, then each sequence's keys."""
 
-    sharers: list[int]  # which of the step's places have a part in the layer
+    sharers: list[int]  # which of the step's entries have a part in the layer
     edges: list[int]  # between the runs
     start: int  # of its columns in the step's index
 
@@ -46,22 +46,22 @@ def _index(runs: list[Run]) -> np.ndarray:
     return np.stack([firsts[run] + token, heads[(widths.cumsum() - widths)[run] + column]])
 
 
-class Step:
-    """Carries what the captured sequences want of one forward pass, through one buffer, into those sequences."""
+class StepTransfer:
+    """Copies one forward pass's wanted queries and keys, through one pinned buffer, into the captured sequences."""
 
-    def __init__(self, places: list[Place], layers: Mapping[int, Layer]) -> None:
-        self._places, self._layers = places, layers
-        self._tokens = max(place.tokens.stop for place in places)
-        rows = [sequence.wanted_rows(position, tokens) for sequence, tokens, position in places]
+    def __init__(self, entries: list[BatchEntry], layers: Mapping[int, VllmLayer]) -> None:
+        self._entries, self._layers = entries, layers
+        self._tokens = max(entry.tokens.stop for entry in entries)
+        rows = [sequence.wanted_rows(position, tokens) for sequence, tokens, position in entries]
         runs: list[Run] = []
         layouts: dict[tuple[Any, ...], _Layout] = {}  # most often, one serves every layer
         self._regions: dict[int, tuple[_Layout, slice]] = {}  # with the layer's bytes in the buffer
         vectors = size = 0
-        for number in sorted({number for place in places for number in place.sequence.parts}):
-            parts = [place.sequence.parts.get(number) for place in places]
+        for number in sorted({number for entry in entries for number in entry.sequence.parts}):
+            parts = [entry.sequence.parts.get(number) for entry in entries]
             if (key := tuple(part and (part.queries.heads, part.keys.heads) for part in parts)) not in layouts:
                 own = [(row, part.queries.heads) for row, part in zip(rows, parts) if part]
-                own += [(place.tokens, part.keys.heads) for place, part in zip(places, parts) if part]
+                own += [(entry.tokens, part.keys.heads) for entry, part in zip(entries, parts) if part]
                 edges = list(itertools.accumulate((len(tokens) * len(heads) for tokens, heads in own), initial=0))
                 layouts[key] = _Layout([at for at, part in enumerate(parts) if part], edges, vectors)
                 runs, vectors = runs + own, vectors + edges[-1]
@@ -110,15 +110,15 @@ class Step:
             arrived, width = self._buffer[region].numpy().data, self._layers[number].vector_bytes
             shares = [arrived[first * width : last * width] for first, last in itertools.pairwise(edges)]
             for at, q, k in zip(sharers, shares, shares[len(sharers) :]):
-                sequence, _, position = self._places[at]
+                sequence, _, position = self._entries[at]
                 try:
                     sequence.add(number, position, q, k)
                 except Exception as error:
                     sequence.fail(repr(error))
 
     def fail(self, reason: str) -> None:
-        for place in self._places:
-            place.sequence.fail(reason)
+        for entry in self._entries:
+            entry.sequence.fail(reason)
 
 
 class Staging:
@@ -130,10 +130,10 @@ class Staging:
 
     def __init__(self) -> None:
         self._buffers: dict[int | None, Tensor] = {}
-        self._pending: list[Step] = []
+        self._pending: list[StepTransfer] = []
         self._turn = 0  # the small buffer that a pending step may be in
 
-    def begin(self, step: Step, device: torch.device) -> None:
+    def begin(self, step: StepTransfer, device: torch.device) -> None:
         slot = None if step.nbytes > _SMALL_STEP_BYTES else 1 - self._turn
         if slot not in self._buffers or len(self._buffers[slot]) < step.nbytes:
             size = 1 << (step.nbytes - 1).bit_length()  # torch rounds pinned memory up to this in any case

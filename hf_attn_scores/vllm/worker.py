@@ -1,4 +1,4 @@
-"""Captures attention inside a vLLM worker. An exception would kill the engine, so each fails one sequence instead."""
+"""Captures attention inside a vLLM worker. An exception would kill the engine, so it fails one sequence instead."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..engines.overrides import intercept, replaced
 from . import protocol, startup
 from .ledger import Ledger
 from .sequence import CapturedSequence
-from .transfer import Place, Staging, Step
+from .transfer import BatchEntry, Staging, StepTransfer
 
 
 class Worker:
@@ -39,7 +39,7 @@ class Worker:
 
     _hfa_capturer: Ledger[Any]  # the hfa_ methods are for this package, and are not public
 
-    # vLLM mixes this class in behind its own, which leaves this as the only method that runs before the model loads.
+    # vLLM mixes this class in behind its own, so `__new__` is our only method that runs before the model loads.
     def __new__(cls, *args: Any, **kwargs: Any) -> Worker:
         worker, config = super().__new__(cls), kwargs["vllm_config"]
         if config.parallel_config.worker_extension_cls:  # the mix-in outlives an engine that ran in this process
@@ -60,8 +60,8 @@ class Worker:
         self._hfa_capturer.drop(lambda sequence: sequence.ticket == ticket)
 
 
-class _Capturer(Ledger[startup.Layer]):
-    """Follows one worker's steps, and keeps the queries and keys of the sequences that carry an order."""
+class _Capturer(Ledger[startup.VllmLayer]):
+    """Follows one worker's steps, and keeps the queries and keys of the sequences that have an `Order`."""
 
     def __init__(self, worker: Any, config: Any) -> None:
         super().__init__(config.parallel_config.world_size)
@@ -85,7 +85,7 @@ class _Capturer(Ledger[startup.Layer]):
         with contextlib.ExitStack() as hooks:
             hooks.callback(self._staging.end_step)
             try:
-                begin = functools.cache(functools.partial(self._begin, self._places(step, hooks)))
+                begin = functools.cache(functools.partial(self._begin, self._entries(step, hooks)))
                 for number in {number for sequence in running for number in sequence.parts}:
                     attend = functools.partial(self._attend, number, running, begin)
                     hooks.enter_context(replaced(self.layers[number].module.impl, "forward", attend))
@@ -94,7 +94,7 @@ class _Capturer(Ledger[startup.Layer]):
                     sequence.fail(repr(error))
             return execute_model(step, *args, **kwargs)
 
-    def _places(self, step: Any, hooks: contextlib.ExitStack) -> Callable[[], list[Place]]:
+    def _entries(self, step: Any, hooks: contextlib.ExitStack) -> Callable[[], list[BatchEntry]]:
         """Returns a way to find each sequence in the batch, whose order is decided only once the step is under way."""
         runner, batches = self._worker.model_runner, []
 
@@ -105,33 +105,33 @@ class _Capturer(Ledger[startup.Layer]):
         if is_v2 := hasattr(runner, "prepare_inputs"):
             hooks.enter_context(replaced(runner, "prepare_inputs", prepare_inputs))
 
-        def places() -> list[Place]:
+        def entries() -> list[BatchEntry]:
             batch = batches[-1] if is_v2 else runner.input_batch
             positions = batch.num_computed_tokens_np if is_v2 else batch.num_computed_tokens_cpu
             edges = itertools.accumulate((step.num_scheduled_tokens[name] for name in batch.req_ids), initial=0)
             return [
-                Place(self._sequences[name], range(*tokens), int(position))
+                BatchEntry(self._sequences[name], range(*tokens), int(position))
                 for name, tokens, position in zip(batch.req_ids, itertools.pairwise(edges), positions)
                 if name in self._sequences
             ]
 
-        return places
+        return entries
 
-    def _begin(self, places: Callable[[], list[Place]]) -> Step | None:
+    def _begin(self, entries: Callable[[], list[BatchEntry]]) -> StepTransfer | None:
         """Plans the step's transfers."""
-        found = [place for place in places() if place.sequence.parts]
+        found = [entry for entry in entries() if entry.sequence.parts]
         self.make_room((sequence, position + len(tokens)) for sequence, tokens, position in found)
-        if not (kept := [place for place in found if place.sequence.parts]):
+        if not (kept := [entry for entry in found if entry.sequence.parts]):
             return None
-        step = Step(kept, self.layers)
-        self._staging.begin(step, self._worker.device)
-        return step
+        transfer = StepTransfer(kept, self.layers)
+        self._staging.begin(transfer, self._worker.device)
+        return transfer
 
     def _attend(
         self,
         number: int,
         running: list[CapturedSequence],
-        begin: Callable[[], Step | None],
+        begin: Callable[[], StepTransfer | None],
         forward: Callable[..., Any],
         *args: Any,
         **kwargs: Any,
@@ -141,8 +141,8 @@ class _Capturer(Ledger[startup.Layer]):
             if args[2] is None:  # vLLM may start without running the model
                 self.layers[number].refusal = startup.NO_KEYS
                 failure = f"in layer {number}, {startup.NO_KEYS}"
-            elif step := begin():
-                step.send(number, q=args[1], k=args[2])
+            elif transfer := begin():
+                transfer.send(number, q=args[1], k=args[2])
         except Exception as error:
             failure = repr(error)
         if failure:

@@ -1,8 +1,8 @@
 """Lets decoding steps on a GPU share one copy of the keys, with no layer waiting to learn whether they may.
 
-Only the device can tell whether a cache still holds the keys that were kept. So a step's map starts with a stopgap of
-its own, its dense rows or a copy of its keys, while a kernel compares. The verdicts of a whole forward pass travel to
-the host together, and a later pass swaps each stopgap that proved needless for the shared keys.
+Only the device can tell whether a cache still holds the keys that were kept. So a step's map starts with a private
+copy, of its dense rows or of its keys, while a kernel compares. The verdicts of a whole forward pass travel to the
+host together, and a later pass frees each private copy whose keys proved equal to the shared ones.
 """
 
 from __future__ import annotations
@@ -30,13 +30,13 @@ _MOST_VERDICTS = 256
 
 @dataclasses.dataclass(eq=False)
 class DeviceKeys:
-    """A layer's latest keys. It lives for as long as some map holds them."""
+    """The keys that a layer's decoding steps share. This record lives for as long as some map holds their buffer."""
 
     buffer: weakref.ref[KeyBuffer]
-    kind: Hashable  # of the keys that it can take
+    kind: Hashable  # the stream, sizes, dtype and mode that a step must have to share these keys
     end: Tensor | None  # the first map's intervals end here; later slots of a static cache were unused
-    is_retry: bool  # it replaced a stale one, and has served no other step yet
-    is_stale: bool = False
+    is_retry: bool  # these keys replaced stale ones, and no later step has matched them yet
+    is_stale: bool = False  # a step's keys differed, so the next step starts a new buffer
     kept: KeptKeys | None = None
     room: int = 0
 
@@ -60,7 +60,7 @@ _Claim = tuple[KeyBuffer, DeviceKeys]  # the shared keys that a step hopes to us
 
 
 class _PendingHolding(Holding):
-    """A stopgap, which the shared keys replace if the verdict allows."""
+    """A private copy of a step's keys or rows, freed once the GPU confirms that the shared keys are equal."""
 
     __slots__ = ("__weakref__", "claim", "factors")
 
@@ -93,7 +93,7 @@ class _PendingHolding(Holding):
 
 
 class _Verdicts:
-    """The verdicts of one forward pass, in the order of its layers."""
+    """For each layer of one forward pass, in order, whether its keys differ from the shared keys."""
 
     @torch.inference_mode(False)
     def __init__(self, device: torch.device) -> None:
@@ -116,7 +116,7 @@ class _Verdicts:
                 holding.settle(differs)
 
 
-# These two only keep their values alive.
+# `_shared` and `_awaiting` are never read: each keeps a value alive for as long as its key lives.
 _shared: weakref.WeakKeyDictionary[KeyBuffer, DeviceKeys] = weakref.WeakKeyDictionary()
 _awaiting: weakref.WeakKeyDictionary[Factors, Holding] = weakref.WeakKeyDictionary()
 _open: dict[Hashable, _Verdicts] = {}  # by stream
@@ -144,7 +144,7 @@ class DeviceKeeper:
         stream = self._device if self._gpu is None else torch.accelerator.current_stream(self._gpu)
         kind, q_copy = (stream, self._kind, torch.is_inference_mode_enabled()), _copy(q)
         with _lock:
-            ledger = _ledger_for(stream, self._device, latest)
+            verdicts = _verdicts_for(stream, self._device, latest)
             shared = latest.on_device() if self._follows_a_cache and latest.on_device else None
             buffer = shared.buffer() if shared and shared.kind == kind and not shared.is_stale else None
             if shared is None or buffer is None:
@@ -153,10 +153,10 @@ class DeviceKeeper:
                 latest.on_device = weakref.ref(shared)
                 return Holding(q_copy, self._form, self._slots, buffer)
             kept = shared.with_slots(buffer, self._slots)
-            rows = self._keep(q, k, kept, ledger.differs, len(ledger.holdings), self._keeps_rows)
-            stopgap = KeyBuffer(_copy(k)) if rows is None else rows
-            holding = _PendingHolding(q_copy, self._form, self._slots, stopgap, (buffer, shared))
-            ledger.holdings[latest] = weakref.ref(holding)
+            rows = self._keep(q, k, kept, verdicts.differs, len(verdicts.holdings), self._keeps_rows)
+            private = KeyBuffer(_copy(k)) if rows is None else rows
+            holding = _PendingHolding(q_copy, self._form, self._slots, private, (buffer, shared))
+            verdicts.holdings[latest] = weakref.ref(holding)
             return holding
 
 
@@ -172,14 +172,14 @@ def _keep(
     return backend.keep(logits, kept, verdicts, entry, with_logits)
 
 
-def _ledger_for(stream: Hashable, device: torch.device, layer: LatestKeys) -> _Verdicts:
-    """The ledger of the present pass. This also acts on the verdicts of earlier ones that have arrived."""
-    ledger = _open.get(stream)
-    if ledger is None or layer in ledger.holdings or len(ledger.holdings) == _MOST_VERDICTS:
-        if ledger is not None and any(reference() for reference in ledger.holdings.values()):
-            ledger.send()
-            _sent.append(ledger)
-        ledger = _open[stream] = _Verdicts(device)
+def _verdicts_for(stream: Hashable, device: torch.device, layer: LatestKeys) -> _Verdicts:
+    """The verdicts of the present pass. This also settles the earlier passes whose verdicts have reached the host."""
+    verdicts = _open.get(stream)
+    if verdicts is None or layer in verdicts.holdings or len(verdicts.holdings) == _MOST_VERDICTS:
+        if verdicts is not None and any(reference() for reference in verdicts.holdings.values()):
+            verdicts.send()
+            _sent.append(verdicts)
+        verdicts = _open[stream] = _Verdicts(device)
     while _sent and _sent[0].has_arrived():
         _sent.pop(0).settle()
-    return ledger
+    return verdicts

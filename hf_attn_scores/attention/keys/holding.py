@@ -51,7 +51,7 @@ def factors_of(logits: Logits, totals: Totals, dtype: torch.dtype, keys: KeyBuff
 
 
 class Holding:
-    """The tensors of one map, which need not have been made yet."""
+    """The queries and keys that one map owns. The map's nodes are made from them later, if at all."""
 
     __slots__ = ("count", "form", "keys", "q")
 
@@ -68,7 +68,7 @@ class Holding:
         return self.form.of(q, rows.tensor[:, :, : self.count]), rows
 
     def give_to(self, factors: Factors) -> None:
-        """Makes these the tensors of `factors`, which have the same values."""
+        """Replaces the layer's tensors in `factors` by these copies of them."""
         factors.hold(*self.held())
 
     def as_map(
@@ -84,7 +84,7 @@ class Holding:
         return factors_of(logits, totals, dtype, keys)
 
     def lazy(self, totals: Totals, shape: tuple[int, ...], dtype: torch.dtype, origin: LateOrigin) -> Lazy:
-        """What the map holds once it has been read."""
+        """Builds the map's expression."""
         with outside_inference_mode():  # whatever the first reader's mode, a later one may need gradients
             (node := self._node(totals, dtype)).origin = origin
             return Lazy.of_planes(node, shape[:2])

@@ -23,7 +23,7 @@ from ...maps.expression.factors import Factors, KeyBuffer, keys_in_use, logits_o
 from ...spec import LogitForm, Logits
 from .holding import Holding, KeyStore, LatestKeys, Queries, rows_are_smaller
 
-_LEAST_BYTES_FOR_A_CHECKSUM = 1 << 16  # fewer are compared in no time
+_LEAST_BYTES_FOR_A_CHECKSUM = 1 << 16  # comparing fewer bytes directly costs less
 _lock = threading.Lock()
 
 
@@ -31,14 +31,16 @@ _lock = threading.Lock()
 class _Run:
     """Consecutive keys of a sequence."""
 
-    buffer: weakref.ref[KeyBuffer]  # it lives for as long as some map does
+    buffer: weakref.ref[KeyBuffer]  # the maps keep the buffer alive
     first: int
     end: int
 
 
 @dataclasses.dataclass(slots=True)
 class HostKeys:
-    kind: tuple[Any, ...]  # of the keys that it can take
+    """The keys that a layer's decoding steps share."""
+
+    kind: tuple[Any, ...]  # the sizes, dtype and mode that a step must have to share these keys
     trunk: _Run  # from the first key on
     tip: _Run  # the run that the latest step ended in: the trunk, or a branch off it
     checked: tuple[int, int] | None = None  # how many keys that step had, and their checksum
@@ -99,7 +101,7 @@ class HostKeeper:
         return trunk if split and trunk else tip, tip
 
     def _follow(self, run: _Run, buffer: KeyBuffer, k: Tensor, known: int) -> int:
-        """Extends the run by k's keys. Returns the first from `known` on in which they differ, or else their count."""
+        """Appends k's new keys to the run. Returns the first key from `known` on that differs, or else their count."""
         first, held, count = run.first, min(run.end, self._count), self._count
         if self._slots - first > buffer.tensor.shape[2]:
             if (alike := self._extend(buffer.tensor, k, first, known, held, held)) < held:
@@ -112,7 +114,7 @@ class HostKeeper:
 
 
 class _BranchHolding(Holding):
-    """Keys in two buffers. Its map has factors for each, side by side."""
+    """Keys in two buffers: a shared prefix, and the sequence's own end. The map joins a `Factors` for each."""
 
     __slots__ = ("split", "trunk")
 
@@ -136,7 +138,7 @@ class _BranchHolding(Holding):
         return nodes.concat(parts, COLUMNS)
 
     def held(self) -> tuple[Logits, KeyBuffer | None]:
-        """For factors that already exist, and so take one buffer or dense rows."""
+        """Joins the two buffers, or makes dense rows, since a `Factors` that already exists cannot be split."""
         (start, _), (end, _) = self._parts()
         logits = self.form.of(start.q, k := torch.cat([start.k, end.k], 2))
         if rows_are_smaller(logits.shape[1] * logits.shape[2], k[0, :, 0].nbytes):
@@ -150,7 +152,7 @@ def _dense_logits(logits: Logits) -> Tensor:
 
 
 def _extend_by_torch(kept: Tensor, k: Tensor, first: int, known: int, held: int, count: int) -> int:
-    """Does what `CpuBackend.extend` does, for keys that it cannot take."""
+    """Does what `CpuBackend.extend` does, for keys that the native kernel cannot read."""
     differs = (kept[:, :, known - first : held - first] != k[:, :, known:held]).any((0, 1, 3)).nonzero()
     if len(differs):
         return known + int(differs[0])

@@ -17,7 +17,7 @@ _lock = threading.Lock()
 
 
 def with_own_mask(logits: Logits) -> Logits:
-    """Copies the parts of a mask that may be the caller's. Its intervals were made for this forward pass."""
+    """Copies the padding, dense mask and bias, which the caller may change. The intervals are already ours."""
     mask = logits.mask
     if mask.key_valid is mask.allowed is logits.bias is None:
         return logits
@@ -32,7 +32,7 @@ def can_compare(tensor: Tensor) -> bool:
 
 
 def _copy_once(tensor: Tensor) -> Tensor:
-    """A copy of a dense mask or bias, which the layers that are given the same one share."""
+    """Copies a dense mask or bias, or reuses the copy that an earlier layer made of an equal tensor."""
     if not can_compare(tensor) or (not tensor.is_cpu and tensor.shape[2] == 1):  # one row is not worth a wait
         return compact_copy(tensor)
     source = tensor.grad_fn if torch.is_grad_enabled() else None

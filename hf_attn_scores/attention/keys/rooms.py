@@ -21,11 +21,11 @@ from ...torch_compat import is_copy_on_write, lazy_clone, storage_handle, storag
 from ...transforms import outside_inference_mode
 from .holding import Holding, KeyStore
 
-_lenders: dict[int, Room] = {}  # by the id of the keys that each has lent last
+_lenders: dict[int, Room] = {}  # by the id of the keys in each room's present loan
 
 
 def room_behind(keys: Tensor, values: Tensor) -> Room | None:
-    """The room that lent these last, if nobody has changed them."""
+    """The room whose present loan is `keys` and `values`, unless the model has changed either."""
     room = _lenders.get(id(keys))
     if room is None or not (lent := room.lent):  # another thread may just have recalled them
         return None
@@ -47,7 +47,7 @@ def _has_views(tensor: Tensor) -> bool:
 class Room:
     """One layer's keys and values [B,H,tokens,D] on the CPU, with zeros after them for the tokens to come.
 
-    It starts empty, and its last loan must be recalled.
+    A room starts empty. Its owner must call `recall` before each `append`, and before dropping the room.
     """
 
     __slots__ = ("_kind", "_slots", "_sources", "_strides", "buffer", "layout", "length", "lent", "memory", "twins")
@@ -57,11 +57,11 @@ class Room:
         self.buffer, self.length = KeyBuffer(self.memory[0]), 0
         self.layout: tuple[Any, ...] = (0,)  # the capacity, and then all else that tells how `memory` is laid out
         self.lent: tuple[Tensor, ...] = ()  # the present loan
-        self.twins: tuple[Tensor, ...] = ()  # of those, which `.data = ...` and `transpose_` leave behind
-        self._kind: tuple[Any, ...] = ()  # of the latest states, which fitted
+        self.twins: tuple[Tensor, ...] = ()  # aliases of the loan, which `.data = ...` and `transpose_` do not change
+        self._kind: tuple[Any, ...] = ()  # the types, shapes and dtypes that `append` last accepted
 
     def append(self, k: Tensor, v: Tensor) -> bool:
-        """Adds tokens and makes a loan, unless they do not fit. The last loan has been recalled."""
+        """Adds tokens and makes a new loan. Returns False if their shape, dtype or device does not fit."""
         kind = type(k), type(v), k.shape, v.shape, k.dtype, v.dtype, k.is_cpu, v.is_cpu
         if kind != self._kind:
             if not all(_fits(new, k, held) for new, held in zip((k, v), self.memory)):
@@ -82,7 +82,7 @@ class Room:
     def recall(self) -> tuple[Tensor, ...]:
         """Ends the present loan. Returns its keys and values if somebody has changed them, or still holds either.
 
-        The room must then take no more tokens, since a file of a tensor holds all of its storage.
+        The room must then take no more tokens, since saving a tensor writes its whole storage.
         """
         lent, twins = self.lent, self.twins
         if not lent:
@@ -99,7 +99,7 @@ class Room:
         return tuple(twin if (held := reference()) is None else held for reference, twin in zip(references, twins))
 
     def tokens(self) -> tuple[Tensor, ...]:
-        """The keys and values, for a kernel to read: taking the address of these copies nothing."""
+        """The keys and values, for a kernel to read: unlike a loan's, their address is taken without a copy."""
         return tuple(each.narrow(2, 0, self.length) for each in self.memory)
 
     def without_spare_room(self) -> tuple[Tensor, ...]:
@@ -111,9 +111,9 @@ class Room:
     def _move(self, capacity: int) -> None:
         with outside_inference_mode():
             self._sources = tuple(with_room(each[:, :, : self.length], capacity) for each in self.memory)
-            # Other storages over the same memory, which they keep alive. These never become copy-on-write.
+            # Second storages over the same memory, which never become copy-on-write, and keep the memory alive.
             self.memory = tuple(map(torch.from_dlpack, self._sources))
-            # With versions of their own, since autograd may have saved a map's keys.
+            # Writes go through aliases with their own version counters, since autograd may have saved a map's keys.
             self._slots = tuple(each.data for each in self.memory)
         self.buffer.tensor, self._strides = self.memory[0], tuple(each.stride() for each in self._sources)
         self.layout = capacity, *(part for each in self.memory for part in (each.dtype, *each.shape))

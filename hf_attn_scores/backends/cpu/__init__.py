@@ -17,7 +17,7 @@ from .abi import FLOATS, INT32, INT64, Call
 
 _CPU = torch.device("cpu")
 _MAX_GRADIENT_COPIES = 16
-_OWN_MAPPING_BYTES = 32 << 20  # from here malloc gives fresh pages, and not those of its heap
+_OWN_MAPPING_BYTES = 32 << 20  # from here malloc gives fresh pages, and not pages of its heap
 _EACH_HEAD, _SUM_OF_HEADS, _MAX_OF_HEADS = range(3)
 OUTPUT_DTYPES = (torch.float32, torch.bfloat16)
 
@@ -58,7 +58,7 @@ def forward_call(
     moments: Tensor | None,
     checksums: Tensor | None = None,
 ) -> Call:
-    """The checked arguments of `hfa_forward`, which writes to the last four."""
+    """The checked arguments of `hfa_forward`, which writes `out`, `normalizer`, `moments` and `checksums`."""
     value_size, (lse, residual) = 0 if v is None else v.shape[3], normalizer
     call = _call(logits).per_key("v", _adjacent_columns(v), value_size).integer(value_size)
     call.per_row("sinks", sinks, 1).dropout(dropout).row_output("out", out, value_size, OUTPUT_DTYPES)
@@ -165,7 +165,7 @@ class CpuBackend:
         return self._block(logits, normalizer, _EACH_HEAD, _in_huge_pages(empty(*logits.shape)))
 
     def exp(self, exponents: Tensor) -> Tensor:
-        """The kernels' own exponential of fp32 values. It gives a cell's very bits, which torch's does not."""
+        """The kernels' own exponential of fp32 values. It matches a map's cells to the bit, unlike torch's."""
         row, nothing, zero = exponents.reshape(1, 1, 1, -1), empty(1, 1, 1, 0), empty(1, 1, 1, 1).zero_()
         logits = Logits(nothing, empty(1, 1, row.shape[3], 0), 1.0, bias=row)
         return self._block(logits, Normalizer(zero, zero), _EACH_HEAD, empty(*row.shape)).view(exponents.shape)

@@ -25,11 +25,11 @@ Shape = tuple[int, int, int, int]
 
 
 class Call:
-    """An argument struct, filled in the order of its fields. Each begins with the logits."""
+    """A kernel's argument struct, filled in the order of its fields. Every such struct begins with the logits."""
 
     def __init__(self, logits: Logits) -> None:
         self._words = array("q")
-        self._operands: dict[str, tuple[int, Tensor]] = {}  # where each one's address is
+        self._operands: dict[str, tuple[int, Tensor]] = {}  # by name: the index of its address in `_words`, and itself
         batch, heads, queries, size = logits.q.shape
         _, kv_heads, keys, _ = logits.k.shape
         if min(batch, heads, kv_heads, queries, keys) < 1 or heads % kv_heads or queries + keys > MAX_LENGTH:
@@ -107,7 +107,7 @@ class Call:
 
 
 class RepeatedCall:
-    """A checked call, for other tensors of the same shapes, strides and dtypes in place of the named ones."""
+    """A checked call in which the operands in `names` can be swapped for tensors that are laid out alike."""
 
     def __init__(self, call: Call, names: Sequence[str]) -> None:
         self._words, self._places = call._words, [call._operands[name][0] for name in names]
@@ -127,7 +127,7 @@ class RepeatedCall:
 
 
 def extend(library: Library, kept: Tensor, k: Tensor, first: int, known: int, held: int, count: int) -> int:
-    """Brings `kept`, which has keys `first` to `held`, up to `count` of k's, unless one from `known` on differs.
+    """Appends k's keys `held` to `count` to `kept`, which starts at key `first`, if keys `known` to `held` match.
 
     Returns the first key whose bits differ, or else `count`.
     """

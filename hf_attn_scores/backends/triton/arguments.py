@@ -151,7 +151,7 @@ def _stand_in(value: Any) -> Any:
 
 
 def _kinds(values: tuple[Any, ...]) -> Hashable:
-    """A key that is equal for arguments whose stand-ins compile alike, and quicker to find than those.
+    """A key that is equal for arguments whose stand-ins compile alike, and is quicker to make than they are.
 
     A descriptor's dtype and tile follow from the other arguments.
     """

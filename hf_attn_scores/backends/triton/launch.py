@@ -62,7 +62,7 @@ class Launcher:
         self.chip, self.kv_heads = tuning.chip_of(self.device), logits.k.shape[1]
         self.q, self.k = rows_operand(logits.q), rows_operand(logits.k)
         self.start, self.end, self.key_valid = _by_sequence(logits)
-        if self.key_valid is not None and not has_few_rows(logits):  # there it would cost more than the tiles it skips
+        if self.key_valid is not None and not has_few_rows(logits):  # with few rows, trimming costs more than it saves
             self.start, self.end = self._without_outer_padding(self.start, self.end, self.key_valid)
         key_valid, allowed = logits.mask.key_valid, logits.mask.allowed
         self._dense = cells_operand(None if allowed is None else allowed.view(torch.uint8)), cells_operand(logits.bias)
@@ -110,7 +110,7 @@ class Launcher:
         return _splits(self.chip, self.row_tiles(kernel), self.key_tiles(kernel))
 
     def viewers(self, kernel: Any) -> Tensor:
-        """[B,tiles,4]: for each tile of keys, a range of queries outside which none sees it, and one that sees all."""
+        """[B,tiles,4]: for each tile of keys, the queries that may see some of it, and those that see all of it."""
         if self.start is None or self.end is None:
             viewers = torch.zeros(self.batch, self.key_tiles(kernel), 4, dtype=torch.int32, device=self.device)
             viewers[:, :, 1::2] = self.queries
@@ -162,7 +162,7 @@ def _dropout(dropout: Dropout | None) -> tuple[Tensor, int, float] | None:
 class _Repeated:
     """A launch under one mask, for any q and k that are laid out as the first, which are `readable`.
 
-    It holds on to none of them, and does as little as it can in a call: a decoding step makes one for each layer.
+    It keeps no q or k alive, and does as little as it can in a call: a decoding step makes one for each layer.
     """
 
     def __init__(self, launcher: Launcher, kernel: Any) -> None:

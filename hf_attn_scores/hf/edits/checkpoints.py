@@ -18,14 +18,14 @@ _LEASES = "hf_attn_scores_edits"
 
 
 class Checkpoint(NamedTuple):
-    """Something that may run a part of the forward pass again."""
+    """A gradient checkpoint, or any autograd.Function, which may run a part of the forward pass again."""
 
-    owner: Any  # an object of autograd's that lives for as long as that may happen
+    owner: Any  # an object of autograd's that lives for as long as a recomputation may come
     is_recomputing: bool
 
 
 def enclosing_checkpoints() -> list[Checkpoint]:
-    """Innermost first. Any autograd.Function counts, since that is how DeepSpeed, Unsloth and others checkpoint."""
+    """The checkpoints around this call, innermost first. DeepSpeed's and Unsloth's are plain autograd.Functions."""
     found = list(_on_the_stack())
     saving = checkpoint_that_is_saving()  # a checkpoint that works through a module's hooks is on no stack
     return found if saving is None else [Checkpoint(saving, False), *found]
@@ -51,7 +51,7 @@ def _context_in(frame: FrameType) -> FunctionCtx | None:
 
 
 class Lease:
-    """Keeps a block's edits on their layers for as long as the block, or any checkpoint within it, holds on to it."""
+    """Keeps a block's edits on their layers while the block, or any checkpoint within it, refers to this object."""
 
     def __init__(self, release: Callable[[], object]) -> None:
         weakref.finalize(self, release).atexit = False
@@ -62,7 +62,7 @@ class Scope:
 
     def __init__(self, lease: Lease) -> None:
         self._lease, self.is_open = weakref.ref(lease), True
-        self._around = {id(each.owner) for each in enclosing_checkpoints()}  # these open the block again themselves
+        self._around = {id(each.owner) for each in enclosing_checkpoints()}  # their recomputation reopens the block
 
     def covers(self, checkpoints: list[Checkpoint], bias_version: int) -> bool:
         """Whether a call within these checkpoints is edited. If it is, each of them will remember that."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from ..layer_state import Share, state_of
 from ..placement import offsets_of
 from ..stacks import Role
 from .checkpoints import Scope, enclosing_checkpoints
-from .places import Place, Places
+from .places import CallLocation, CallLocator
 from .positions import Bias, Positions
 
 _is_unedited = contextvars.ContextVar("is_unedited", default=False)
@@ -39,9 +39,9 @@ class Edit:
 
     def __init__(self, keys: Positions, queries: Positions, bias: Bias, thread: int | None = None) -> None:
         self.keys, self.queries, self.bias = keys, queries, bias
-        self.thread = thread  # the only one whose calls are edited, if not all
+        self.thread = thread  # the thread whose calls are edited, or None for all
         self.names_keys = not keys.is_all or bias.is_for_each_key
-        self.places = Places(not queries.is_all, self.names_keys)
+        self.locator = CallLocator(not queries.is_all, self.names_keys)
         self.remembered: dict[Hashable, Edits | None] = {}  # so that the layers of a pass share tensors, and a plan
 
 
@@ -63,39 +63,41 @@ def edits_of(module: nn.Module, q: Tensor, k: Tensor, mask: Tensor | None) -> Ed
     if not (attached := [each for each in own if each.scope.covers(checkpoints, each.edit.bias.version)]):
         return None
     offsets = offsets_of(module, attached[0].role == "cross", mask, queries, k.shape[2])
-    placed = tuple((each, each.edit.places.of(module, each.role, offsets)) for each in attached)
+    located = tuple((each, each.edit.locator.locate(module, each.role, offsets)) for each in attached)
     if not all(each.edit.bias.is_constant for each in attached):
-        return _joined(placed, batch, heads, q.device)
-    remembered, key = attached[-1].edit.remembered, (placed, batch, heads, q.device, torch.is_inference_mode_enabled())
+        return _joined(located, batch, heads, q.device)
+    remembered, key = attached[-1].edit.remembered, (located, batch, heads, q.device, torch.is_inference_mode_enabled())
     try:
         return remembered[key]
     except KeyError:
-        return remember(remembered, key, _joined(placed, batch, heads, q.device))
+        return remember(remembered, key, _joined(located, batch, heads, q.device))
 
 
-def _joined(placed: tuple[tuple[LayerEdit, Place], ...], batch: int, heads: int, device: torch.device) -> Edits | None:
-    parts = [part for each in placed if (part := _tensors_of(*each, batch, heads, device)) is not None]
+def _joined(
+    located: Iterable[tuple[LayerEdit, CallLocation]], batch: int, heads: int, device: torch.device
+) -> Edits | None:
+    parts = [part for each in located if (part := _tensors_of(*each, batch, heads, device)) is not None]
     if len(parts) <= 1:
         return parts[0] if parts else None
     rows, bias = (torch.broadcast_tensors(*each) for each in zip(*parts))
     return Edits(torch.cat(rows, 3), torch.cat(bias, 2))
 
 
-def _tensors_of(layer: LayerEdit, place: Place, batch: int, heads: int, device: torch.device) -> Edits | None:
+def _tensors_of(layer: LayerEdit, location: CallLocation, batch: int, heads: int, device: torch.device) -> Edits | None:
     edit = layer.edit
 
     def for_batch(name: str, values: Tensor) -> Tensor:
-        if place.share is not None and len(values) > 1:
-            values = _for_replica(name, values, place.share, place.prompts or batch)
+        if location.share is not None and len(values) > 1:
+            values = _for_replica(name, values, location.share, location.prompts or batch)
         if len(values) in (1, batch):
             return values
-        if len(values) != place.prompts or batch % len(values):
-            raise ValueError(f"`{name}` is for {len(values)} sequences, but the input has {place.prompts or batch}.")
+        if len(values) != location.prompts or batch % len(values):
+            raise ValueError(f"`{name}` is for {len(values)} sequences, but the input has {location.prompts or batch}.")
         return values.repeat_interleave(batch // len(values), 0)
 
-    rows = for_batch("queries", edit.queries.within(place.queries))[:, None, :, None]
-    keys = for_batch("keys", edit.keys.within(place.keys))
-    bias = for_batch("bias", edit.bias.within(place.keys, device))
+    rows = for_batch("queries", edit.queries.within(location.queries))[:, None, :, None]
+    keys = for_batch("keys", edit.keys.within(location.keys))
+    bias = for_batch("bias", edit.bias.within(location.keys, device))
     if layer.heads is not None:
         check_heads(layer.heads, heads)
         rows = rows & torch.tensor([head in layer.heads for head in range(heads)], device="cpu").view(-1, 1, 1)
@@ -105,7 +107,7 @@ def _tensors_of(layer: LayerEdit, place: Place, batch: int, heads: int, device: 
 
 
 def _for_replica(name: str, values: Tensor, share: Share, sequences: int) -> Tensor:
-    """Cuts `values` as DataParallel cut the batch. Only if their lengths agree does every replica find its size."""
+    """Cuts `values` as DataParallel cut the batch. Raises unless this replica's part has its batch size."""
     parts = values.chunk(share.devices)
     if len(parts) != share.replicas or len(parts[share.number]) != sequences:
         raise ValueError(

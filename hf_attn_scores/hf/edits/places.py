@@ -19,7 +19,7 @@ from ..placement import callers, nearest_cache
 from ..stacks import Role
 from .positions import Stretch
 
-# A model that runs within these, as for `guidance_scale`, reads a sequence of their own.
+# A model that a logits processor or a stopping criterion runs, as for `guidance_scale`, reads another sequence.
 _PROCESSING, _STOPPING = (
     inspect.unwrap(each.__call__).__code__ for each in (LogitsProcessorList, StoppingCriteriaList)
 )
@@ -33,7 +33,7 @@ _LOST_KEYS = (
 )
 
 
-class Place(NamedTuple):
+class CallLocation(NamedTuple):
     queries: Stretch
     keys: Stretch
     prompts: int | None  # of a running `generate`, which repeats each for its beams or samples
@@ -49,8 +49,8 @@ class _Progress:
     end: int
 
 
-class Places:
-    """Places the calls that are made within one block."""
+class CallLocator:
+    """Finds where each call within one `edit` block lies in its sequence, and where that sequence's prompt ends."""
 
     def __init__(self, names_queries: bool, names_keys: bool) -> None:
         self._names_queries, self._names_keys = names_queries, names_keys
@@ -58,7 +58,7 @@ class Places:
         self._progress: dict[int, dict[int, _Progress]] = {}  # by the ids of a run's config and of a layer
         self._modules_of: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
 
-    def of(self, module: nn.Module, role: Role, offsets: Offsets) -> Place:
+    def locate(self, module: nn.Module, role: Role, offsets: Offsets) -> CallLocation:
         first_row, first_key, queries, keys, is_one_sequence = offsets
         if first_key is None and self._names_keys:
             raise ValueError(_UNKNOWN.format("key", type(module).__name__, keys))
@@ -77,12 +77,12 @@ class Places:
         tokens = offsets.token_columns() if self._names_keys else keys
         rows = Stretch(first_row, queries, prompt_length, queries)
         columns = Stretch(first_key, keys, prompt_length if is_one_sequence else keys, tokens)
-        return Place(rows, columns, run and run.prompts, state_of(module).share)
+        return CallLocation(rows, columns, run and run.prompts, state_of(module).share)
 
     def _prompt_length_in(
         self, run: compat.Generation, is_prefill: bool, module: nn.Module, offsets: Offsets, end: int
     ) -> int:
-        """The prompt's own pass shows its length, whatever the model adds to it. Otherwise `generate` must be asked."""
+        """The prompt's length, with any virtual tokens: from its own pass if that was seen, or else from `generate`."""
         if id(run.config) not in self._progress:
             self._progress[id(run.config)] = {}
             weakref.finalize(run.config, self._progress.pop, id(run.config), None)

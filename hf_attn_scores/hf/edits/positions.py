@@ -81,7 +81,7 @@ class Bias:
 
     @property
     def version(self) -> int:
-        """It rises when the tensor is changed in place."""
+        """The tensor's version counter, which rises when it is changed in place."""
         return 0 if self._values.is_inference() else version_of(self._values)
 
     def within(self, stretch: Stretch, device: torch.device) -> Tensor:

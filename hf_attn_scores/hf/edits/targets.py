@@ -33,7 +33,7 @@ def targets_of(
 
 
 def head_count(module: nn.Module) -> int | None:
-    """A layer's heads, if it or its config tells. The call itself checks them again."""
+    """A layer's number of heads, if the layer or its config states it. Each call checks the heads again."""
     owners = (module, getattr(module, "config", None)) if has_heads(module) else ()
     counts = (getattr(owner, name, None) for owner in owners for name in _HEAD_COUNTS)
     return next((count for count in counts if isinstance(count, int)), None)

@@ -18,7 +18,7 @@ _PARTS = tuple(Mask().tensors())
 
 
 class Offsets(NamedTuple):
-    """Where the queries and keys of a call begin in their sequence. None is not known."""
+    """Where the queries and keys of a call begin in their sequence. A position that is not known is None."""
 
     first_row: int | Tensor | None  # a static cache keeps its length on the device
     first_key: int | None
@@ -53,7 +53,7 @@ class CompactMask(Tensor):
     values: Tensor | None  # type: ignore[assignment]
     slice_of: tuple[CompactMask, tuple[Any, ...]] | None
     offsets: Offsets | None = None  # outside compiled code, for a mask of self-attention that may follow a cache
-    step: Any = None  # the latest layer's planned call, which the next may repeat
+    step: Any = None  # the latest layer's `RepeatedStep`, which the next layer may run too
 
     __torch_function__ = disabled_torch_function
 
@@ -158,6 +158,6 @@ def _description(mask: CompactMask) -> Mask:
 
 
 def unpack(mask: CompactMask) -> Mask | Tensor:
-    """The description, or the values if the model may have changed them."""
+    """The `Mask` that is carried, or the dense values if the model may have changed them."""
     values = None if torch.compiler.is_compiling() else mask._kept_values()
     return _description(mask) if values is None else values

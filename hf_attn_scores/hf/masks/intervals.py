@@ -157,7 +157,7 @@ def with_rule(mask: Mask, rule: Rule) -> Mask:
 
 
 def _frozen(value: Any, enclosing: tuple[Any, ...] = ()) -> Any:
-    """A copy of a closure with its own copies of the tensors that it captured, so that later changes miss it."""
+    """A copy of a closure with its own copies of the tensors that it captured, safe from later writes."""
     if isinstance(value, Tensor):
         return value.detach().clone()
     if any(value is outer for outer in enclosing):

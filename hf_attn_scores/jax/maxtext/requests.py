@@ -17,7 +17,7 @@ from . import seam, tap
 class Requests(Mapping[Hashable, dict[int, Any]]):
     """Maps each request's name to its attentions so far: a dict from a layer's number to its map or its readout."""
 
-    def __init__(self, model: Any, layers: dict[int, seam.Layer], selection: Selection) -> None:
+    def __init__(self, model: Any, layers: dict[int, seam.MaxTextLayer], selection: Selection) -> None:
         self._model, self._layers, self._order = model, layers, protocol.Order("", selection)
         self._sequences: dict[Hashable, CapturedSequence] = {}
         self._lengths: dict[Hashable, int] = {}

@@ -1,4 +1,4 @@
-"""Knows where MaxText hands queries and keys to its kernel, and which models that tells us all about."""
+"""Finds where MaxText hands queries and keys to its kernel, and refuses models whose attention goes elsewhere."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _SPLITS = {
 
 
 def moved(what: str) -> RuntimeError:
-    """Makes the error for a release in which things are not where we look."""
+    """Makes the error for a release of MaxText or tpu-inference whose layout we do not know."""
     found = {
         name: next((each.version for each in importlib.metadata.distributions(name=name)), "?") for name in _TESTED
     }
@@ -61,8 +61,8 @@ def numbered_modules(model: Any) -> Iterator[tuple[int, Any]]:
             yield int(numbers[0]) if numbers else 0, module
 
 
-class Layer:
-    """Describes one attention layer, with the heads of all shards. What its kernel is given has the last word."""
+class MaxTextLayer:
+    """Describes one attention layer, with the heads of all shards. Each step updates its window and scoring."""
 
     chunk: int | None = None
 
@@ -79,7 +79,7 @@ class Layer:
         return self.last_scoring
 
 
-def layers_of(model: Any) -> dict[int, Layer]:
+def layers_of(model: Any) -> dict[int, MaxTextLayer]:
     """Describes a model's layers, and refuses the ways of running it in which we would not see whole sequences."""
     from flax import nnx
 
@@ -99,7 +99,7 @@ def layers_of(model: Any) -> dict[int, Layer]:
     if jax.process_count() > 1:
         refuse("several hosts", "Serve the model from the chips of one.")
     kernel_module()
-    layers = {number: Layer(module) for number, module in modules}
+    layers = {number: MaxTextLayer(module) for number, module in modules}
     if len(layers) < len(modules):
         refuse("a model that has several stacks of layers", 'Use Transformers, with "flash_scores".')
     return layers

@@ -1,7 +1,7 @@
 """Gets queries and keys out of MaxText's compiled step, which has no output to spare for them.
 
 A host callback carries them. JAX keeps a program for each set of tapped layers, so a step that captures nothing runs
-the program that it always did, even if that was compiled before we came.
+the untapped program, even one that was compiled before the first capture.
 """
 
 from __future__ import annotations
@@ -125,7 +125,7 @@ def places_in(arrivals: Sequence[Arrival], layers: Collection[int], requests: in
 
 
 def deliver(
-    arrivals: Sequence[Arrival], layers: Mapping[int, seam.Layer], sequences: Sequence[CapturedSequence | None]
+    arrivals: Sequence[Arrival], layers: Mapping[int, seam.MaxTextLayer], sequences: Sequence[CapturedSequence | None]
 ) -> None:
     """Gives each of a batch's sequences its own part of a step. None stands for one that is not captured.
 

@@ -46,7 +46,7 @@ class Worker(worker.Worker):
         return _Capturer(self)
 
 
-class _Capturer(Ledger[seam.Layer]):
+class _Capturer(Ledger[seam.MaxTextLayer]):
     """Follows the worker's steps, and taps the layers that the running sequences want."""
 
     def __init__(self, worker: Any) -> None:

@@ -88,7 +88,7 @@ class TestGptOss:
         assert (capturer(llm)._held, capturer(llm)._sequences) == (0, {})
 
     def test_other_requests_are_left_alone(self, llm, monkeypatch):
-        monkeypatch.setattr(capturer(llm), "_places", calls := checks.Counted(capturer(llm)._places))
+        monkeypatch.setattr(capturer(llm), "_entries", calls := checks.Counted(capturer(llm)._entries))
         plain = llm.generate(prompts(tokens(9)), GREEDY)
         assert calls.count == 0 and not hasattr(plain[0].outputs[0], "attentions")
         llm.enqueue(prompts(tokens(50, skip=9)), GREEDY)
@@ -113,12 +113,14 @@ class TestGptOss:
         with pytest.raises(RuntimeError, match=message):
             long.outputs[0].attentions[0]
 
-    @pytest.mark.parametrize("stage", ["_places", "__init__", "begin", "send", "deliver"])
+    @pytest.mark.parametrize("stage", ["_entries", "__init__", "begin", "send", "deliver"])
     def test_a_fault_at_any_stage_of_a_step_costs_only_the_capture(self, llm, monkeypatch, stage):
         batch = prompts(tokens(20))
         (plain,) = llm.generate(batch, GREEDY)
         with monkeypatch.context() as patch, pytest.warns(UserWarning, match="ZeroDivisionError"):
-            patch.setattr(capturer(llm) if stage == "_places" else transfer.Step, stage, lambda *_, **__: 1 / 0)
+            patch.setattr(
+                capturer(llm) if stage == "_entries" else transfer.StepTransfer, stage, lambda *_, **__: 1 / 0
+            )
             (output,) = generate(llm, batch, GREEDY)
         assert output.outputs[0].token_ids == plain.outputs[0].token_ids
         assert_all_like_eager(generate(llm, batch, GREEDY), "gpt_oss")
