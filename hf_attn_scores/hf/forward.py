@@ -57,7 +57,7 @@ def flash_scores_attention(
         return _by_replaced_eager(module, edits is not None, query, key, value, attention_mask, arguments)
 
     weights: Tensor | None = None
-    if call.plan is not None:  # inference with no listener, sinks or dropout, which needs little of `hand_out`
+    if call.plan is not None:  # with no gradient, graph or listener, all that `hand_out` would do is call the keeper
         out, totals = call.plan.forward(q, k, v)
         if room and signature and q is query:
             carrier.step = RepeatedStep(signature, call, q.dtype)
@@ -124,12 +124,11 @@ def _with_lazy_map(
     is_from_graph: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Shows the lazy map to the layer's listeners. Returns the output [B,Q,H,Dv], and the map if it is wanted."""
-    layer, out, weights = state_of(module), attended.out, None  # a graph may have been given a stand-in for the state
-    is_wanted = is_wanted and not layer.is_muted_here()
+    layer = state_of(module)  # a graph may have been given a stand-in
+    out, weights, is_wanted = attended.out, None, is_wanted and not layer.is_muted_here()
     if is_wanted or listeners.active_listeners(module):
         origin = origin_of_call(module, layer, mask, attended.logits.shape)
         show = functools.partial(listeners.show, module) if layer.listeners else lambda _: None
-        out, weights = hand_out(
-            attended, dtype, is_from_graph, Destination(room or layer.keys, origin, show, is_wanted)
-        )
+        destination = Destination(room or layer.keys, origin, show, is_wanted)
+        out, weights = hand_out(attended, dtype, is_from_graph, destination)
     return out.transpose(1, 2).contiguous(), weights
