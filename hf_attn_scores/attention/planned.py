@@ -13,7 +13,7 @@ from ..backends import plans
 from ..maps.reading.lazy import Lazy
 from ..maps.tensor import AttentionMap, deferred
 from ..small_caches import remember
-from ..spec import LogitForm, Logits
+from ..spec import LogitForm, Logits, form_of, shape_of
 from ..torch_compat import is_transforming, version_of
 from .keys import Keeper, keeper_for
 from .keys.holding import LateCall, factors_of
@@ -42,7 +42,7 @@ def plan_call(
     if (plan := plans.plan_for(logits, v)) is None:
         return None
     keeper = keeper_for(logits, False, plan, is_in_room) if with_keeper else None
-    return remember(calls, key, CheckedCall(logits.form, logits.shape, None, None, plan, keeper))
+    return remember(calls, key, CheckedCall(form_of(logits), shape_of(logits), None, None, plan, keeper))
 
 
 def key_if_repeatable(q: Tensor, k: Tensor, v: Tensor, *options: Hashable) -> Hashable | None:
