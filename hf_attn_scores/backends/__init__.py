@@ -12,23 +12,12 @@ from .checked import Checked
 from .cpu import CpuBackend
 from .efficient import EfficientBackend, needs_dense_mask
 from .fused import FlashAttnBackend, TorchBackend
-from .interface import Backend, Request
+from .interface import Backend
 from .matrix_units import runs_on_matrix_units
-from .reference import ReferenceBackend
+from .reference import REFERENCE
 from .triton import TritonBackend
 
-__all__ = [
-    "BACKENDS",
-    "REFERENCE",
-    "Request",
-    "choose",
-    "choose_after",
-    "choose_forward",
-    "choose_unless_empty",
-    "vendor_for",
-]
-
-_FEW_QUERIES = 16  # up to here our own kernel splits the keys among processors, and needs no plan for each length
+_FEW_QUERIES = 16  # with so few, our own kernel splits the keys among processors, and needs no set-up for each length
 
 
 def choose(logits: Logits, value_size: int = 0) -> Backend:
@@ -51,7 +40,7 @@ def choose_unless_empty(logits: Logits) -> Backend:
 
 
 def vendor_for(logits: Logits, value_size: int) -> Backend | None:
-    """Someone else's forward kernel, if it is likely to be faster than ours, or ours cannot run."""
+    """A forward kernel of torch or flash-attn, if it is likely to be faster than ours, or ours cannot run."""
     if not logits.q.is_cuda:
         fused = FORWARD_ONLY[TorchBackend.name]
         return fused if runs_on_matrix_units(logits) and fused.declines(logits, value_size) is None else None
@@ -66,7 +55,7 @@ def vendor_for(logits: Logits, value_size: int) -> Backend | None:
 
 
 def choose_forward(logits: Logits, value_size: int, name: str | None = None, has_extras: bool = False) -> Backend:
-    """The backend for a forward pass: the named one, or else the fastest. The arguments are a `Request`."""
+    """The backend for a forward pass: the named one, or else the fastest. The arguments are a `BackendChoice`."""
     if name is None:
         return (None if has_extras else vendor_for(logits, value_size)) or choose(logits, value_size)
     named = BACKENDS | FORWARD_ONLY
@@ -79,12 +68,11 @@ def choose_forward(logits: Logits, value_size: int, name: str | None = None, has
 
 
 def choose_after(logits: Logits, value_size: int, ran: str | None) -> Backend:
-    """The backend for the backward pass and for reading: that of the forward pass, if it can."""
+    """The backend for the backward pass and for reading: the one that `ran` forward, if it takes these inputs."""
     backend = BACKENDS.get(ran or "")
     return backend if backend and backend.declines(logits, value_size) is None else choose(logits, value_size)
 
 
-REFERENCE = ReferenceBackend()
 BACKENDS: dict[str, Any] = {"cpu": CpuBackend(), "triton": Checked(TritonBackend(), choose), "reference": REFERENCE}
 FORWARD_ONLY: dict[str, Any] = {
     each.name: Checked(each, choose_forward) for each in (TorchBackend(), FlashAttnBackend(), EfficientBackend())

@@ -14,15 +14,14 @@ from ..errors import warn_once
 from ..spec import Logits, is_capturing
 from ..torch_compat import tree_leaves, tree_map_only
 from . import samples
-from .interface import DEVICE_PRIMITIVES, FREE_MOMENTS
-from .reference import ReferenceBackend
+from .interface import DEVICE_PRIMITIVES
+from .reference import REFERENCE
 
-_REFERENCE = ReferenceBackend()
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}  # a fault, not rounding
 
 
 class Checked:
-    """Wraps a backend. A kernel that fails or disagrees drops it for that kind of input, and `successor` serves."""
+    """Wraps a backend, and drops it for a kind of input once a kernel fails there. `successor` picks the next."""
 
     def __init__(self, backend: Any, successor: Callable[[Logits, int], Any]) -> None:
         self.name, self._backend, self._successor = backend.name, backend, successor
@@ -37,7 +36,7 @@ class Checked:
         return functools.partial(self._run, name) if name in DEVICE_PRIMITIVES else getattr(self._backend, name)
 
     def passes(self, primitive: str, logits: Logits, *arguments: Any) -> bool:
-        """Whether the kernel for a call like this one is sound, so that it may be launched directly."""
+        """Whether the kernel for such a call agrees with the reference. The first such call runs the check."""
         variant = samples.variant(primitive, logits, arguments)
         if variant in self._trusted:
             return True
@@ -80,10 +79,7 @@ class Checked:
             inputs = sample.logits, *sample.arguments(primitive, arguments)
             exact, ours = samples.in_float64(inputs), tree_map_only(Tensor, lambda t: t.to(logits.q.device), inputs)
             if self._backend.declines(ours[0], samples.value_size(primitive, arguments)) is None:
-                results = getattr(self._backend, primitive)(*ours), getattr(_REFERENCE, primitive)(*exact)
-                if primitive == "forward" and results[1].moments is None and results[0].moments is not None:
-                    moments = getattr(_REFERENCE, primitive)(*exact[:-1], True).moments  # it gave some unasked
-                    results = results[0], results[1]._replace(moments=moments[..., :FREE_MOMENTS])
+                results = getattr(self._backend, primitive)(*ours), getattr(REFERENCE, primitive)(*exact)
                 written = (ours[1:3], exact[1:3]) if primitive == "keep" else ((), ())
                 _compare((results[0], written[0]), (results[1], written[1]), _TOLERANCES[logits.q.dtype])
                 compared += 1

@@ -14,15 +14,16 @@ import torch
 from torch import Tensor
 
 from ... import backends
-from ...backends.interface import HostPlan, RowTotals
+from ...backends.cpu.plan import CpuPlan, PackedTotals
+from ...backends.plans import Totals
 from ...lasting_copies import compact_copy
 from ...maps.expression import nodes
 from ...maps.expression.cells import COLUMNS
-from ...maps.expression.factors import Factors, KeyBuffer, keys_in_use, room_for, with_room
+from ...maps.expression.factors import Factors, KeyBuffer, keys_in_use, logits_of_rows, room_for, with_room
 from ...spec import LogitForm, Logits
-from .holding import Holding, LatestKeys, Queries, rows_are_smaller
+from .holding import Holding, KeyStore, LatestKeys, Queries, rows_are_smaller
 
-_LEAST_BYTES_FOR_A_CHECKSUM = 1 << 16  # fewer are compared in no time
+_LEAST_BYTES_FOR_A_CHECKSUM = 1 << 16  # comparing fewer bytes directly costs less
 _lock = threading.Lock()
 
 
@@ -30,14 +31,16 @@ _lock = threading.Lock()
 class _Run:
     """Consecutive keys of a sequence."""
 
-    buffer: weakref.ref[KeyBuffer]  # it lives for as long as some map does
+    buffer: weakref.ref[KeyBuffer]  # the maps keep the buffer alive
     first: int
     end: int
 
 
 @dataclasses.dataclass(slots=True)
-class _Shared:
-    kind: tuple[Any, ...]  # of the keys that it can take
+class HostKeys:
+    """The keys that a layer's decoding steps share."""
+
+    kind: tuple[Any, ...]  # the sizes, dtype and mode that a step must have to share these keys
     trunk: _Run  # from the first key on
     tip: _Run  # the run that the latest step ended in: the trunk, or a branch off it
     checked: tuple[int, int] | None = None  # how many keys that step had, and their checksum
@@ -46,7 +49,7 @@ class _Shared:
 class HostKeeper:
     """The `Keeper` for CPU tensors."""
 
-    def __init__(self, logits: Logits, plan: HostPlan | None) -> None:
+    def __init__(self, logits: Logits, plan: CpuPlan | None) -> None:
         (_, heads, queries, self._slots), k = logits.shape, logits.k
         self._form, self._count = logits.form, keys_in_use(logits)
         self._earlier = max(0, self._count - queries)
@@ -56,17 +59,17 @@ class HostKeeper:
         cpu = backends.BACKENDS["cpu"]
         is_native = type(k) is Tensor and k.stride(3) == 1 and k.numel() and cpu.load_failure is None
         self._extend = cpu.extend if is_native else _extend_by_torch
-        self._has_checksums = (
-            plan is not None and len(k) * self._key_bytes * self._earlier >= _LEAST_BYTES_FOR_A_CHECKSUM
-        )
-        if plan is not None and self._has_checksums:
+        if plan is not None and len(k) * self._key_bytes * self._earlier >= _LEAST_BYTES_FOR_A_CHECKSUM:
             plan.ask_for_checksums(self._earlier, self._count)
 
-    def __call__(self, latest: LatestKeys, q: Tensor, k: Tensor, totals: Any) -> Holding:
-        before, added = totals.words[:2] if self._has_checksums else (0, 0)
+    def __call__(self, latest: KeyStore, q: Tensor, k: Tensor, totals: Totals) -> Holding:
+        assert type(latest) is LatestKeys
+        # The kernel's checksums of the keys that the last step had and of the new ones, or 0 if it took none.
+        before, added = (totals.words[0], totals.words[1]) if type(totals) is PackedTotals else (0, 0)
         with _lock:
             found = self._shared_keys(latest, k, before)
             shared = latest.on_host
+            assert shared is not None
             shared.checked = (self._count, (before + added) % 2**64) if before and found else None
             split = shared.tip.first
         if found is None:
@@ -80,7 +83,7 @@ class HostKeeper:
         shared, count, kind = latest.on_host, self._count, (self._kind, torch.is_inference_mode_enabled())
         trunk = shared.trunk.buffer() if shared and self._earlier and shared.kind == kind else None
         split = 0
-        if trunk is not None:
+        if shared and trunk:
             tip = shared.tip.buffer()
             is_unchanged = shared.checked == (self._earlier, checksum % 2**64)
             if tip and is_unchanged and self._follow(shared.tip, tip, k, self._earlier) == count:
@@ -94,26 +97,24 @@ class HostKeeper:
                 return None
         tip = KeyBuffer(compact_copy(k[:, :, split:] if split else k))
         run = _Run(weakref.ref(tip), split, count)
-        latest.on_host = _Shared(kind, shared.trunk if split else run, run)
+        latest.on_host = HostKeys(kind, shared.trunk if shared and split else run, run)
         return trunk if split and trunk else tip, tip
 
     def _follow(self, run: _Run, buffer: KeyBuffer, k: Tensor, known: int) -> int:
-        """Extends the run by k's keys. Returns the first from `known` on in which they differ, or else their count."""
+        """Appends k's new keys to the run. Returns the first key from `known` on that differs, or else their count."""
         first, held, count = run.first, min(run.end, self._count), self._count
         if self._slots - first > buffer.tensor.shape[2]:
             if (alike := self._extend(buffer.tensor, k, first, known, held, held)) < held:
                 return alike
-            buffer.tensor, known = (
-                with_room(buffer.tensor[:, :, : run.end - first], room_for(self._slots - first)),
-                held,
-            )
+            buffer.tensor = with_room(buffer.tensor[:, :, : run.end - first], room_for(self._slots - first))
+            known = held
         if (alike := self._extend(buffer.tensor, k, first, known, held, count)) == count > run.end:
             run.end = count
         return alike
 
 
 class _BranchHolding(Holding):
-    """Keys in two buffers. Its map has factors for each, side by side."""
+    """Keys in two buffers: a shared prefix, and the sequence's own end. The map joins a `Factors` for each."""
 
     __slots__ = ("split", "trunk")
 
@@ -131,18 +132,17 @@ class _BranchHolding(Holding):
             for first, end, buffer in parts
         ]
 
-    def _node(self, totals: RowTotals, dtype: torch.dtype) -> nodes.Node:
-        assert isinstance(totals.backend, str)
+    def _node(self, totals: Totals, dtype: torch.dtype) -> nodes.Node:
         normalizer = totals.normalizer
         parts = [Factors(logits, normalizer, dtype, totals.backend, None, keys) for logits, keys in self._parts()]
         return nodes.concat(parts, COLUMNS)
 
     def held(self) -> tuple[Logits, KeyBuffer | None]:
-        """For factors that already exist, and so take one buffer or dense rows."""
+        """Joins the two buffers, or makes dense rows, since a `Factors` that already exists cannot be split."""
         (start, _), (end, _) = self._parts()
         logits = self.form.of(start.q, k := torch.cat([start.k, end.k], 2))
         if rows_are_smaller(logits.shape[1] * logits.shape[2], k[0, :, 0].nbytes):
-            return Holding(None, self.form, self.count, _dense_logits(logits)).held()
+            return logits_of_rows(_dense_logits(logits)), None
         return logits, None
 
 
@@ -152,7 +152,7 @@ def _dense_logits(logits: Logits) -> Tensor:
 
 
 def _extend_by_torch(kept: Tensor, k: Tensor, first: int, known: int, held: int, count: int) -> int:
-    """Does what `CpuBackend.extend` does, for keys that it cannot take."""
+    """Does what `CpuBackend.extend` does, for keys that the native kernel cannot read."""
     differs = (kept[:, :, known - first : held - first] != k[:, :, known:held]).any((0, 1, 3)).nonzero()
     if len(differs):
         return known + int(differs[0])
