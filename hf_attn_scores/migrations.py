@@ -1,6 +1,6 @@
 """Converts what earlier releases stored, once, as it loads. No other module knows an earlier form.
 
-This module is below all others, so it works on plain data and names classes by string.
+This module is below all others, since all of them load data, so it finds their classes by name.
 """
 
 from __future__ import annotations
@@ -9,10 +9,9 @@ import bisect
 import collections
 import functools
 import itertools
-import json
 import pkgutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -20,87 +19,50 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_COMPARISONS = "eq ne lt le gt ge not_equal less less_equal greater greater_equal isclose"
+NodeUpgrade = Callable[[str, list[Any], dict[str, Any]], None]  # takes a node's kind, children and fields
 
 
-def current_document(document: dict[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """A saved file's description, with nodes that give the values that they gave when it was written.
+def node_upgrade(document: dict[str, Any]) -> NodeUpgrade:
+    """A function that changes a saved node's children and fields, so that it gives the values that it once gave.
 
     Before files had "origins", a cast from half precision did not round. In the second release a comparison did.
     """
     if "origins" in document:
-        return document
+        return lambda kind, children, fields: None
     # The files of the two releases differ only in the order of these fields.
     is_first_release = any(list(node)[:4] == ["kind", "q", "k", "key_count"] for node in document["nodes"])
-    graph, numbers = _Graph(tensors), list[int]()
-    for node in document["nodes"]:
-        children = [numbers[child] for child in node.pop("children", {"list": []})["list"]]
-        if node["kind"] == "cast":
-            node["keeps_fp32"] = True
-        elif node["kind"] == "concat":
-            dtype = functools.reduce(torch.promote_types, (graph.dtypes[child] for child in children))
-            children = [graph.cast(child, dtype, keeps_fp32=True) for child in children]
-        elif node.get("operator", "").rpartition(".")[2].strip("_") in _COMPARISONS.split() and not is_first_release:
-            operands = [*node["args"]["tuple"], *(value for _, value in node["kwargs"]["dict"])][:2]
-            for own, other in itertools.permutations(operands):
-                if isinstance(own, dict):
-                    threshold = children[other["child"]] if isinstance(other, dict) else float(other)
-                    children[own["child"]] = graph.as_compared(children[own["child"]], threshold)
-        numbers.append(graph.add(children=children, **node))
-
-    def renumbered(value: dict[str, Any]) -> dict[str, Any]:
-        return {"map": [numbers[value["map"][0]], *value["map"][1:]]} if "map" in value else value
-
-    return {"nodes": graph.nodes, "root": json.loads(json.dumps(document["root"]), object_hook=renumbered)}
+    return functools.partial(_keep_earlier_rounding, _find("maps.expression.nodes"), not is_first_release)
 
 
-class _Graph:
-    """Lists nodes in their saved form, with each node's dtype and the half precision that it was widened from."""
-
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._tensors = tensors
-        self.nodes: list[dict[str, Any]] = []
-        self.dtypes: list[torch.dtype] = []
-        self._source_dtypes: list[torch.dtype] = []
-
-    def add(self, kind: str, children: list[int], **fields: Any) -> int:
-        if "dtype" in fields:
-            dtype = vars(torch)[fields["dtype"]["dtype"]]
-        else:
-            dtype = self.dtypes[children[0]] if children else self._tensors[fields["values"]["tensor"]].dtype
-        source_dtype, sources = dtype, [self._source_dtypes[child] for child in children]
-        if kind in ("view", "transposed", "concat"):
-            source_dtype = functools.reduce(torch.promote_types, sources)
-        elif kind == "cast" and dtype in (torch.float32, torch.float64) and sources[0] in (torch.half, torch.bfloat16):
-            source_dtype = sources[0]
-        self.nodes.append({"kind": kind, "children": {"list": children}, **fields})
-        self.dtypes.append(dtype)
-        self._source_dtypes.append(source_dtype)
-        return len(self.nodes) - 1
-
-    def cast(self, node: int, dtype: torch.dtype, **fields: Any) -> int:
-        return node if self.dtypes[node] == dtype else self.add("cast", [node], dtype=_saved(dtype), **fields)
-
-    def as_compared(self, node: int, threshold: int | float) -> int:
-        """Rounds a widened node wherever its half precision holds `threshold`, which is a float or a node's number."""
-        dtype, half = self.dtypes[node], self._source_dtypes[node]
-        if half == dtype:
-            return node
-        rounded = self.cast(self.cast(node, half), dtype)
-        if isinstance(threshold, float):
-            number = torch.tensor(threshold, dtype=dtype, device="cpu")
-            return rounded if number.to(half) == number else node
-        rounded_threshold = self.cast(self.cast(threshold, half), self.dtypes[threshold])
-        fits = self._elementwise("torch.eq", [rounded_threshold, threshold], torch.bool)
-        return self._elementwise("torch.where", [fits, rounded, node], dtype)
-
-    def _elementwise(self, operator: str, children: list[int], dtype: torch.dtype) -> int:
-        args = {"tuple": [{"child": place} for place in range(len(children))]}
-        return self.add("elementwise", children, operator=operator, args=args, kwargs={"dict": []}, dtype=_saved(dtype))
+def _keep_earlier_rounding(nodes: Any, rounds: bool, kind: str, children: list[Any], fields: dict[str, Any]) -> None:
+    if kind == "cast":
+        fields["keeps_fp32"] = True
+    elif kind == "concat":
+        dtype = functools.reduce(torch.promote_types, (child.dtype for child in children))
+        children[:] = [child if child.dtype == dtype else nodes.Cast([child], dtype, True) for child in children]
+    elif rounds and kind == "elementwise" and nodes.ELEMENTWISE[fields["operator"]] in nodes.COMPARISONS:
+        for own, other in itertools.permutations((*fields["args"], *fields["kwargs"].values())[:2]):
+            if isinstance(own, nodes.Child) and (half := _source_dtype(nodes, node := children[own])) != node.dtype:
+                is_child = isinstance(other, nodes.Child)
+                number = torch.full((), 0 if is_child else other, dtype=node.dtype, device=node.device)
+                threshold = children[other] if is_child else nodes.Constant(number, node.shape)
+                children[own] = _as_compared(nodes, node, threshold, half)
 
 
-def _saved(dtype: torch.dtype) -> dict[str, str]:
-    return {"dtype": str(dtype).removeprefix("torch.")}
+def _source_dtype(nodes: Any, node: Any) -> torch.dtype:
+    """The half precision from which a node was widened, or else its own dtype."""
+    if isinstance(node, nodes.View | nodes.Transposed | nodes.Concat):
+        return functools.reduce(torch.promote_types, (_source_dtype(nodes, child) for child in node.children))
+    is_widening = isinstance(node, nodes.Cast) and node.dtype in (torch.float32, torch.float64)
+    return source if is_widening and nodes.is_half(source := _source_dtype(nodes, node.children[0])) else node.dtype
+
+
+def _as_compared(nodes: Any, node: Any, threshold: Any, half: torch.dtype) -> Any:
+    """Rounds a widened node wherever its `half` precision holds the threshold exactly."""
+    rounded, rounded_threshold = (nodes.cast(nodes.cast(each, half), each.dtype) for each in (node, threshold))
+    operands = tuple(map(nodes.Child, range(3)))
+    fits = nodes.Elementwise([rounded_threshold, threshold], "torch.eq", operands[:2], {}, torch.bool)
+    return nodes.Elementwise([fits, rounded, node], "torch.where", operands, {}, node.dtype)
 
 
 def set_results_state(results: Any, state: dict[str, Any]) -> None:

@@ -76,10 +76,10 @@ def refuse_transformed_gradients(*gradients: Tensor) -> None:
 
 
 def refuse_second_derivatives() -> None:
-    """Raises within the backward pass of a map, if that pass is itself being recorded."""
+    """Raises within one of our backward passes, if that pass is itself being recorded."""
     if torch.is_grad_enabled():
         raise NotImplementedError(
-            'Attention maps have no second derivative (create_graph=True). Use attn_implementation="eager".'
+            'flash_scores has no second derivative (create_graph=True). Use attn_implementation="eager".'
         )
 
 

@@ -179,10 +179,7 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise NotImplementedError(
-                'flash_scores has no second derivative (create_graph=True). Use attn_implementation="eager" for that.'
-            )
+        transforms.refuse_second_derivatives()
         return *_differentiate(functools.partial(_backward, rule=ctx.rule), ctx, grad_out, grad_lse), None
 
 

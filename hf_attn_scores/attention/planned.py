@@ -66,6 +66,5 @@ def decode(call: CheckedCall, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, 
 @torch.inference_mode(False)
 def _borrowing(call: CheckedCall, q: Tensor, k: Tensor, versions: tuple[int, int], totals: plans.Totals) -> Lazy:
     logits = call.form.of(q.detach(), k.detach())
-    return Lazy.of_planes(
-        factors_of(logits, totals, q.dtype).borrow(zip((logits.q, logits.k), versions)), call.shape[:2]
-    )
+    factors = factors_of(logits, totals, q.dtype).borrow(zip((logits.q, logits.k), versions))
+    return Lazy.of_planes(factors, call.shape[:2])

@@ -46,7 +46,7 @@ def hand_out(
     if destination is None:
         weights = map_of(factors_of(_checkable(logits, is_from_graph), totals, dtype).borrow())
     elif destination.is_returned or totals.requires_grad:  # autograd may save any part of a map
-        holding = _holding(logits, totals, destination.store, totals.requires_grad)
+        holding = _holding(logits, totals, destination.store)
         weights = holding.as_map(totals, logits.shape, dtype, logits.q.device, destination.origin)
     else:
         _lend(logits, totals, dtype, destination)
@@ -58,12 +58,14 @@ def hand_out(
     return out, weights if destination is None or destination.is_returned else None
 
 
-def _holding(logits: Logits, totals: RowTotals, store: KeyStore, requires_grad: bool) -> Holding:
-    return keeper_for(logits, requires_grad, None, isinstance(store, Room))(store, logits.q, logits.k, totals)
+def _holding(logits: Logits, totals: RowTotals, store: KeyStore) -> Holding:
+    return keeper_for(logits, totals.requires_grad, None, isinstance(store, Room))(store, logits.q, logits.k, totals)
 
 
 def _lend(logits: Logits, totals: RowTotals, dtype: torch.dtype, destination: Destination) -> None:
     """Shows the listeners a map of the layer's own tensors, which are copied only if a listener keeps the map."""
+    # Detached here, since `map_of` would do so on a copy of the factors, which `survivor` could not follow.
+    logits = logits.map_tensors(lambda tensor: tensor.detach() if tensor.requires_grad else tensor)
     factors = factors_of(logits, totals, dtype)
     factors.origin = destination.origin
     survivor, weights = weakref.ref(factors), map_of(factors)
@@ -72,7 +74,7 @@ def _lend(logits: Logits, totals: RowTotals, dtype: torch.dtype, destination: De
     finally:
         del factors, weights
         if (kept := survivor()) is not None:
-            _holding(logits, totals, destination.store, kept.requires_grad).give_to(kept)
+            _holding(logits, totals, destination.store).give_to(kept)
 
 
 def _checkable(logits: Logits, is_from_graph: bool) -> Logits:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import operator
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -25,14 +26,11 @@ Function = Callable[..., Any]
 
 def find(module: str, path: str) -> Any:
     try:
-        found: Any = importlib.import_module(f"transformers.{module}")
-        for name in path.split("."):
-            found = getattr(found, name)
+        return operator.attrgetter(path)(importlib.import_module(f"transformers.{module}"))
     except (ModuleNotFoundError, AttributeError) as error:
         if isinstance(error, ModuleNotFoundError) and not (error.name or "").startswith("transformers"):
             raise
         raise unsupported_release(f"has no {module}.{path}") from error
-    return found
 
 
 def unsupported_release(problem: str) -> ImportError:

@@ -203,12 +203,8 @@ def _stitch_layer(steps: Sequence[Tensor], records: _Records, ends: list[int], b
         node = as_lazy(_own_rows(step, records[number], end - done, end)).node
         if beams is not None:
             node = _follow_beams(node, beams[:, number], heads)
-        planes, rows, keys = node.shape
         # A sliding cache holds the latest keys, oldest first.
-        before, after = (
-            [nodes.zeros((planes, rows, width), node)] if width else [] for width in (end - keys, total - end)
-        )
-        parts.append(nodes.concat([*before, node, *after], COLUMNS))
+        parts.append(nodes.with_zero_columns(node, end - node.shape[COLUMNS], total - end))
     node = nodes.concat(parts, ROWS)
     if len(parts) > 1:
         node.origin = _stitched_origin(records[0], (node.shape[PLANES] // heads, heads, total, total))

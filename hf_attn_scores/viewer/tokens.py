@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers.decoders import ByteLevel
 
+_MOST_UNFINISHED = 8  # tokens in a row that may each end inside a character
 _BYTE_LEVEL_MARKS, _SENTENCEPIECE_SPACE = ("\u0120", "\u010a"), "\u2581"
 
 
@@ -58,19 +59,19 @@ def readable(tokens: Sequence[Any]) -> list[str]:
     if any(text[:1].isspace() or text[-1:].isspace() for text in texts):
         return texts
     if any(text.startswith(_BYTE_LEVEL_MARKS) for text in texts):
-        return pieces_of(texts, ByteLevel().decode, most_unfinished=8)
+        return pieces_of(texts, ByteLevel().decode)
     if any(text.startswith(_SENTENCEPIECE_SPACE) for text in texts):
         return [text.replace(_SENTENCEPIECE_SPACE, " ").replace("<0x0A>", "\n") for text in texts]
     return [text[2:] if re.match("##.", text) else " " * (number > 0) + text for number, text in enumerate(texts)]
 
 
-def pieces_of(tokens: list[Any], decode: Callable[[list[Any]], str], most_unfinished: int = 4) -> list[str]:
+def pieces_of(tokens: list[Any], decode: Callable[[list[Any]], str]) -> list[str]:
     """Returns the text of each token. A character that takes several tokens belongs to the last of them."""
     pieces, before, done = [], 0, 0
     for count in range(1, len(tokens) + 1):
         # A token's text may depend on the one before, as when SentencePiece drops a first space.
         known, text = decode(tokens[before:done]), decode(tokens[before:count])
-        is_unfinished = text.endswith("\ufffd") and count < min(len(tokens), done + most_unfinished)
+        is_unfinished = text.endswith("\ufffd") and count < min(len(tokens), done + _MOST_UNFINISHED)
         pieces.append("" if is_unfinished else text[len(known) :])
         if pieces[-1]:
             before, done = done, count

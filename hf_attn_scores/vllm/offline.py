@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
 
 from ..engines.interface import is_instance
 from ..engines.overrides import replaced
@@ -109,14 +109,10 @@ class _Failed(Mapping[int, Any]):
     def __init__(self, reason: str) -> None:
         self._reason = reason
 
-    def __getitem__(self, layer: int) -> Any:
+    def _raise(self, *_: Any) -> NoReturn:
         raise RuntimeError(self._reason)
 
-    def __iter__(self) -> Iterator[int]:
-        raise RuntimeError(self._reason)
-
-    def __len__(self) -> int:
-        raise RuntimeError(self._reason)
+    __getitem__ = __iter__ = __len__ = _raise
 
     def __repr__(self) -> str:
         return f"<{self._reason}>"

@@ -38,7 +38,7 @@ def causal_twins(**options):
 
 @pytest.fixture
 def nothing_goes_dense(nothing_is_small, monkeypatch):
-    monkeypatch.delattr("hf_attn_scores.maps.operations.dense.call")
+    monkeypatch.delattr("hf_attn_scores.maps.operations.dispatch._call_dense")
 
 
 def plain(results):

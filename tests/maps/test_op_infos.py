@@ -13,7 +13,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import hf_attn_scores as hfa
-from hf_attn_scores.maps.operations import dense as going_dense
+from hf_attn_scores.maps.operations import dispatch
 from hf_attn_scores.maps.reading.lazy import Lazy
 from hf_attn_scores.maps.tensor import wrap
 
@@ -46,7 +46,7 @@ def outcome(function, sample, convert):
 
     first, args, kwargs = inputs = tree_map_only(torch.Tensor, prepare, (sample.input, sample.args, sample.kwargs))
     torch.manual_seed(0)
-    with mock.patch.object(going_dense, "call", wraps=going_dense.call) as dense_call:
+    with mock.patch.object(dispatch, "_call_dense", wraps=dispatch._call_dense) as going_dense:
         results = function(first, *args, **kwargs)
     results, inputs = tree_map_only(torch.Tensor, plain, (results, inputs))
     results = sample.output_process_fn_grad(results) if leaves else results
@@ -54,7 +54,7 @@ def outcome(function, sample, convert):
     loss = sum((each * torch.arange(each.numel()).cos().view(each.shape)).sum() for each in floats)
     gradients = torch.autograd.grad(loss, leaves, materialize_grads=True) if floats and leaves else ()
     tensors = [each for each in tree_leaves(inputs) if isinstance(each, torch.Tensor)]
-    return (tree_leaves(results), tensors, gradients), dense_call.called
+    return (tree_leaves(results), tensors, gradients), going_dense.called
 
 
 def comparisons(op, requires_grad):

@@ -126,6 +126,11 @@ class Cells(NamedTuple):
     def all(shape: tuple[int, int, int]) -> Cells:
         return Cells(range(shape[0]), range(shape[1]), range(shape[2]))
 
+    @staticmethod
+    def enclosing(blocks: Sequence[Cells]) -> Cells:
+        """The smallest block that holds every one of `blocks`."""
+        return blocks[0] if len(blocks) == 1 else Cells._make(map(union_of, zip(*blocks)))
+
     @property
     def shape(self) -> tuple[int, int, int]:
         return len(self.planes), len(self.rows), len(self.columns)

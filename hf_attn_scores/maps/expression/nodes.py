@@ -386,6 +386,11 @@ def zeros(shape: Shape, like: Node) -> Node:
     return node
 
 
+def with_zero_columns(node: Node, before: int, after: int) -> Node:
+    first, last = ([zeros((*node.shape[:2], width), node)] if width else [] for width in (before, after))
+    return concat([*first, node, *last], COLUMNS)
+
+
 def in_place_of(old: Node, new: Node) -> Node:
     """Gives a rebuilt node the record of where the old one came from."""
     new.origin = old.origin

@@ -23,9 +23,8 @@ from ...spec import unexpand
 from ...torch_compat import base_of, is_transforming, share_memory
 from ..expression import patches, trees
 from ..expression.nodes import Node
-from ..reading.lazy import Lazy
+from ..reading.lazy import Lazy, pick_cells
 from ..reading.limits import check_fits
-from ..reading.picking import pick_cells
 from .layouts import Frame, Strided, geometry_of, has_repeats, located, offsets_of
 from .plain_copies import PlainCopies, PlainCopy, Track
 from .snapshots import SMALL_BYTES, differing

@@ -68,7 +68,7 @@ def _bindings() -> dict[str, Function]:
     return {each.__name__: each for each in sorted(generated, key=inspect.isbuiltin)}  # torch.where, not the method
 
 
-def _as_call(operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[rules.Rule, Function, Any] | None:
+def _as_call(operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[rules.Entry, Function, Any] | None:
     """The rule, the torch function and the arguments for an operator's call, if it has a rule."""
     name = operator_name(operator)
     if operator.namespace != "aten" or not (name in _RESPELLED or name in _bindings()):

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import torch_compat
-from ...torch_compat import DisableTorchFunctionSubclass, is_transforming, operator_name, tree_leaves
+from ...torch_compat import DisableTorchFunctionSubclass, is_transforming, operator_name, tree_leaves, tree_map_only
 from ..custom_functions import Placeholder, is_filled_in, is_inside_forward
 from ..reading.lazy import NeedsDenseError
-from ..tensor import AttentionMap, as_held, memory_of, note_input, pick, shell_of, up_to_date
-from . import conversions, decompositions, dense, rules, views, writes
+from ..reading.limits import check_fits
+from ..tensor import AttentionMap, as_held, memory_of, note_input, pick, shell_of, unwrap, up_to_date
+from . import conversions, decompositions, rules, views, writes
 from .rules import RULES, Function
 
 _METADATA_METHODS = frozenset(
@@ -25,6 +27,7 @@ _METADATA_METHODS = frozenset(
 ) | {torch_compat.is_view, torch.numel, torch.is_floating_point, torch.is_complex}
 _METADATA_METHODS |= {Tensor.grad.__set__, Tensor.grad.__delete__}  # type: ignore[union-attr]
 _GETITEM = Tensor.__getitem__
+_PYTHON_FLOAT_BYTES = 32  # the object and the list's pointer to it
 _CHANGED_BY_WRITES = {getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf")}
 
 
@@ -65,7 +68,7 @@ def _routed(function: Function, name: str, args: Any, kwargs: dict[str, Any]) ->
             if rule is not None:
                 return rules.run(rule, function, name, args, kwargs)
             return rules.finished(decompositions.run(function, args, kwargs), function, name, args, kwargs)
-    return dense.call(function, name, args, kwargs)
+    return _call_dense(function, name, args, kwargs)
 
 
 def _is_transformed(arguments: Any) -> bool:
@@ -102,4 +105,27 @@ def torch_dispatch(cls: type, function: Any, types: Any, args: Any = (), kwargs:
         if is_written and any(isinstance(each, AttentionMap) for each in tree_leaves(argument)):
             raise writes.refusal(name)
     with torch.no_grad():
-        return dense.call(function, name, args, kwargs, is_watched=False)
+        return _call_dense(function, name, args, kwargs, is_watched=False)
+
+
+def _call_dense(function: Function, name: str, args: Any, kwargs: dict[str, Any], is_watched: bool = True) -> Any:
+    """Runs a call on dense values. If `is_watched`, a result that is a view of them passes its writes to the map."""
+    maps = {id(each): unwrap(each) for each in tree_leaves((args, kwargs)) if isinstance(each, AttentionMap)}
+    if not maps:
+        raise TypeError(f"`{name}` was given an attention map inside a container it does not know. Pass a.dense().")
+    first, *others = maps.values()
+    extra_bytes = sum(math.prod(other.shape) * other.node.dtype.itemsize for other in others)
+    if name == "tolist":
+        extra_bytes += math.prod(first.shape) * _PYTHON_FLOAT_BYTES
+    check_fits(first.outer_shape, first.node.dtype, first.node.device, name, extra_bytes)
+    is_recorded = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(is_recorded):  # an inference tensor has no version
+        values = {key: lazy.dense() for key, lazy in maps.items()}
+    versions = [torch_compat.version_of(each) for each in values.values()]
+    plain_args, plain_kwargs = tree_map_only(AttentionMap, lambda each: values[id(each)], (args, kwargs))
+    result = function(*plain_args, **plain_kwargs)
+    if versions != [torch_compat.version_of(each) for each in values.values()]:
+        raise writes.refusal(name)
+    if is_watched and (name in views.NAMES or views.has_view_of(result, values.values())):
+        return views.shared(result, function, name, args, kwargs)
+    return result

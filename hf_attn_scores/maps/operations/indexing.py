@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,15 @@ from ...spec import ALL
 from ..expression.cells import Cells, Index, simplify
 from ..expression.evaluation import evaluate
 from ..memory.layouts import new_layout
-from ..reading.lazy import Lazy, NeedsDenseError
+from ..reading.lazy import Lazy, NeedsDenseError, as_index, pick_cells
 from ..reading.limits import check_fits
-from ..reading.picking import as_index, pick_cells
 from ..tensor import AttentionMap
 from .merged import alike, unmerged
 from .operands import is_merged, lazy_of, sample, stand_in
 from .rows import along_rows
 from .rules import Function, composes, handles
 from .shapes import permute, squeeze
+from .views import each_of
 
 
 def _parse(entry: Any) -> Any:
@@ -239,40 +240,35 @@ def _masked_select(function: Function, a: Lazy, mask: Lazy) -> Tensor:
     return pick_cells(a, dict(enumerate(np.unravel_index(flat, a.shape))), (len(flat),), 0)
 
 
-def _positions(a: Lazy, dim: int) -> Tensor:
-    return torch.arange(a.shape[a.dim(dim)], device="cpu")
-
-
-def _take(a: Lazy, dim: int, positions: Tensor) -> Lazy:
-    return a.take(a.dim(dim), positions.numpy())
+def _along(a: Lazy, dim: Any, pick: Callable[[Tensor], Any]) -> Any:
+    """Takes the positions along `dim` that `pick` takes of them, or each of several parts."""
+    dim = a.dim(dim)
+    return each_of(pick(torch.arange(a.shape[dim], device="cpu")), lambda positions: a.take(dim, positions.numpy()))
 
 
 @handles("select")
 def _select(function: Function, a: Lazy, dim: int, index: int) -> Lazy | Tensor:
-    return squeeze(_take(a, dim, _positions(a, dim).select(0, index)[None]), [a.dim(dim)])
+    return squeeze(_along(a, dim, lambda positions: positions.select(0, index)[None]), [a.dim(dim)])
 
 
 @handles("narrow")
 def _narrow(function: Function, a: Lazy, dim: int, start: int, length: int) -> Lazy:
-    return _take(a, dim, _positions(a, dim).narrow(0, start, length))
+    return _along(a, dim, lambda positions: positions.narrow(0, start, length))
 
 
 @handles("index_select")
 def _index_select(function: Function, a: Lazy, dim: int, index: Tensor) -> Lazy:
-    return _take(a, dim, _positions(a, dim).index_select(0, index.cpu()))
+    return _along(a, dim, lambda positions: positions.index_select(0, index.cpu()))
 
 
 @handles("repeat_interleave")
 def _repeat_interleave(function: Function, a: Lazy, repeats: int | Tensor, dim: Any = None) -> Lazy:
-    return _take(
-        a, dim, _positions(a, dim).repeat_interleave(repeats.cpu() if isinstance(repeats, Tensor) else repeats)
-    )
+    return _along(a, dim, lambda positions: positions.repeat_interleave(torch.as_tensor(repeats, device="cpu")))
 
 
 @handles("split", "split_with_sizes", "chunk", "tensor_split")
 def _split(function: Function, a: Lazy, *args: Any, dim: int = 0, **kwargs: Any) -> tuple[Lazy, ...]:
-    dim = args[1] if len(args) > 1 else dim
-    return tuple(_take(a, dim, part) for part in function(_positions(a, dim), *args[:1], **kwargs))
+    return _along(a, args[1] if len(args) > 1 else dim, lambda positions: function(positions, *args[:1], **kwargs))
 
 
 @handles("unbind")

@@ -28,13 +28,13 @@ ForMerged = Function | Literal["same", "dense"]
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
-class Rule(NamedTuple):
+class Entry(NamedTuple):
     run: Function
     kind: Literal["handles", "composes", "intercepts"]
     merged: ForMerged
 
 
-RULES: dict[Function, Rule] = {}
+RULES: dict[Function, Entry] = {}
 
 
 def _entering(functions: Sequence[str | Function], kind: Any, merged: ForMerged) -> Callable[[Decorated], Decorated]:
@@ -42,7 +42,7 @@ def _entering(functions: Sequence[str | Function], kind: Any, merged: ForMerged)
         for each in functions:
             spellings = (getattr(Tensor, each, None), vars(torch).get(each)) if isinstance(each, str) else (each,)
             for function in filter(callable, spellings):
-                if RULES.setdefault(function, Rule(run, kind, merged)).run is not run:
+                if RULES.setdefault(function, Entry(run, kind, merged)).run is not run:
                     raise ValueError(f"{function} already has a rule, in {RULES[function].run.__module__}.")
         return run
 
@@ -64,7 +64,7 @@ def intercepts(*functions: str | Function) -> Callable[[Decorated], Decorated]:
     return _entering(functions, "intercepts", "same")
 
 
-def rule_for(function: Function, args: Any, kwargs: dict[str, Any]) -> Rule | None:
+def rule_for(function: Function, args: Any, kwargs: dict[str, Any]) -> Entry | None:
     """The function's rule, if it has one that takes these arguments."""
     rule = RULES.get(function)
     return rule if rule and _takes(rule.run, len(args), tuple(_options(kwargs)) if kwargs else ()) else None
@@ -83,7 +83,7 @@ def _options(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {_NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items() if key != "out"}
 
 
-def run(rule: Rule, function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def run(rule: Entry, function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs a rule on a call, and returns what the user gets."""
     if rule.kind == "intercepts":
         return rule.run(function, *args, **kwargs)

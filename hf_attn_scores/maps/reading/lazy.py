@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...spec import unexpand
+from ...spec import ALL, block_cells, unexpand
 from ..expression import nodes, trees
-from ..expression.cells import COLUMNS, ROWS, Cells, Index, simplify
+from ..expression.cells import COLUMNS, ROWS, Cells, Index, distinct, even_parts, simplify
 from ..expression.factors import Factors
 from ..expression.nodes import Node
 from . import formulas, streaming
@@ -159,3 +159,30 @@ def _in_one_call(node: Node) -> Tensor | None:
 
 def _flattened(shape: Sequence[int], axes: tuple[int, int]) -> tuple[int, ...]:
     return tuple(1 if dim in axes else size for dim, size in enumerate(shape))
+
+
+def as_index(arrays: dict[int, np.ndarray], ndim: int) -> tuple[Any, ...]:
+    return tuple(torch.from_numpy(np.array(arrays[dim])) if dim in arrays else ALL for dim in range(ndim))
+
+
+def pick_cells(a: Lazy, arrays: dict[int, np.ndarray], joint: tuple[int, ...], place: int) -> Tensor:
+    """Indexes with `arrays`, given by dimension, a few neighbouring cells at a time.
+
+    The arrays broadcast to the shape `joint`, which starts at dimension `place` of the result.
+    """
+    rest = [size for dim, size in enumerate(a.shape) if dim not in arrays]
+    check_fits([*rest[:place], *joint, *rest[place:]], a.node.dtype, a.node.device)
+    flat = {dim: np.broadcast_to(array, joint).ravel() for dim, array in arrays.items()}
+    parts = []
+    # The cells wasted grow with the square of the side, so a few planes do not get a whole block.
+    side = max(16, math.isqrt(block_cells(a.node.device) // max(64, a.node.shape[0])))
+    spanned = math.prod(int(np.ptp(positions)) + 1 for positions in flat.values() if len(positions))
+    if spanned <= 2 * math.prod(joint):  # most of a block is wanted
+        side = math.prod(joint)
+    for some in even_parts(math.prod(joint), side):
+        block, places = a, {}
+        for dim, positions in flat.items():
+            wanted, inverse = distinct(positions[some.start : some.stop])
+            block, places[dim] = block.take(dim, wanted), np.asarray(inverse, dtype=np.int64)
+        parts.append(block.dense()[as_index(places, a.ndim)])
+    return torch.cat(parts, place).unflatten(place, joint)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...migrations import current_document
+from ...migrations import NodeUpgrade, node_upgrade
 from ...spec import Edits, Logits, Mask, Normalizer, check_broadcasts, check_factors
 from ..expression import nodes, patches, row_nodes, trees
 from ..expression.cells import Cells, simplify
@@ -59,7 +59,7 @@ def decode(description: str, tensors: Mapping[str, Tensor]) -> Any:
     document = json.loads(description)
     if document["version"] > VERSION:
         raise NewerFormatError(f"it is in format version {document['version']}, and this release reads up to {VERSION}")
-    document, decoder = current_document(document, tensors), _Decoder(tensors)
+    decoder = _Decoder(tensors, node_upgrade(document))
     for fields in document["nodes"]:
         decoder.nodes.append(decoder.node(fields))
     if "origins" in document:  # without them nothing was trimmed, so the nodes tell what they can
@@ -162,9 +162,9 @@ def _checked_edits(edits: Edits, logits: Logits) -> Edits:
 
 
 class _Decoder:
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], upgrade: NodeUpgrade) -> None:
         self.nodes: list[Node] = []
-        self._tensors = tensors
+        self._tensors, self._upgrade = tensors, upgrade
 
     def value(self, encoded: Any) -> Any:
         if not isinstance(encoded, dict):
@@ -211,6 +211,7 @@ class _Decoder:
         if kind not in _BRANCHES:
             raise NewerFormatError(f"it holds a node of a kind that this release does not know, {kind!r}")
         children = [self.nodes[number] for number in fields.pop("children")]
+        self._upgrade(kind, children, fields)
         node = _BRANCHES[kind](children, **fields)
         if isinstance(node, nodes.View | patches.Patched):
             for index, size in zip(node.cells, node.children[0].shape):

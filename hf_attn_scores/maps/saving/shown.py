@@ -14,19 +14,7 @@ import torch
 from torch import Tensor
 
 from ..expression import nodes, trees
-from ..expression.cells import (
-    COLUMNS,
-    PLANES,
-    ROWS,
-    Cells,
-    as_array,
-    compose,
-    distinct,
-    found_in,
-    simplify,
-    take_each,
-    union_of,
-)
+from ..expression.cells import COLUMNS, PLANES, ROWS, Cells, as_array, compose, distinct, found_in, simplify, take_each
 from ..expression.factors import Factors
 from ..expression.nodes import Child, Elementwise, Node
 from ..expression.patches import Patched, Scattered
@@ -65,11 +53,6 @@ def shown_cells(roots: Roots) -> dict[Node, list[Cells]]:
                 for child, cells in _sources(node, block):
                     asked[child].append(cells)
     return shown
-
-
-def enclosing(blocks: Sequence[Cells]) -> Cells:
-    """The smallest block that holds every one of `blocks`."""
-    return blocks[0] if len(blocks) == 1 else Cells._make(map(union_of, zip(*blocks)))
 
 
 def lines_of(blocks: Sequence[Cells], shape: nodes.Shape) -> tuple[np.ndarray, np.ndarray]:
@@ -246,7 +229,7 @@ def _joined(blocks: list[Cells], shape: nodes.Shape) -> list[Cells]:
         for block in blocks:
             others = block.along(axis, range(0))
             alike[tuple(index if isinstance(index, range) else index.tobytes() for index in others)].append(block)
-        blocks = [enclosing(each) for each in alike.values()]
+        blocks = [Cells.enclosing(each) for each in alike.values()]
     if len(blocks) <= _most_blocks(shape) * 3 // 4:  # with room for more, or the next write would bring us back
         return blocks
     return [block for block in _marked(Cells.all(shape), *lines_of(blocks, shape)) if block.size]

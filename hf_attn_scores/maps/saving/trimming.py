@@ -21,7 +21,7 @@ from ..expression.patches import Patched, Scattered
 from ..expression.row_nodes import Rowwise, Tiles
 from ..reading.products import Product
 from .duplicates import made_once
-from .shown import Roots, enclosing, shown_cells, written_within, zeroed_operand
+from .shown import Roots, shown_cells, written_within, zeroed_operand
 from .trimming_factors import trimmed_factors
 
 Part = Callable[[Node, Cells], Node]  # gives a node that stands for some cells of an untrimmed one
@@ -31,7 +31,7 @@ Part = Callable[[Node, Cells], Node]  # gives a node that stands for some cells 
 def trimmed(roots: Roots) -> Roots:
     """Smaller expressions of the same values, without gradients. A shared node keeps the cells that any map shows."""
     shown = shown_cells(roots)
-    kept = {node: enclosing(blocks) for node, blocks in shown.items()}
+    kept = {node: Cells.enclosing(blocks) for node, blocks in shown.items()}
     smaller: dict[Node, Node] = {}
     for keys, sharers in by_keys(shown):
         smaller.update(zip(sharers, trimmed_factors(keys, sharers, kept)))

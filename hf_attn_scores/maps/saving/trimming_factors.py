@@ -11,26 +11,13 @@ from torch import Tensor
 
 from ...spec import ALL, Logits, Normalizer, Rule
 from ..expression import nodes
-from ..expression.cells import (
-    COLUMNS,
-    PLANES,
-    ROWS,
-    Cells,
-    Index,
-    as_array,
-    places_in,
-    selector,
-    simplify,
-    take,
-    take_each,
-    union_of,
-)
+from ..expression.cells import COLUMNS, PLANES, Cells, Index, as_array, places_in, selector, simplify, take, take_each
 from ..expression.factors import FEW_ROWS, Factors, KeyBuffer, Sharers, with_tensors
 from ..expression.nodes import Node
 from .duplicates import made_once
 
 
-class _KeptKeys(NamedTuple):
+class _NeededKeys(NamedTuple):
     """The part of a key buffer that any of the maps which share it needs. Each map reads a prefix of `columns`."""
 
     buffer: KeyBuffer
@@ -47,16 +34,14 @@ def trimmed_factors(keys: KeyBuffer, sharers: Sharers, kept: Mapping[Node, Cells
         for node, places in seen.items()
         if places
     }
-    fewer = _kept_keys(keys, blocks) if blocks else None
+    fewer = _needed_keys(keys, blocks) if blocks else None
     results = []
     for node, logits in sharers.items():
-        planes, rows, columns = kept[node].shape
-        before, after = (
-            [nodes.zeros((planes, rows, width), node)] if width else []
-            for width in (seen[node].start, columns - seen[node].stop)
-        )
-        middle = [_trimmed(node, logits, blocks[node], fewer)] if fewer and node in blocks else []
-        results.append(nodes.concat([*before, *middle, *after], COLUMNS))
+        if fewer and node in blocks:
+            widths = seen[node].start, len(kept[node].columns) - seen[node].stop
+            results.append(nodes.with_zero_columns(_trimmed(node, logits, blocks[node], fewer), *widths))
+        else:
+            results.append(nodes.zeros(kept[node].shape, node))
     return results
 
 
@@ -67,21 +52,21 @@ def _seen_columns(node: Factors, cells: Cells) -> range:
         return every
     places = range(*np.searchsorted(as_array(cells.columns), (stretch.start, stretch.start + len(stretch))))
     # A map that is padded with zeros is slower to read, which is worth it for many keys, or for a decoding step.
-    return places if 2 * len(places) <= len(every) or cells.shape[ROWS] <= FEW_ROWS else every
+    return places if 2 * len(places) <= len(every) or len(cells.rows) <= FEW_ROWS else every
 
 
-def _kept_keys(keys: KeyBuffer, blocks: Mapping[Factors, Cells]) -> _KeptKeys:
+def _needed_keys(keys: KeyBuffer, blocks: Mapping[Factors, Cells]) -> _NeededKeys:
     is_used = np.zeros(keys.tensor.shape[:2], dtype=bool)
     for node, block in blocks.items():
         is_used.flat[as_array(block.planes) // (node.shape[PLANES] // is_used.size)] = True
     items = np.flatnonzero(is_used.any(1))
     kv_heads = _as_many_for_each(is_used[items])
-    columns = union_of([block.columns for block in blocks.values()])
+    columns = Cells.enclosing(list(blocks.values())).columns
     k = _of_heads(take(keys.tensor, 2, columns), items, kv_heads)
-    return _KeptKeys(keys if k is keys.tensor else KeyBuffer(k), items, kv_heads, columns)
+    return _NeededKeys(keys if k is keys.tensor else KeyBuffer(k), items, kv_heads, columns)
 
 
-def _trimmed(node: Factors, logits: Logits, block: Cells, keys: _KeptKeys) -> Node:
+def _trimmed(node: Factors, logits: Logits, block: Cells, keys: _NeededKeys) -> Node:
     (batch, all_heads, _, _), items = logits.shape, keys.items
     group = all_heads // logits.k.shape[1]
     is_shown = np.zeros((batch, all_heads // group, group), dtype=bool)
