@@ -9,7 +9,7 @@ from transformers.masking_utils import causal_mask_function
 
 import hf_attn_scores as hfa
 from hf_attn_scores.hf.forward import flash_scores_attention
-from hf_attn_scores.hf.listeners import listening
+from hf_attn_scores.hf.layer_state import listening
 from hf_attn_scores.hf.masks.builder import build_mask
 
 from .kernel import SHAPES, factors, ours

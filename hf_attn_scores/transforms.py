@@ -65,9 +65,7 @@ def _is_exporting() -> bool:
 
 def refuse_transformed_gradients(*gradients: Tensor) -> None:
     """Raises for a transform that started after the forward pass, and so finds the kernel's backward in the graph."""
-    if any(map(torch_compat.is_legacy_batched, gradients)) or (
-        is_transforming() and any(map(_is_transformed, gradients))
-    ):
+    if any(torch_compat.is_legacy_batched(each) or (is_transforming() and _is_transformed(each)) for each in gradients):
         raise NotImplementedError(
             "The backward pass of flash_scores takes no batched or dual gradients (is_grads_batched, vectorize=True). "
             "Run the forward pass under the transform too, as torch.func.jacrev and torch.func.hessian do, or use "

@@ -13,8 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
 from ..engines.head_scores import induction_targets, row_scores
+from ..hf.layer_state import listening
 from ..hf.layers import AttentionLayers, evaluating, transformers_model
-from ..hf.listeners import listening
 from ..hf.statistics import HeadTotals, first_tokens
 from ..maps.tensor import AttentionMap, in_fp32
 from ..plots import heat_maps
@@ -153,9 +153,8 @@ def profile_heads(
                 for each in (list, lambda tokens: [True] * len(tokens), induction_targets)
             )
             measure = functools.partial(_measure, totals, real.bool(), targets)
-            with listening(
-                {layers.modules[path]: functools.partial(measure, n) for n, path in layers.numbered.items()}
-            ):
+            listeners = {layers.modules[path]: functools.partial(measure, n) for n, path in layers.numbered.items()}
+            with listening(listeners):
                 inner.base_model(input_ids=ids.long(), attention_mask=real.long(), output_attentions=False)
     figures = totals.figures(layers.head_shards, over_all_processes=False)
     if not figures:

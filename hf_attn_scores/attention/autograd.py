@@ -142,9 +142,7 @@ def _differentiate(
     grad_lse = torch.zeros_like(lse) if grad_lse is None else grad_lse
     # No gradient arrives here if a readout's own backward pass has sent all of it to the queries and keys.
     if grad_out is None and grad_lse.is_cpu and not grad_lse.any():
-        return tuple(
-            torch.zeros_like(getattr(arguments, name)) if needed else None for name, needed in is_needed.items()
-        )
+        return tuple(torch.zeros_like(getattr(arguments, name)) if is_needed[name] else None for name in is_needed)
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     given = grad_out, grad_lse, out, lse, residual, is_needed["bias"], *arguments
     gradients = passes.InputGradients(*backward(*given, with_edits=is_needed.get("edit_bias", False)))

@@ -74,6 +74,5 @@ def choose_after(logits: Logits, value_size: int, ran: str | None) -> Backend:
 
 
 BACKENDS: dict[str, Any] = {"cpu": CpuBackend(), "triton": Checked(TritonBackend(), choose), "reference": REFERENCE}
-FORWARD_ONLY: dict[str, Any] = {
-    each.name: Checked(each, choose_forward) for each in (TorchBackend(), FlashAttnBackend(), EfficientBackend())
-}
+_VENDORS = TorchBackend(), FlashAttnBackend(), EfficientBackend()
+FORWARD_ONLY: dict[str, Any] = {each.name: Checked(each, choose_forward) for each in _VENDORS}

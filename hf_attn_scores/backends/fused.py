@@ -68,9 +68,7 @@ class TorchBackend:
             return "it takes no softcap or window."
         if q.is_cpu:
             return "on a CPU it is causal only with as many queries as keys." if _follows_a_cache(logits) else None
-        return (
-            None if _cuda_kernel(logits) is not None else "SDPA could use neither its flash nor its cuDNN kernel here."
-        )
+        return "SDPA could use neither its flash nor its cuDNN kernel here." if _cuda_kernel(logits) is None else None
 
     def forward(
         self, logits: Logits, v: Tensor, sinks: Tensor | None, dropout: Dropout | None, with_moments: bool

@@ -128,8 +128,5 @@ def kernel_declines(logits: Logits, value_size: int) -> str | None:
 
 def empty_output(q: Tensor, size: int, dtype: torch.dtype | None = None) -> Tensor:
     """Allocates [B,H,Q,size] with heads and tokens in the order of `q`, which spares a model a copy afterwards."""
-    batch, heads, queries, _ = q.shape
     order = (0, 2, 1, 3) if q.stride(1) < q.stride(2) else (0, 1, 2, 3)
-    return torch.empty_permuted(
-        (batch, heads, queries, size), order, dtype=dtype or compute_dtype(q.dtype), device=q.device
-    )
+    return torch.empty_permuted((*q.shape[:3], size), order, dtype=dtype or compute_dtype(q.dtype), device=q.device)

@@ -73,9 +73,8 @@ class Sample:
             mask = mask._replace(band=None)
         q, k = self._normal(self._dtype, *self._rows, size), self._normal(self._dtype, 1, 2, keys, size)
         scale = max(size, 1) ** -0.5 * (1 if _is_positive(like.scale) else -1)
-        self.logits = Logits(
-            q, k, scale, like.softcap and 2.0, mask, self._cells_like(like.bias), self._edits_like(like)
-        )
+        softcap = like.softcap and 2.0
+        self.logits = Logits(q, k, scale, softcap, mask, self._cells_like(like.bias), self._edits_like(like))
 
     def _normal(self, dtype: torch.dtype, *shape: int) -> Tensor:
         values = torch.randn(shape, generator=self._generator, device=_CPU, dtype=torch.float32)

@@ -22,9 +22,8 @@ def run(arguments: Namespace) -> None:
     if path.is_file() or path.suffix.lower() in SUFFIXES:
         rows = read_rows(path, arguments.limit, arguments.encoding)
     else:
-        rows = import_datasets().load_dataset(
-            arguments.dataset, arguments.config, split=arguments.split, streaming=True
-        )
+        datasets = import_datasets()
+        rows = datasets.load_dataset(arguments.dataset, arguments.config, split=arguments.split, streaming=True)
     rows = list(itertools.islice(rows, arguments.limit))
     profile = profile_heads(*load_model(arguments, must_generate=False), rows, column=arguments.column)
     finite = [{name: value if value == value else None for name, value in row._asdict().items()} for row in profile]

@@ -66,9 +66,8 @@ def explorer_of_text(model: Any, tokenizer: Any, text: str, title: str) -> Explo
 def _pieces(text: str, encoded: Any) -> list[str]:
     """Cuts `text` where tokens end. A character that takes several tokens goes to the last of them."""
     pieces, done, offsets = [], 0, encoded["offset_mapping"]
-    for name, is_added, (_, end), following in itertools.zip_longest(
-        encoded.tokens(), encoded["special_tokens_mask"], offsets, offsets[1:]
-    ):
+    names, added = encoded.tokens(), encoded["special_tokens_mask"]
+    for name, is_added, (_, end), following in itertools.zip_longest(names, added, offsets, offsets[1:]):
         end = following[0] if following and following[0] < end <= following[1] else end
         pieces.append(name if is_added else text[done:end])
         done = max(done, end)

@@ -19,9 +19,8 @@ from ..maps import readouts
 from ..maps.tensor import AttentionMap
 from ..plots import heat_maps, require_matplotlib
 from . import compat
-from .layer_state import state_of
+from .layer_state import listening, state_of
 from .layers import AttentionLayers, evaluating, transformers_model
-from .listeners import listening
 from .statistics import HeadTotals, by_replica, first_tokens, real_rows
 
 _PREFIX = "attention/"
@@ -73,9 +72,7 @@ class AttentionStatsCallback(TrainerCallback):
                 raise TypeError(f"`{name}` must be a number or None, not {limit!r}.")
         if probe is not None:
             if not isinstance(probe, Mapping) or not any(isinstance(value, Tensor) for value in probe.values()):
-                raise TypeError(
-                    '`probe` must be a batch of model inputs, such as tokenizer(text, return_tensors="pt").'
-                )
+                raise TypeError('`probe` must be a batch of model inputs, like tokenizer(text, return_tensors="pt").')
             require_matplotlib()
         self._per_head, self._probe, self._min_entropy, self._max_logit = per_head, probe, min_entropy, max_logit
         self._watching = contextlib.ExitStack()
@@ -151,9 +148,7 @@ class AttentionStatsCallback(TrainerCallback):
             model = transformers_model(self._model)
             if model is not None and model.config.is_encoder_decoder:  # only the labels show a decoder's padding
                 stack.enter_context(self._model.register_forward_pre_hook(note_labels, with_kwargs=True))
-            stack.enter_context(
-                listening({module: functools.partial(measure, n) for module, n in self._layers.items()})
-            )
+            stack.enter_context(listening({each: functools.partial(measure, n) for each, n in self._layers.items()}))
             yield totals
 
     def _as_logs(self, figures: Figures, prefix: str) -> dict[str, float]:
@@ -185,9 +180,7 @@ class AttentionStatsCallback(TrainerCallback):
         with torch.no_grad(), evaluating(self._model), self._measuring(pictures) as totals:
             self._model(**inputs)
         if state.is_world_process_zero:
-            figure = heat_maps(
-                {f"layer {layer}": each for layer, each in pictures.items()}, f"step {state.global_step}"
-            )
+            figure = heat_maps({f"layer {n}": each for n, each in pictures.items()}, f"step {state.global_step}")
             folder = Path(args.output_dir) / "attention"
             folder.mkdir(parents=True, exist_ok=True)
             figure.savefig(folder / f"step-{state.global_step}.png")

@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from ..engines.overrides import intercept
 from ..maps.tensor import AttentionMap
 from ..torch_compat import Gather, Scatter, identity_of
-from . import listeners
-from .layer_state import Share, adopt, has_open_blocks, state_of
+from .layer_state import Share, adopt, has_open_blocks, show_to_listeners, state_of
 
 _Shown = list[tuple[nn.Module, Tensor]]  # a replica's maps in the order of its calls, each with the original layer
 
@@ -85,7 +84,7 @@ def _show_whole_maps(shown: Sequence[_Shown], device: Any) -> None:
     if len({tuple((module, attention.shape[1:]) for module, attention in maps) for maps in shown}) > 1:
         raise _refusal("has replicas that ran different layers or lengths, as with LayerDrop, so no map is whole")
     for calls in zip(*shown):
-        listeners.show(calls[0][0], _joined([attention for _, attention in calls], device, 0))
+        show_to_listeners(calls[0][0], _joined([attention for _, attention in calls], device, 0))
 
 
 def _refusal(problem: str) -> RuntimeError:

@@ -26,8 +26,8 @@ from .edits.block import editing
 from .edits.layer_edits import Edit, unedited
 from .edits.positions import Bias, Positions
 from .growing_cache import cache_with_prefix, growing
+from .layer_state import listening
 from .layers import AttentionLayers, evaluating, transformers_model, virtual_tokens
-from .listeners import listening
 from .statistics import is_windowed
 
 _ONE_ROW_A_STEP = {"use_cache": True, "output_attentions": False, "return_dict_in_generate": False}
@@ -74,12 +74,8 @@ class _ModelEngine:
     def _observed(self, request: EngineTask, observe: Observer) -> Iterator[None]:
         request = request._replace(prompt_length=request.prompt_length or len(request.ids))
         layers = self._modules if request.heads is None else heads_by_layer(request.heads)
-        listeners = {
-            self._modules[layer]: functools.partial(
-                self._show, observe, request, layer, itertools.count(len(request.ids))
-            )
-            for layer in layers
-        }
+        show, first = functools.partial(self._show, observe, request), len(request.ids)
+        listeners = {self._modules[layer]: functools.partial(show, layer, itertools.count(first)) for layer in layers}
         bar = _progress_bar(list(self._modules.values()), len(request.ids))
         shown = bar if request.progress else contextlib.nullcontext()
         with torch.no_grad(), evaluating(self._model), listening(listeners), shown:

@@ -14,11 +14,10 @@ from ..attention.keys.rooms import Room, room_behind
 from ..attention.planned import CheckedCall
 from ..attention.results import Destination, hand_out
 from ..errors import warn_once
-from . import listeners
 from .calls import for_each_sequence, in_one_dtype, read_call
 from .compat import Function
 from .edits.layer_edits import edits_of
-from .layer_state import state_of
+from .layer_state import active_listeners, show_to_listeners, state_of
 from .masks.compact import CompactMask
 from .model_files import replaced_eager
 from .origins import origin_of_call
@@ -74,7 +73,7 @@ def flash_scores_attention(
             if is_wanted or is_recorded:  # a transform or an export must see the map being made
                 weights = transforms.map_by_torch(attended.logits, attended.normalizer, query.dtype)
                 if is_recorded:
-                    listeners.show(module, weights)
+                    show_to_listeners(module, weights)
         if call.output_sinks is not None:
             out = out * torch.sigmoid(attended.normalizer.lse - call.output_sinks).to(out.dtype).transpose(1, 2)
 
@@ -91,7 +90,7 @@ def _by_replaced_eager(
     cause = f"{type(module).__name__}'s eager_attention_forward has been replaced"
     # A sparse layer gives eager a mask, and anything else its indices.
     is_sparse = keywords.get("indices") is not None or keywords.get("block_indices") is not None
-    if is_edited or is_sparse or listeners.active_listeners(module):
+    if is_edited or is_sparse or active_listeners(module):
         raise ValueError(
             f"{cause}, and flash_scores cannot run the replacement in a layer that is sparse, or is being edited, "
             'recorded or traced. Put the original back, or use attn_implementation="eager".'
@@ -126,9 +125,9 @@ def _with_lazy_map(
     """Shows the lazy map to the layer's listeners. Returns the output [B,Q,H,Dv], and the map if it is wanted."""
     layer = state_of(module)  # a graph may have been given a stand-in
     out, weights, is_wanted = attended.out, None, is_wanted and not layer.is_muted_here()
-    if is_wanted or listeners.active_listeners(module):
+    if is_wanted or active_listeners(module):
         origin = origin_of_call(module, layer, mask, attended.logits.shape)
-        show = functools.partial(listeners.show, module) if layer.listeners else lambda _: None
+        show = functools.partial(show_to_listeners, module) if layer.listeners else lambda _: None
         destination = Destination(room or layer.keys, origin, show, is_wanted)
         out, weights = hand_out(attended, dtype, is_from_graph, destination)
     return out.transpose(1, 2).contiguous(), weights

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..attention.keys import LatestKeys
 from ..maps.expression.origins import LayerName
-from ..torch_compat import identity_of, is_replica
+from ..torch_compat import identity_of, is_replica, is_transforming
 from ..transforms import is_recomputing
 
 Listener = Callable[[Tensor], None]
@@ -121,3 +121,26 @@ def attached(field: Literal["edits", "listeners", "muted_in"], items: Mapping[nn
                 remaining = list(getattr(state, field))
                 remaining.remove(item)
                 setattr(state, field, tuple(remaining))
+
+
+def listening(
+    listeners: Mapping[nn.Module, Listener], to_every_thread: bool = False
+) -> contextlib.AbstractContextManager[None]:
+    """A block within which each module's maps are shown to its listener: by default, those of this thread's calls."""
+    thread = None if to_every_thread else threading.get_ident()
+    return attached("listeners", {module: Listening(listener, thread) for module, listener in listeners.items()})
+
+
+def active_listeners(module: nn.Module) -> list[Listener]:
+    """The module's listeners in this thread, or none while a checkpoint is recomputed."""
+    return [] if is_recomputing() else state_of(module).listeners_here()
+
+
+@torch.compiler.disable
+def show_to_listeners(module: nn.Module, weights: Tensor) -> None:
+    """Calls the module's listeners with a map."""
+    # A checkpoint must not count what a listener saves, because its recompute leaves the listeners out.
+    uncounted = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    with contextlib.nullcontext() if is_transforming() else uncounted:  # torch.func allows no such hooks
+        for listener in active_listeners(module):
+            listener(weights)

@@ -22,9 +22,7 @@ _configs_kept_on_eager: weakref.WeakValueDictionary[int, Any] = weakref.WeakValu
 
 def implementation_for(model: PreTrainedModel, requested: str) -> str:
     """What `model` runs when it is given our name, or is passed `compat.STAND_IN` by an outer model."""
-    classes = [
-        base for base in type(model).__mro__ if issubclass(base, PreTrainedModel) and base is not PreTrainedModel
-    ]
+    classes = [cls for cls in type(model).__mro__ if issubclass(cls, PreTrainedModel) and cls is not PreTrainedModel]
     files = _files_of(classes)
     is_routed = any(map(compat.file_routes_attention, files))
     if requested is compat.STAND_IN and (not is_routed or id(model.config) in _configs_kept_on_eager):

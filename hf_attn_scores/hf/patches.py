@@ -40,10 +40,8 @@ def implementation_for(model: PreTrainedModel, requested: str) -> str:
 
 def _join_batches(original: compat.Function, tensor1: Tensor, tensor2: Tensor, padding_index: float = -100) -> Tensor:
     """Joins the maps of two batches for Trainer, which pads only along dimension 1, where a map has its heads."""
-    if not all(isinstance(each, AttentionMap) and each.dim() == 4 for each in (tensor1, tensor2)):
+    maps = tensor1, tensor2
+    if not all(isinstance(each, AttentionMap) and each.dim() == 4 for each in maps):
         return original(tensor1, tensor2, padding_index)
     queries, keys = map(max, tensor1.shape[2:], tensor2.shape[2:])
-    padded = (
-        F.pad(a, (0, keys - a.shape[3], 0, queries - a.shape[2]), value=padding_index) for a in (tensor1, tensor2)
-    )
-    return torch.cat(tuple(padded))
+    return torch.cat([F.pad(a, (0, keys - a.shape[3], 0, queries - a.shape[2]), value=padding_index) for a in maps])

@@ -10,9 +10,8 @@ from torch import nn
 
 from ..engines.selection import listed
 from ..migrations import set_results_state
-from .layer_state import Listener
+from .layer_state import Listener, listening
 from .layers import AttentionLayers, checked_numbers, layer_path
-from .listeners import listening
 
 
 class Results(Mapping[str, list[Any]]):

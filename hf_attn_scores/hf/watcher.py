@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ..engines.interface import Figures, Reshape
+from .layer_state import listening
 from .layers import AttentionLayers
-from .listeners import listening
 
 
 class TransformersWatcher:

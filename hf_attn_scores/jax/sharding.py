@@ -46,10 +46,8 @@ def on_each_device(attend: Callable[[Inputs], Outputs], inputs: Inputs) -> Outpu
         return PartitionSpec(*(axes if size > 1 else None for axes, size in zip((batch_axes, head_axes), array.shape)))
 
     def placed(array: Array, spec: PartitionSpec) -> Array:
-        explicit = (tuple(name for name in _names(axes) if name in mesh.explicit_axes) for axes in spec)
-        return (
-            jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec(*explicit))) if mesh.explicit_axes else array
-        )
+        explicit = PartitionSpec(*(tuple(name for name in _names(axes) if name in mesh.explicit_axes) for axes in spec))
+        return jax.sharding.reshard(array, NamedSharding(mesh, explicit)) if mesh.explicit_axes else array
 
     kv_heads, shards = inputs.k.shape[1], math.prod(mesh.shape[name] for name in head_axes)
     if (copies := shards // math.gcd(shards, kv_heads)) > 1:  # each device needs whole KV heads

@@ -351,9 +351,7 @@ def note_input(result: Any, given: AttentionMap, is_copy: bool) -> None:
     elif is_copy:
         lazy = unwrap(given)
         result._input = Input(given._edge, lazy, lazy.node, 0)
-    elif (
-        memory is not None and memory_of(result) is memory and geometry_of(result._layout) == geometry_of(given._layout)
-    ):
+    elif memory_of(result) is memory is not None and geometry_of(result._layout) == geometry_of(given._layout):
         result._input = given._input or _as_input(given)
 
 

@@ -49,9 +49,8 @@ def items_of(attentions: Any, tokens: Any, attention_mask: Any, image: Any) -> l
     asking, asked = (tokens.get("queries"), tokens.get("keys")) if is_cross else (tokens, tokens)
     pictures, masks = pictures_by_item(image, batch, keys), _masks_of(attention_mask, batch)
     items = []
-    for number, (picture, row_tokens, key_tokens) in enumerate(
-        zip(pictures, tokens_by_item(asking, batch), tokens_by_item(asked, batch))
-    ):
+    labels = tokens_by_item(asking, batch), tokens_by_item(asked, batch)
+    for number, (picture, row_tokens, key_tokens) in enumerate(zip(pictures, *labels)):
         own = {layer: attention[number] for layer, attention in layers.items()}
         rows, columns, (whole_rows, whole_keys) = _origin(next(iter(own.values())))
         if picture is not None and key_tokens is None:
@@ -78,10 +77,9 @@ def _layers_of(attentions: Any) -> dict[int, Tensor]:
             f'There is no "attentions" among {list(attentions)!r:.200}. Pass one of those, or save the maps as '
             '{"attentions": ..., "tokens": ...}. A model gives them with output_attentions=True.'
         )
-    numbered = (
-        attentions if isinstance(attentions, Mapping) else dict(enumerate(attentions)) if is_list(attentions) else {}
-    )
-    layers = {number: layer for number, layer in numbered.items() if layer is not None}
+    listed = enumerate(attentions if is_list(attentions) else ())
+    numbered = attentions.items() if isinstance(attentions, Mapping) else listed
+    layers = {number: layer for number, layer in numbered if layer is not None}
     if any(map(is_list, layers.values())):
         raise ValueError("These are the steps of generate. Join them first, with hf_attn_scores.stitch(output).")
     if not layers:

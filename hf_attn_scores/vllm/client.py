@@ -47,6 +47,5 @@ def fetch(client: Any, response: Any, *, choice: int = 0) -> dict[int, Any]:
             'This response has no handle. The request needs extra_body={"vllm_xargs": {"output_attentions": True}}, '
             "and the server needs VLLM_PLUGINS=hf_attn_scores."
         )
-    return storage.from_bytes(
-        client.get(f"/attentions/{handle}", cast_to=bytes, options={"params": {"choice": choice}})
-    )
+    reply = client.get(f"/attentions/{handle}", cast_to=bytes, options={"params": {"choice": choice}})
+    return storage.from_bytes(reply)

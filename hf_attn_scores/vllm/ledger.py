@@ -79,9 +79,7 @@ class Ledger(Generic[OwnLayer]):
 
     def collect(self, ticket: str, pattern: str, generated: int) -> bytes | str:
         """Removes a sequence, and returns its result or why it has none. The reply's last token has no row."""
-        found = (
-            each for name, each in self._sequences.items() if each.ticket == ticket and re.fullmatch(pattern, name)
-        )
+        found = (one for name, one in self._sequences.items() if one.ticket == ticket and re.fullmatch(pattern, name))
         if (sequence := next(found, None)) is None:
             return "Attention was not captured: the request never reached the model."
         try:

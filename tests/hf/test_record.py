@@ -3,11 +3,12 @@ import weakref
 
 import pytest
 import torch
-from transformers import StaticCache
+from transformers import AttentionInterface, StaticCache
 
 import hf_attn_scores as hfa
 from hf_attn_scores.attention import results as attention_results
 from hf_attn_scores.backends.cpu import CpuBackend
+from hf_attn_scores.hf.layer_state import listening
 
 from ..support.models import assert_same_maps, batch, generate, is_listened_to, pair, small
 from ..support.oracle import assert_close
@@ -103,3 +104,14 @@ def test_an_exception_leaves_no_trace_and_blocks_nest():
 def test_bad_arguments_are_named(arguments, error, message):
     with pytest.raises(error, match=message), hfa.record(*arguments()):
         pass
+
+
+def test_a_kept_map_of_learned_queries_outlasts_their_update(monkeypatch):
+    monkeypatch.setattr("hf_attn_scores.hf.forward.may_be_read", lambda *_: False)  # so only the listener has the map
+    layer, q = torch.nn.Module(), torch.nn.Parameter(torch.randn(1, 2, 5, 8))
+    k, kept = torch.randn(1, 2, 7, 8), []
+    expected = (q.double() @ k.double().mT * 8**-0.5).softmax(-1).detach()
+    with listening({layer: kept.append}), torch.no_grad():
+        AttentionInterface()["flash_scores"](layer, q, k, k, None, is_causal=False)
+        q.mul_(2), k.mul_(2)
+    assert_close(kept[0].dense(), expected)

@@ -55,9 +55,8 @@ class Reading:
         self.is_windowed: dict[int, bool] = {}
         self._traced, self._has_overview = heads_by_layer(traced), others > 0
         self._next_row: dict[int, int] = defaultdict(lambda: first_row)
-        self._traced_width, self._other_width = (
-            max(_FEWEST_KEPT, _KEPT_CELLS // (max(1, heads) * most_rows)) for heads in (len(traced), others)
-        )
+        self._traced_width = max(_FEWEST_KEPT, _KEPT_CELLS // (max(1, len(traced)) * most_rows))
+        self._other_width = max(_FEWEST_KEPT, _KEPT_CELLS // (max(1, others) * most_rows))
         self._parts: dict[tuple[int, tuple[int, ...]], list[HeadRows]] = defaultdict(list)  # by layer and heads
         task = EngineTask(ids, new_tokens, None if others else traced, first_row, progress, len(prompt))
         generated = engine.run(task, self._add)

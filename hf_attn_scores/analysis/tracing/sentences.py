@@ -10,9 +10,8 @@ Span = tuple[int, int]
 
 _LONGEST = 500
 _NARROWEST_WRAP, _FULL_LINE = 40, 0.75  # a wrapped line fills this share of its paragraph's width, with the next word
-_NOT_AN_END = "".join(
-    rf"(?<!\b{word}\.)" for word in ("Mr", "Mrs", "Ms", "Dr", "St", "No", "vs", "v", r"e\.g", r"i\.e", "[A-Z]")
-)
+_ABBREVIATIONS = "Mr", "Mrs", "Ms", "Dr", "St", "No", "vs", "v", r"e\.g", r"i\.e", "[A-Z]"
+_NOT_AN_END = "".join(rf"(?<!\b{word}\.)" for word in _ABBREVIATIONS)
 _SENTENCE_END = re.compile(
     rf"(?<=[.!?\u061f\u0964]){_NOT_AN_END}[\"'\u201d\u2019)\]]*\s+(?![a-z\s])"
     r"|(?<=[\u3002\uff01\uff1f])"  # Chinese and Japanese put no space after it

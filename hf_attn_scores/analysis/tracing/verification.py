@@ -65,6 +65,5 @@ def verified(statement: Statement, tokens: list[int], shares: Tensor, ablations:
     kept = [each for each in order if each == order[0] or each in pair or effects[each] >= max(0, best / 10)]
     sources = {each: context.source(each, float(shares[each]), effects[each]) for each in kept}
     stand_ins = tuple(source for each, source in sources.items() if each in pair)
-    return dataclasses.replace(
-        statement, sources=list(sources.values()), effect=whole, mattered=mattered, stand_ins=stand_ins
-    )
+    ranked = list(sources.values())
+    return dataclasses.replace(statement, sources=ranked, effect=whole, mattered=mattered, stand_ins=stand_ins)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from ...backends.cpu.plan import CpuPlan
 from ...backends.plans import Plan
 from ...backends.triton.plan import TritonPlan
+from ...lasting_copies import can_compare, with_own_mask
 from ...spec import Logits
 from .device import DeviceKeeper
 from .holding import CopyingKeeper, Keeper, KeyStore, LatestKeys
 from .host import HostKeeper
-from .masks import can_compare, with_own_mask
 from .rooms import RoomKeeper
 
 __all__ = ["Keeper", "KeyStore", "LatestKeys", "keeper_for"]

@@ -133,9 +133,8 @@ def extend(library: Library, kept: Tensor, k: Tensor, first: int, known: int, he
     """
     (batch, heads, room, size), shape, item = kept.shape, k.shape, k.itemsize
     (a, b, c, d), (e, f, g, h), to, source = kept.stride(), k.stride(), kept.data_ptr(), k.data_ptr()
-    fits = shape == (batch, heads, shape[2], size) and 0 <= first <= known <= held <= count <= min(
-        first + room, shape[2]
-    )
+    keys = shape[2]
+    fits = shape == (batch, heads, keys, size) and 0 <= first <= known <= held <= count <= min(first + room, keys)
     if not (fits and size and d == h == 1 and kept.dtype is k.dtype and kept.is_cpu and k.is_cpu and to and source):
         raise ValueError(f"Cannot extend keys {describe(kept)} to {count} of {describe(k)}.")
     ours = to, 0, a * item, b * item, c * item, item

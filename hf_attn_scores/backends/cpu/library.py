@@ -7,7 +7,7 @@ import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -76,6 +76,5 @@ def load(instruction_set: str | None = None) -> Library:
     if chosen not in runnable:
         raise ValueError(f"HF_ATTN_SCORES_ISA is {chosen!r}, but this processor runs only {', '.join(runnable)}.")
     functions, signature = _open(chosen), ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
-    return Library(
-        chosen, functions, {name: signature((name, functions)) for name in _ENTRY_POINTS}, _torch_parallel_for()
-    )
+    entry_points: dict[str, Any] = {name: signature((name, functions)) for name in _ENTRY_POINTS}
+    return Library(chosen, functions, entry_points, _torch_parallel_for())

@@ -206,9 +206,8 @@ class RepeatedForward(_Repeated):
                 out = out.new_empty(launcher.batch, launcher.queries, launcher.heads, value_size).transpose(1, 2)
             self._v_layout, self._out_layout = layout_of(v), layout_of(out)
             out = out.transpose(1, 2) if tokens_first else out
-            self._new_out = functools.partial(
-                torch.empty_strided, out.shape, out.stride(), dtype=out.dtype, device=out.device
-            )
+            like: dict[str, Any] = {"dtype": out.dtype, "device": out.device}
+            self._new_out = functools.partial(torch.empty_strided, out.shape, out.stride(), **like)
         self._sinks, self._dropout, self._with_moments = cells_operand(sinks), _dropout(dropout), with_moments
         self._splits, self._tile = launcher.splits(kernel), launcher.keys_by_tma(kernel)
         self._forward = launcher.launch(kernel, launcher.row_tiles(kernel), self._splits)

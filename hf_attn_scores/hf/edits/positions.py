@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, float64
 
 from ...engines.selection import refuse_flags
 from ...spec import describe
@@ -64,9 +64,7 @@ class Bias:
         if isinstance(given, bool) or not isinstance(given, Tensor | numbers.Real):
             raise TypeError(f"`bias` must be a number, or a tensor [N] or [B, N], not {given!r:.60}.")
         self.is_constant = not isinstance(given, Tensor)
-        self._values = (
-            given if isinstance(given, Tensor) else torch.tensor(float(given), dtype=torch.float64, device="cpu")
-        )
+        self._values = given if isinstance(given, Tensor) else torch.tensor(float(given), dtype=float64, device="cpu")
         if self._values.dim() > 2 or self._values.dtype == torch.bool or self._values.is_complex():
             raise ValueError(
                 f"`bias` must be a number, or a number for each key, [N] or [B, N], not {describe(self._values)}. "

@@ -59,9 +59,7 @@ def build_mask(
             return carrying(mask, shape, dtype)._dense(keep=False)
     carrier = carrying(mask, shape, dtype)
     if not is_building_a_graph() and pattern != Band(None, None):  # which may be for cross-attention
-        first_row = (
-            queries[0, 0] if isinstance(q_offset, Tensor) else q_offset
-        )  # the cache will change `q_offset` in place
+        first_row = queries[0, 0] if isinstance(q_offset, Tensor) else q_offset  # the cache changes `q_offset` in place
         carrier.offsets = Offsets(first_row, kv_offset, q_length, kv_length)
     return carrier
 

@@ -152,9 +152,8 @@ def _extended_mask(function: Any, args: Any) -> Any:
 
 
 def _description(mask: CompactMask) -> Mask:
-    return Mask(
-        mask.start, mask.end, mask.key_valid, mask.allowed, mask.rule, None if mask.band is None else Band(*mask.band)
-    )
+    band = None if mask.band is None else Band(*mask.band)
+    return Mask(mask.start, mask.end, mask.key_valid, mask.allowed, mask.rule, band)
 
 
 def unpack(mask: CompactMask) -> Mask | Tensor:

@@ -36,9 +36,7 @@ class Requests(Mapping[Hashable, dict[int, Any]]):
             ValueError: The batch has another number of requests, or the model ran twice.
             RuntimeError: The model did not run, or a request begins with tokens that we did not see.
         """
-        if not isinstance(batch, Mapping) or not all(
-            hasattr(each, "__index__") and each > 0 for each in batch.values()
-        ):
+        if not isinstance(batch, Mapping) or not all(hasattr(n, "__index__") and n > 0 for n in batch.values()):
             raise TypeError(f"`batch` must map each request's name to its prompt's length, not be {batch!r:.60}.")
         numbers = self._order.selection.heads.keys()
         try:

@@ -29,9 +29,7 @@ _SPLITS = {
 
 def moved(what: str) -> RuntimeError:
     """Makes the error for a release of MaxText or tpu-inference whose layout we do not know."""
-    found = {
-        name: next((each.version for each in importlib.metadata.distributions(name=name)), "?") for name in _TESTED
-    }
+    found = {name: next((one.version for one in importlib.metadata.distributions(name=name)), "?") for name in _TESTED}
     here, tested = (" and ".join(map(" ".join, each.items())) for each in (found, _TESTED))
     return RuntimeError(f"With {here}, {what}. hf_attn_scores knows {tested}: install those, or upgrade it.")
 

@@ -342,9 +342,8 @@ def view(node: Node, cells: Cells) -> Node:
     source, within = (node.children[0], cells.within(node.cells)) if isinstance(node, View) else (node, cells)
     if node.origin is None:
         return source if within.is_all_of(source.shape) else source.viewed(within)
-    if (result := source.viewed(within)).children[
-        0
-    ] is not node:  # `node` was bypassed, so its record must be carried over
+    result = source.viewed(within)
+    if result.children[0] is not node:  # `node` was bypassed, so its record must be carried over
         result.origin = picked_later(node.origin, cells)
     return result
 

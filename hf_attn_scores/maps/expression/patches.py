@@ -64,9 +64,8 @@ class Scattered(Branch):
     def recipe(self, cells: Cells) -> Recipe:
         (base, values), (_, rows, columns) = self.children, self.shape
         first_rows = as_array(cells.planes) * rows
-        starts, ends = (
-            np.searchsorted(self.positions, (first_rows + row) * columns) for row in (cells.rows[0], cells.rows[-1] + 1)
-        )
+        bounds = cells.rows[0], cells.rows[-1] + 1
+        starts, ends = (np.searchsorted(self.positions, (first_rows + row) * columns) for row in bounds)
         counts = ends - starts
         near = np.arange(counts.sum()) + np.repeat(ends - counts.cumsum(), counts)
         matches = list(map(found_in, cells, np.unravel_index(self.positions[near], self.shape)))

@@ -204,9 +204,7 @@ class Frame:
             for axis, own, count in zip(like.axes, self.axes, size)
         ]
         if layout.numel() == 0:
-            node = nodes.view(
-                node, Cells._make(simplify(np.zeros(n, dtype=np.int64)) for n in (len(corners[0]), *size))
-            )
+            node = nodes.view(node, Cells._make(simplify(np.zeros(n, np.int64)) for n in (len(corners[0]), *size)))
         elif any(np.ptp(index) for index in corners[1:]):
             node = Tiles([node], Cells._make(corners), steps, size)
         else:

@@ -54,9 +54,8 @@ class PlainCopy:
             self.values = _laid_out(values, layout)
             self._storage = self.values.untyped_storage()
             uses = self._uses()
-            self.snapshot = (
-                Checksums(self.values) if is_checksummed(values) else Duplicate(self.values, values.detach())
-            )
+            own = self.values
+            self.snapshot = Checksums(own) if is_checksummed(values) else Duplicate(own, values.detach())
         self._own_uses = _USES_OF_A_NEW_TENSOR + self._uses() - uses
         self._grad_fn = self.values.grad_fn
         self.is_overlapped = self.is_known_changed = False

@@ -91,9 +91,8 @@ class Memory:
             node = None if shared else self._with_block(history.node, copy, mask)
             if node is None:
                 cells = self.frame.cells_at(offsets_of(copy.layout)[mask.numpy(force=True)])
-                node = patches.scattered(
-                    history.node, np.ravel_multi_index(cells, self.latest.shape), copy.values[mask]
-                )
+                positions = np.ravel_multi_index(cells, self.latest.shape)
+                node = patches.scattered(history.node, positions, copy.values[mask])
             history.put(node, copy.has_new_history())
             copy.settle()
         for copy in changed:
@@ -227,10 +226,9 @@ class History(NamedTuple):
     def layout_of(self, plain: Tensor) -> Tensor | None:
         """Where a plain tensor lies in the map, if it is all of the newest copy."""
         (copy,) = self.memory.copies.newest(1) or (None,)
-        is_newest = copy is not None and copy.track is self.track and base_of(plain) is copy.values
-        return (
-            copy.layout if copy is not None and is_newest and geometry_of(plain) == geometry_of(copy.values) else None
-        )
+        if copy is None or copy.track is not self.track or base_of(plain) is not copy.values:
+            return None
+        return copy.layout if geometry_of(plain) == geometry_of(copy.values) else None
 
     def watch(self, layout: Tensor, read: Callable[[], Tensor], is_exported: bool = False) -> Tensor:
         """Gives a plain view of the cells at `layout`, whose changes will reach the map and the other views.

@@ -19,7 +19,7 @@ from torch import Tensor
 from ... import torch_compat
 from ...backends.reference import without_autocast
 from ...spec import ALL, unexpand
-from ...torch_compat import operator_name, tree_leaves, tree_map_only
+from ...torch_compat import operator_name, share_memory, tree_leaves, tree_map_only
 from ..reading import limits
 from ..reading.lazy import NeedsDenseError
 from ..tensor import AttentionMap, as_held
@@ -123,9 +123,7 @@ class _Tracer(torch_compat.TorchDispatchMode):
         results = torch_compat.decomposition_table[operator](*args, **kwargs)
         self._kernels_entered -= 1
         inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and not operator.is_view]
-        return tree_map_only(
-            Tensor, lambda r: r.clone() if any(torch_compat.share_memory(r, t) for t in inputs) else r, results
-        )
+        return tree_map_only(Tensor, lambda r: r.clone() if any(share_memory(r, t) for t in inputs) else r, results)
 
 
 def run(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -102,10 +103,8 @@ def with_indices(a: Lazy, name: str, dim: int, keepdim: bool) -> tuple[Any, ...]
         values = _over_planes(a, name if name == "median" else f"a{name}", [dim], keepdim, a.node.dtype)
         return values, _over_planes(a, f"arg{name}", [dim], keepdim, torch.int64)
     kernel = formulas.top_k(1).row_kernel if name == "max" else None
-    readout = formulas.of_rows(
-        lambda block: getattr(torch, name)(block, -1, keepdim=True), row_kernel=kernel, picks_cells=True
-    )
-    return read_along(a, dim, keepdim, readout)
+    formula = functools.partial(getattr(torch, name), dim=-1, keepdim=True)
+    return read_along(a, dim, keepdim, formulas.of_rows(formula, row_kernel=kernel, picks_cells=True))
 
 
 @handles("max", "min", merged=along_dims())

@@ -30,9 +30,8 @@ def along_rows(operator: str, operands: Sequence[Tensor], dim: Any, like: Tensor
         if (*each.shape[:dim], *each.shape[dim + 1 :]) != (*model.shape[:dim], *model.shape[dim + 1 :]):
             raise NeedsDenseError
         is_map = isinstance(each, AttentionMap)
-        children.append(
-            (lazy_of(each).with_axes(model.axes) if is_map else Lazy.of_tensor(each, model.axes, True)).node
-        )
+        operand = lazy_of(each).with_axes(model.axes) if is_map else Lazy.of_tensor(each, model.axes, True)
+        children.append(operand.node)
     return wrap(Lazy(Rowwise(children, operator, kwargs, like.shape[dim], like.dtype), tuple(like.shape), model.axes))
 
 

@@ -14,7 +14,7 @@ from ...backends import reference
 from ...backends.cpu import CpuBackend
 from ...backends.interface import ALL_MOMENTS, FREE_MOMENTS, MAX_HEAD_SIZE, Backend
 from ...spec import Logits, Normalizer, select_optional
-from ..expression import kernel_gradients
+from ..expression import kernel_gradients as gradients
 from ..expression.cells import Cells
 from ..expression.factors import FEW_ROWS, Factors, Piece, join_planes
 from ..expression.kernel_gradients import WholeRows, attended, depends_only_on_factors, side_by_side
@@ -66,7 +66,7 @@ def _with_gradient(call: Callable[[Backend, Piece], Results], slopes: Callable[[
             with torch.no_grad():
                 (values,) = call(piece.backend, piece)
             read = _whole_rows(factors, cells, piece), values, functools.partial(slopes, piece)
-            results.append(kernel_gradients.differentiable_sums(piece.backend, piece.logits, piece.normalizer, *read))
+            results.append(gradients.differentiable_sums(piece.backend, piece.logits, piece.normalizer, *read))
         return (join_planes(results),)
 
     return kernel
@@ -122,9 +122,7 @@ def _from_moments(name: str) -> dict[str, Kernel]:
             lse_slope = -(a * rows.mass + b * rows.drift + c * rows.varentropy)
             whole = _whole_rows(factors, cells, piece)
             parts = getattr(rows, name), torch.cat([a, rows.entropy, b, c], dim=-1), lse_slope
-            results.append(
-                kernel_gradients.differentiable_statistic(kernel, piece.logits, piece.normalizer, whole, *parts)
-            )
+            results.append(gradients.differentiable_statistic(kernel, piece.logits, piece.normalizer, whole, *parts))
         return (join_planes(results),)
 
     return {"row_kernel": values, "differentiable_row_kernel": with_gradient}
@@ -254,9 +252,5 @@ def over_spans(spans: list[tuple[int, int]], take_max: bool) -> Readout:
         return grad, ((key >= starts) & (key < ends)).to(grad.dtype)
 
     kernel = _fused(call) if 0 < len(spans) <= _MAX_FUSED_SPANS else None
-    with_gradient = (
-        _with_gradient(call, slopes) if not take_max and 0 < len(spans) <= _MAX_DIFFERENTIATED_SPANS else None
-    )
-    return of_rows(
-        formula, row_kernel=kernel, differentiable_row_kernel=with_gradient, linear=not take_max, fewest_columns=1
-    )
+    tracked = _with_gradient(call, slopes) if not take_max and 0 < len(spans) <= _MAX_DIFFERENTIATED_SPANS else None
+    return of_rows(formula, row_kernel=kernel, differentiable_row_kernel=tracked, linear=not take_max, fewest_columns=1)

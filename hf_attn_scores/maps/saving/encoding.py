@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -19,13 +20,14 @@ from ..expression.cells import Cells, simplify
 from ..expression.describing import origin_of
 from ..expression.factors import Factors, KeyBuffer
 from ..expression.nodes import Child, Node
+from ..expression.origins import LateOrigin, LayerName, Origin
 from ..reading.lazy import Lazy
 from ..reading.products import Product
-from . import stored_origins
 from .compacting import compacted
 from .duplicates import alone_in_storage
 
 VERSION = 1
+_NUMBERS = ("items", "heads", "rows", "columns")  # the lists in a map's record
 
 _BRANCHES: dict[str, type[nodes.Branch]] = {
     "view": nodes.View,
@@ -65,7 +67,7 @@ def decode(description: str, tensors: Mapping[str, Tensor]) -> Any:
     if "origins" in document:  # without them nothing was trimmed, so the nodes tell what they can
         for number, node in enumerate(decoder.nodes):
             fields = document["origins"].get(str(number))
-            node.origin = fields and stored_origins.from_json(fields, node.shape)
+            node.origin = fields and _origin_from_json(fields, node.shape)
     return decoder.value(document["root"])
 
 
@@ -98,7 +100,7 @@ class _Encoder:
         if isinstance(value, Lazy):
             number = self._node(self._stand_ins[value.node])
             if (origin := origin_of(value.node)) is not None:
-                self.origins[number] = stored_origins.as_json(origin)
+                self.origins[number] = _origin_as_json(origin)
             return {"map": [number, list(map(int, value.shape)), list(map(int, value.axes))]}
         if isinstance(value, Tensor):
             return {"tensor": self._tensor(value)}
@@ -235,3 +237,37 @@ class _Decoder:
         factors = Factors(logits, normalizer, fields["dtype"], fields["backend"], keys=KeyBuffer(buffer))
         factors.reader = None
         return factors
+
+
+def _origin_as_json(origin: Origin) -> dict[str, Any]:
+    """Positions mostly count up by one, so each list of a record is stored as runs of equal differences."""
+    return {
+        "layers": [[layer, len(list(run))] for layer, run in itertools.groupby(origin.layers)],
+        **{name: _runs_of(getattr(origin, name)) for name in _NUMBERS},
+        "is_shares": origin.is_shares,
+        "uncut": origin.uncut and [[each.start, each.stop] for each in origin.uncut],
+    }
+
+
+def _runs_of(numbers: np.ndarray) -> list[list[int]]:
+    steps = np.diff(numbers, prepend=0)
+    starts = np.flatnonzero(np.diff(steps, prepend=steps[:1] - 1))
+    return np.stack([steps[starts], np.diff(starts, append=len(steps))], 1).tolist()
+
+
+def _origin_from_json(fields: dict[str, Any], shape: nodes.Shape) -> LateOrigin:
+    """Raises unless the record fits a node of this shape."""
+    names = [(name and LayerName(*name), int(count)) for name, count in fields["layers"]]
+    runs = [np.array(fields[name], dtype=np.int64).reshape(-1, 2) for name in _NUMBERS]
+    counts = [[count for _, count in names], *(each[:, 1].tolist() for each in runs)]
+    if tuple(map(sum, counts)) != (shape[0], shape[0], *shape) or any(min(each, default=0) < 0 for each in counts):
+        raise ValueError("a map's record does not fit its shape")
+    uncut = fields["uncut"] and (range(*fields["uncut"][0]), range(*fields["uncut"][1]))
+    is_shares = bool(fields["is_shares"])
+
+    def origin() -> Origin:
+        items, heads, rows, columns = (np.repeat(*each.T).cumsum() for each in runs)
+        layers = tuple(name for name, count in names for _ in range(count))
+        return Origin(layers, items, heads, rows, columns, is_shares, uncut)
+
+    return origin

@@ -135,9 +135,8 @@ def _with_only(logits: Logits, rows: Tensor | None, columns: Tensor | None) -> L
     if rows is not None and columns is not None:
         lines = {"start": [rows], "end": [rows], "edit_rows": [rows], "edit_bias": [columns], "key_valid": [columns]}
         lines |= {"allowed": [rows, columns], "bias": [rows, columns]}
-        tensors = {
-            name: _only(t, *lines[name]) for name, t in logits.tensors().items() if name in lines and t is not None
-        }
+        held = logits.tensors().items()
+        tensors = {name: _only(tensor, *lines[name]) for name, tensor in held if name in lines and tensor is not None}
     if logits.edits is not None:
         is_applied = tensors.get("edit_rows", logits.edits.rows).any(2, keepdim=True).mT
         tensors["edit_bias"] = _only(tensors.get("edit_bias", logits.edits.bias), is_applied)

@@ -184,9 +184,8 @@ def _of_scattered(node: Scattered, block: Cells) -> list[tuple[Node, Cells]]:
         counts = np.bincount(written[PLANES] * size + written[axis], minlength=planes * size)
         is_left[axis] = counts.reshape(planes, size) < block.shape[across]
     # A write to a plain row or column is seen only where it changed a value, and so not where a mask had left zeros.
-    written = written[
-        :, is_left[ROWS][written[PLANES], written[ROWS]] & is_left[COLUMNS][written[PLANES], written[COLUMNS]]
-    ]
+    is_row_left, is_column_left = (is_left[axis][written[PLANES], written[axis]] for axis in (ROWS, COLUMNS))
+    written = written[:, is_row_left & is_column_left]
     lines = {axis: written[PLANES] * block.shape[axis] + written[axis] for axis in is_left}
     axis, across = sorted(lines, key=lambda axis: len(np.unique(lines[axis])))
     blocks = []

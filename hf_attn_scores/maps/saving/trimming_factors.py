@@ -80,9 +80,7 @@ def _trimmed(node: Factors, logits: Logits, block: Cells, keys: _NeededKeys) -> 
     if held.shape == node.shape:
         smaller = node if keys.buffer is node.held()[1] else node.holding(logits._replace(k=k), keys.buffer)
     else:
-        rows, columns = (
-            ALL if len(index) == size else selector(index) for index, size in zip(held[1:], node.shape[1:])
-        )
+        rows, columns = (ALL if len(index) == n else selector(index) for index, n in zip(held[1:], node.shape[1:]))
         cut = logits._replace(k=logits.k[..., :0]).select(rows=rows, columns=columns)  # the keys are cut already
         tensors = {
             name: made_once(source, _of_heads(tensor, items, heads))
