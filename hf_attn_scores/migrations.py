@@ -93,7 +93,7 @@ def _evidence_in(page: Any) -> Any:
     axis, head_of = _find("viewer.tokens:Axis"), _find("viewer.heads:HeadData")
     summary_of, evidence_of = _find("viewer.summaries:HeadSummary"), _find("analysis.tracing.results:Evidence")
     rows = axis(np.arange(len(page.answer)), page.answer)
-    keys = axis(np.arange(len(page.context)), page.context, page.documents)
+    keys = axis(np.arange(len(page.context)), page.context)
 
     def head(layer: int | None, number: int | None, summary: Any, weights: Any) -> Any:
         values, places = (weights, None) if isinstance(weights, Tensor) else weights
@@ -112,7 +112,7 @@ def _evidence_in(page: Any) -> Any:
     mean, passages = head(None, None, None, page.weights), list(map(tuple, page.passages))
     spans = [range(statement["first"], statement["last"]) for statement in page.statements]
     cited = [[source["passage"] for source in statement["sources"]] for statement in page.statements]
-    return evidence_of(page.subtitle, mean, heads, page.heads, passages, spans, cited, page.leading)
+    return evidence_of(page.subtitle, mean, heads, page.heads, page.documents, passages, spans, cited, page.leading)
 
 
 def _find(name: str) -> Any:

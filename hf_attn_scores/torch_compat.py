@@ -79,9 +79,9 @@ operator_name = _reader(torch.ops.aten.add.Tensor, "_opname")
 to_copy = _find("torch", "ops.aten._to_copy.default")
 has_compatible_shallow_copy_type = _find("torch", "ops.aten._has_compatible_shallow_copy_type.default")
 has_kernel = _find("torch", "_C._dispatch_has_kernel_for_dispatch_key")
-run_composite = _find("torch._ops", "OpOverload.decompose")
 decomposition_table = _find("torch._decomp", "decomposition_table")
 TorchDispatchMode = _find("torch.utils._python_dispatch", "TorchDispatchMode")
+kernel_runner_of = _reader(torch.ops.aten.add.Tensor, "_op_dk")  # it takes a dispatch key, then the arguments
 
 # Autograd
 backward_hooks_of = _reader(Tensor, "_backward_hooks")

@@ -26,10 +26,8 @@ from .tensor import AttentionMap, unwrap, wrap
 def as_lazy(attention: Any, name: str = "attention") -> Lazy:
     """Checks a user's map or tensor, and holds it with rows and columns last. A plain tensor is borrowed."""
     if not isinstance(attention, Tensor):
-        advice = (
-            "Call the model with output_attentions=True." if attention is None else "Pass one layer: attentions[i]."
-        )
-        raise TypeError(f"`{name}` must be an attention map or a tensor, not {type(attention).__name__}. {advice}")
+        hint = "Call the model with output_attentions=True." if attention is None else "Pass one layer: attentions[i]."
+        raise TypeError(f"`{name}` must be an attention map or a tensor, not {type(attention).__name__}. {hint}")
     if not attention.is_floating_point() or attention.dim() < 2:
         raise ValueError(f"`{name}` must hold probabilities [..., queries, keys], but it is {describe(attention)}.")
     last_two = (attention.dim() - 2, attention.dim() - 1)

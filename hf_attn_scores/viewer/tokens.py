@@ -18,7 +18,6 @@ class Axis(NamedTuple):
 
     positions: np.ndarray  # in the whole sequence
     tokens: list[str] | None
-    documents: Sequence[tuple[int, str]] = ()  # the token at which each begins, and its name
 
     def taking(self, places: np.ndarray) -> Axis:
         return Axis(self.positions[places], self.tokens and [self.tokens[place] for place in places])
@@ -26,8 +25,7 @@ class Axis(NamedTuple):
     def packed(self) -> dict[str, Any]:
         first, length = int(self.positions[0]), len(self.positions)
         is_a_range = np.array_equal(self.positions, np.arange(first, first + length))
-        positions = first if is_a_range else self.positions.tolist()
-        return {"length": length, "positions": positions, "tokens": self.tokens, "documents": self.documents}
+        return {"length": length, "positions": first if is_a_range else self.positions.tolist(), "tokens": self.tokens}
 
 
 def is_list(value: Any) -> bool:

@@ -151,3 +151,9 @@ def assert_same_as_first_page(new, old):
 def test_a_process_that_has_not_imported_the_package_opens_every_pickle():
     script = "import pathlib, pickle, sys; [pickle.loads(pathlib.Path(each).read_bytes()) for each in sys.argv[1:]]"
     subprocess.run([sys.executable, "-c", script, *sorted(FIXTURES.glob("*.pickle"))], check=True)
+
+
+def test_an_explorer_that_was_pickled_with_protocol_0_keeps_its_page():
+    """That protocol rebuilds a named tuple from its stored items alone, so a field added since would be missing."""
+    explorer = pickle.loads((FIXTURES / "second_release.pickle").read_bytes())["explorer"]
+    assert page_data(pickle.loads((FIXTURES / "second_release.protocol_0").read_bytes())) == page_data(explorer)

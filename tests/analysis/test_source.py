@@ -28,3 +28,9 @@ def test_replacing_a_field_keeps_the_others(replace):
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
 def test_a_copy_keeps_every_field(protocol):
     assert dataclasses.asdict(copy.deepcopy(pickle.loads(pickle.dumps(SOURCE, protocol)))) == FIELDS
+
+
+@pytest.mark.parametrize("name", ["colour", "count"])
+def test_an_unknown_field_is_named(name):
+    with pytest.raises(TypeError, match=f"no field '{name}'"):
+        SOURCE._replace(**{name: 1})

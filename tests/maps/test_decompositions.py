@@ -20,7 +20,7 @@ WITH_GRADIENT = """
     torch.addmm(x,m,x) torch.addmv(w,m,w,beta=0.5) torch.baddbmm(x,a[0],x.expand(len(a[0]),-1,-1)) torch.inner(m,x.T)
     torch.linalg.multi_dot([m,m,x]) torch.linalg.matrix_power(m,3) torch.trapezoid(a) torch.cumulative_trapezoid(a)
     torch.gradient(m) a.take(torch.tensor([0,5,77])) torch.diagonal_copy(m) torch.narrow_copy(a,2,1,len(w)-1)
-    F.glu(a) F.pixel_unshuffle(a,2) F.channel_shuffle(a,2) F.embedding(torch.tensor([1,5]),m) F.softmin(a,-1)
+    F.glu(a) F.pixel_unshuffle(a,2) F.channel_shuffle(a,2) F.softmin(a,-1)
     F.normalize(a,1,-1) F.pairwise_distance(a,a*2) torch.linalg.vecdot(a,a) a.diff(2) a.count_nonzero(-1)
     a.take_along_dim(a.argmax(-1,keepdim=True),-1) a.flatten().dot(a.flatten()) torch.linalg.matrix_norm(a)
 """.split()  # noqa: SIM905
@@ -115,6 +115,53 @@ def test_a_call_that_writes_or_draws_random_numbers_runs_once():
         results = F.batch_norm(a, mean, variance, training=True), F.alpha_dropout(a, 0.5, training=True)
         outcomes.append((results, mean, variance))
     assert_same(*outcomes, 1e-4)
+
+
+# `a` is causal, so `m/m` holds NaNs. torch's decomposition of each of these differs from its kernel.
+IMITATED_LOOSELY = """
+    F.embedding(torch.tensor([5]),m,padding_idx=5) F.embedding(torch.tensor([5,5]),m,scale_grad_by_freq=True)
+    m.bfloat16().select_scatter(w,1,0) (m>0.1).slice_scatter(m,1) (m>0.1).long().slice_scatter(m,1)
+    torch.addmm(x,(m/m).detach(),x,alpha=0) torch.addmm((m/m).detach(),m,m,beta=0) torch.addmm(x[None],m,x)
+    torch.addmv(w[None],m,w) torch.baddbmm(a,a[0],a[0]) torch.addmm(x.double(),m,x) a.take(torch.arange(3).int())
+    F.layer_norm(a,w.shape,w.double()) F.multi_margin_loss(m.log().detach(),torch.arange(24))
+    m.unsafe_chunk(2)[0].zero_() m.unsafe_split(5)[0].zero_() torch.dropout(m,0.1,False).zero_()
+""".split()  # noqa: SIM905
+
+
+@pytest.mark.usefixtures("nothing_is_small")
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("expression", IMITATED_LOOSELY)
+def test_results_errors_and_writes_are_the_kernel_s_where_its_decomposition_differs(expression, requires_grad):
+    lazy, dense, inputs = causal_twins(requires_grad=requires_grad)
+    outcomes = []
+    for a in (lazy.clone(), dense.clone()):
+        try:
+            (result,) = plain(evaluate(expression, a))
+        except RuntimeError as error:
+            outcomes.append(str(error))
+            continue
+        loss = result.float().square().sum() + a.sum()
+        outcomes.append([result, *plain(a), *(torch.autograd.grad(loss, inputs["q"]) if requires_grad else ())])
+    if isinstance(outcomes[1], str):
+        assert outcomes[0] == outcomes[1]
+    else:
+        torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.usefixtures("nothing_is_small")
+def test_a_callback_runs_once_on_values_and_may_use_maps_itself():
+    lazy, dense, _ = causal_twins()
+    devices = []
+
+    def loss(a):
+        def distance(first, second):
+            devices.append(first.device.type)
+            return (first - second).abs().sum(-1) * torch.trapezoid(a)
+
+        return F.triplet_margin_with_distance_loss(a, a.flip(-1), a.flip(-2), distance_function=distance)
+
+    assert_same(loss(lazy), loss(dense))
+    assert devices == ["cpu"] * 4
 
 
 @pytest.mark.usefixtures("nothing_goes_dense")

@@ -27,7 +27,7 @@ def evidence_of(
     answer: dict[int, str],
     traced: list[Head],
     statements: list[Statement],
-    statement_rows: list[range],
+    spans: list[range],
     induction: dict[Head, float],
 ) -> Evidence:
     """`answer` has each token's text by its position in the reply. With `induction` scores, every head is kept."""
@@ -41,7 +41,7 @@ def evidence_of(
         if document.name is not None
     ]
     rows = Axis(np.arange(len(shown)), list(answer.values()))
-    keys = Axis(np.arange(len(starts)), [context.prompt.text[slice(*each)] for each in context.pieces], documents)
+    keys = Axis(np.arange(len(starts)), [context.prompt.text[slice(*each)] for each in context.pieces])
     steps, heads = (step_for(len(shown), _ROW_BINS), reading.keys_a_bin), {}
     for head, kept in reading.heads.items():
         if shown and (induction or head in traced):
@@ -58,7 +58,7 @@ def evidence_of(
     ]
     cited = [[numbers[source.document, source.start] for source in each.sources] for each in statements]
     leading = next(map(statements.index, substance_first(statements, reading.job.question)), 0)
-    return Evidence(reading.model_name, mean, [*heads.values()], traced, passages, statement_rows, cited, leading)
+    return Evidence(reading.model_name, mean, [*heads.values()], traced, documents, passages, spans, cited, leading)
 
 
 def _name_of(document: int | str | None) -> str:

@@ -49,6 +49,8 @@ class Source(collections.namedtuple("Source", "text start end score")):  # type:
     effect: float | None = None
 
     def __new__(cls, text: str, start: int, end: int, score: float, **optional: Any) -> Source:
+        if unknown := optional.keys() - cls.__annotations__.keys():
+            raise TypeError(f"A Source has no field {unknown.pop()!r}.")
         source = super().__new__(cls, text, start, end, score)
         # Only the fields that apply are stored, and so printed.
         vars(source).update({name: value for name, value in optional.items() if value != getattr(cls, name)})
@@ -132,6 +134,7 @@ class Evidence(NamedTuple):
     mean: HeadData  # of the `traced` heads
     heads: list[HeadData]
     traced: list[tuple[int, int]]
+    documents: list[tuple[int, str]]  # the key at which each begins, and its name
     passages: list[tuple[int, int, str]]  # the first key, the one after the last, and the document and page in words
     rows: list[range]  # of each statement
     cited: list[list[int]]  # for each statement, the passage of each of its sources
@@ -199,10 +202,12 @@ class Trace:
             >>> "<html" in page
             True
         """
-        name, mean, heads, traced, passages, rows, cited, leading = self._evidence
+        name, mean, heads, traced, documents, passages, rows, cited, leading = self._evidence
         statements = list(map(_packed_statement, self.statements, rows, cited))
         payload = {"statements": statements, "passages": passages, "heads": traced, "leading": leading}
-        return packing.document(self.question, name, [_packed_heads(mean, heads, traced)], trace=payload)
+        item = _packed_heads(mean, heads, traced)
+        item["axes"][:1] = [keys | {"documents": documents} for keys in item["axes"][:1]]
+        return packing.document(self.question, name, [item], trace=payload)
 
     def _repr_html_(self) -> str:
         return packing.in_a_frame(self.to_html())

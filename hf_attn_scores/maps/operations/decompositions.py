@@ -29,25 +29,23 @@ from .rules import RULES, Function
 _MOST_STEPS = 256  # a decomposition that loops over rows would be slower than dense values
 _MOST_FACTORS = 16  # a lazy power of a matrix is read factor by factor, where dense values are squared
 _one_trace_at_a_time = threading.Lock()  # entering a dispatch mode sets flags that all threads share
-# torch differentiates a kernel by a formula of its own. That equals the gradient of the kernel's decomposition where
-# every step is smooth, but may not at a kink or a pole, and the exact zeros of a masked map lie on many.
-_SMOOTH = frozenset(
+# A composite operator is its steps. One with a kernel of its own is only imitated by its decomposition, which may lose
+# an option, a shared memory or the kernel's derivative at a masked zero. These are known to match, as do the `*_copy`s.
+_EXACT = frozenset(
     """
-    add bmm cat clone constant_pad_nd flip gather index index_select matmul mean mm mul mv neg repeat roll sigmoid stack
-    sub sum tanh to
+    _unsafe_view addmm addmv baddbmm block_diag channel_shuffle count_nonzero dot glu linalg_cross pixel_shuffle
+    pixel_unshuffle rot90 slice_scatter take vdot
     """.split()  # noqa: SIM905
 )
+_EXACT_WITHOUT_GRADIENT = _EXACT | {"_prelu_kernel", "native_layer_norm", "renorm", "select_scatter"}
 
+_GET = Tensor.__getitem__
 # The operators that Python spells in another way, each giving a function and its arguments.
 _RESPELLED: dict[str, Function] = {
-    "alias": lambda a: (Tensor.__getitem__, a, ...),
-    "index": lambda a, indices: (Tensor.__getitem__, a, tuple(ALL if each is None else each for each in indices)),
+    "alias": lambda a: (_GET, a, ...),
+    "index": lambda a, indices: (_GET, a, tuple(ALL if each is None else each for each in indices)),
     "norm": lambda a, *options: (Tensor.norm, a, *options),
-    "slice": lambda a, dim=0, start=None, end=None, step=1: (
-        Tensor.__getitem__,
-        a,
-        (*[ALL] * (dim % a.dim()), slice(start, end, step)),
-    ),
+    "slice": lambda a, dim=0, i=None, j=None, step=1: (_GET, a, (*[ALL] * (dim % a.dim()), slice(i, j, step))),
 }
 
 
@@ -78,8 +76,13 @@ def _as_call(operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[rules.En
     return None if rule is None else (rule, function, args)
 
 
-def _has_floats(values: Any) -> bool:
-    return any(isinstance(each, Tensor) and each.is_floating_point() for each in tree_leaves(values))
+def _decomposes_exactly(name: str, args: Any, kwargs: dict[str, Any], needs_gradient: bool) -> bool:
+    if name in ("addmm", "addmv", "baddbmm") and (0 in kwargs.values() or args[0].dim() > args[2].dim()):
+        return False  # the kernel would skip a term, NaNs and all, or refuse to broadcast
+    dtypes = {each.dtype for each in tree_leaves(args) if isinstance(each, Tensor)}
+    if len(dtypes - {torch.int64} if name == "take" else dtypes) > 1:  # the steps would promote them
+        return False
+    return name in (_EXACT if needs_gradient else _EXACT_WITHOUT_GRADIENT) or name.endswith("_copy")
 
 
 class _Tracer(torch_compat.TorchDispatchMode):
@@ -101,23 +104,22 @@ class _Tracer(torch_compat.TorchDispatchMode):
         if takes_a_map and _as_call(operator, args, kwargs) is None:
             with self:
                 return self._decomposed(operator, args, kwargs)
-        results, name = operator(*args, **kwargs), operator_name(operator)
         if torch.Tag.nondeterministic_seeded in operator.tags:
             raise NeedsDenseError
-        is_smooth = operator.is_view or name in _SMOOTH or not (_has_floats(args) and _has_floats(results))
-        if self._needs_gradient and self._kernels_entered and not is_smooth:
-            raise NeedsDenseError
+        results = operator(*args, **kwargs)
         self.steps.append(_Step(operator, args, kwargs, results, not self._kernels_entered))
-        if takes_a_map and not name.startswith("new_"):
+        if takes_a_map and not operator_name(operator).startswith("new_"):
             self._from_maps.update(id(each) for each in tree_leaves(results) if isinstance(each, Tensor))
         return results
 
     def _decomposed(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._autocast and not self._kernels_entered and torch_compat.has_kernel(operator.name(), self._autocast):
+        is_outermost, name = not self._kernels_entered, operator_name(operator)
+        if self._autocast and is_outermost and torch_compat.has_kernel(operator.name(), self._autocast):
             raise NeedsDenseError  # autocast chooses its dtype, and does not see meta tensors
         if torch_compat.has_kernel(operator.name(), "CompositeImplicitAutograd"):  # eager runs these very steps
-            return torch_compat.run_composite(operator, *args, **kwargs)
-        if operator not in torch_compat.decomposition_table:
+            return torch_compat.kernel_runner_of(operator)(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        is_exact = not is_outermost or _decomposes_exactly(name, args, kwargs, self._needs_gradient)
+        if not is_exact or operator not in torch_compat.decomposition_table:
             raise NeedsDenseError
         self._kernels_entered += 1
         results = torch_compat.decomposition_table[operator](*args, **kwargs)
@@ -128,9 +130,11 @@ class _Tracer(torch_compat.TorchDispatchMode):
 
 def run(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     """Does a call by the steps that torch defines it with, or raises `NeedsDenseError`."""
-    tensors = {id(each): each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)}
+    arguments = tree_leaves((args, kwargs))
+    tensors = {id(each): each for each in arguments if isinstance(each, Tensor)}
     maps = [each for each in tensors.values() if isinstance(each, AttentionMap)]
-    if not _is_worth_tracing(function, maps) or any(each.layout != torch.strided for each in tensors.values()):
+    is_sparse = any(each.layout != torch.strided for each in tensors.values())
+    if not _is_worth_tracing(function, maps) or is_sparse or any(map(callable, arguments)):  # a callback needs values
         raise NeedsDenseError
     device = maps[0].device
     needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values())
