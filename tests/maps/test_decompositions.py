@@ -125,6 +125,7 @@ IMITATED_LOOSELY = """
     torch.addmv(w[None],m,w) torch.baddbmm(a,a[0],a[0]) torch.addmm(x.double(),m,x) a.take(torch.arange(3).int())
     F.layer_norm(a,w.shape,w.double()) F.multi_margin_loss(m.log().detach(),torch.arange(24))
     m.unsafe_chunk(2)[0].zero_() m.unsafe_split(5)[0].zero_() torch.dropout(m,0.1,False).zero_()
+    F.one_hot((m*3).long(),2)
 """.split()  # noqa: SIM905
 
 

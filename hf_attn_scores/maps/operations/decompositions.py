@@ -162,7 +162,7 @@ def _is_worth_tracing(function: Function, maps: list[AttentionMap]) -> bool:
     """Small maps are quicker dense, and another library's function may not bear being called twice."""
     if not maps or not (getattr(function, "__module__", None) or "torch").startswith("torch"):
         return False
-    if re.match("native_|_[^_]", getattr(function, "__name__", "")):  # their extra results depend on the device
+    if re.match("native_|_[^_]|one_hot", getattr(function, "__name__", "")):  # they act otherwise on meta tensors
         return False
     cells, size = sum(each.numel() for each in maps), sum(each.numel() * each.itemsize for each in maps)
     return not limits.is_small([cells]) or size > min(limits.QUIET_BYTES, limits.limit_for(size, maps[0].device))
