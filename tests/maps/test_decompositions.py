@@ -19,12 +19,12 @@ WITH_GRADIENT = """
     a.hsplit(2) a.dsplit(2) m.vsplit(2) torch.atleast_3d(m) torch.fft.fftshift(a) torch.fft.ifftshift(a,-1)
     torch.addmm(x,m,x) torch.addmv(w,m,w,beta=0.5) torch.baddbmm(x,a[0],x.expand(len(a[0]),-1,-1)) torch.inner(m,x.T)
     torch.linalg.multi_dot([m,m,x]) torch.linalg.matrix_power(m,3) torch.trapezoid(a) torch.cumulative_trapezoid(a)
-    torch.gradient(m) a.take(torch.tensor([0,5,77])) torch.diagonal_copy(m) torch.narrow_copy(a,2,1,len(w)-1)
+    torch.gradient(m) a.take(torch.tensor([0,5,77])) torch.diagonal_copy(m)
     F.glu(a) F.pixel_unshuffle(a,2) F.channel_shuffle(a,2) F.softmin(a,-1)
     F.normalize(a,1,-1) F.pairwise_distance(a,a*2) torch.linalg.vecdot(a,a) a.diff(2) a.count_nonzero(-1)
     a.take_along_dim(a.argmax(-1,keepdim=True),-1) a.flatten().dot(a.flatten()) torch.linalg.matrix_norm(a)
 """.split()  # noqa: SIM905
-WITHOUT_GRADIENT = ["F.layer_norm(a,w.shape)", "F.prelu(a-0.01,w[:1])", "m.renorm(1,0,0.5)"]
+WITHOUT_GRADIENT = ["F.layer_norm(a,w.shape)", "F.prelu(a-0.01,w[:1])", "m.renorm(1,0,0.5)", "a.narrow_copy(2,1,20)"]
 
 
 def evaluate(expression, a):
