@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..engines.head_scores import factors_of
+from ..engines.head_scores import factors_behind
 from ..maps.expression.cells import PLANES
 from ..maps.expression.factors import Factors
 from ..maps.expression.nodes import Concat
@@ -24,7 +24,7 @@ def by_replica(attention: AttentionMap) -> list[AttentionMap]:
 
 def real_rows(attention: AttentionMap) -> Tensor:
     """Marks the rows that are not padding, [B,Q]. In self-attention a row is padding if it may not see its own key."""
-    logits = factors_of(attention).logits
+    logits = factors_behind(attention).logits
     batch, _, queries, keys = logits.shape
     real = torch.ones(batch, queries, dtype=torch.bool, device=attention.device)
     bias = logits.bias
@@ -36,7 +36,7 @@ def real_rows(attention: AttentionMap) -> Tensor:
 
 
 def is_windowed(attention: AttentionMap) -> bool:
-    band = factors_of(attention).logits.mask.band
+    band = factors_behind(attention).logits.mask.band
     return band is not None and band.behind is not None
 
 
@@ -44,7 +44,7 @@ def first_tokens(attention: AttentionMap, real: Tensor) -> Tensor:
     """Finds where each row's own sequence starts, past any padding and within a packed row. [B,Q]."""
     position = torch.arange(real.shape[1], device=real.device)
     starts = real & (real.cumsum(1) == 1)
-    if (start := factors_of(attention).logits.mask.start) is not None:
+    if (start := factors_behind(attention).logits.mask.start) is not None:
         starts = starts | (real & (start[:, 0, :, 0] == position))
     return (starts * position).cummax(1).values
 

@@ -24,7 +24,7 @@ _NOT_A_LAYERS_MAP = (
 )
 
 
-def _history_of(attention: AttentionMap) -> Any:
+def _grad_fn_of(attention: AttentionMap) -> Any:
     source = attention.grad_fn
     if not isinstance(getattr(source, "channel", None), GradientChannel):
         raise RuntimeError(_NOT_A_LAYERS_MAP)
@@ -48,7 +48,7 @@ def _ask_for_gradient(function: Function, attention: AttentionMap, *args: Any, *
     if function is Tensor.register_hook and _only_awaits_backward(args[0]):
         sources = [tensor for tensor in trees.tensors_of(unwrap(attention).node) if tensor.requires_grad]
         return [source.register_hook(args[0]) for source in sources][-1]
-    channel = _history_of(attention).channel
+    channel = _grad_fn_of(attention).channel
     with DisableTorchFunctionSubclass():
         result = function(attention, *args, **kwargs)
         if (hooks := backward_hooks_of(attention)) is not None:
@@ -56,9 +56,9 @@ def _ask_for_gradient(function: Function, attention: AttentionMap, *args: Any, *
     return result
 
 
-def _edge_of(tensor: Any) -> Any:
+def _as_edge(tensor: Any) -> Any:
     # Given a map, torch would dispatch here again, and disabling that would last for the whole backward pass.
-    return GradientEdge(_history_of(tensor), MAP_OUTPUT) if isinstance(tensor, AttentionMap) else tensor
+    return GradientEdge(_grad_fn_of(tensor), MAP_OUTPUT) if isinstance(tensor, AttentionMap) else tensor
 
 
 def _maps_among(inputs: Any) -> list[AttentionMap]:
@@ -71,15 +71,15 @@ def _maps_among(inputs: Any) -> list[AttentionMap]:
 def _backward(function: Function, outputs: Any, inputs: Any = None, **options: Any) -> None:
     for each in _maps_among(inputs):
         each.retain_grad()
-    function(outputs, inputs=list(map(_edge_of, [inputs] if isinstance(inputs, Tensor) else inputs)), **options)
+    function(outputs, inputs=list(map(_as_edge, [inputs] if isinstance(inputs, Tensor) else inputs)), **options)
 
 
 @intercepts(torch.autograd.grad)
 def _grad(
     function: Function, outputs: Any, inputs: Any, *, allow_unused: bool, materialize_grads: bool, **options: Any
 ) -> tuple[Tensor | None, ...]:
-    sources = list(map(_history_of, _maps_among(inputs)))
-    edges = [*map(_edge_of, inputs), *(GradientEdge(source, LSE_OUTPUT) for source in sources)]
+    sources = list(map(_grad_fn_of, _maps_among(inputs)))
+    edges = [*map(_as_edge, inputs), *(GradientEdge(source, LSE_OUTPUT) for source in sources)]
     with _requested([source.channel for source in sources]):
         results = torch.autograd.grad(outputs, edges, allow_unused=True, **options)
     gradients, through_readouts = results[: len(inputs)], results[len(inputs) :]

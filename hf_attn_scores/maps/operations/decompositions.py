@@ -133,8 +133,9 @@ def run(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     arguments = tree_leaves((args, kwargs))
     tensors = {id(each): each for each in arguments if isinstance(each, Tensor)}
     maps = [each for each in tensors.values() if isinstance(each, AttentionMap)]
-    is_sparse = any(each.layout != torch.strided for each in tensors.values())
-    if not _is_worth_tracing(function, maps) or is_sparse or any(map(callable, arguments)):  # a callback needs values
+    if not _is_worth_tracing(function, maps) or any(each.layout != torch.strided for each in tensors.values()):
+        raise NeedsDenseError
+    if any(map(callable, arguments)):  # a callback needs values
         raise NeedsDenseError
     device = maps[0].device
     needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values())
