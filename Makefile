@@ -25,7 +25,7 @@ ENGINE_ENVIRONMENTS = $(ENGINES)/converter $(LLAMA_CPP:%=$(ENGINES)/llama-%/.rea
 INSTALL = -m pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-models test-oldest test-torch test-triton test-compile test-rehearsal test-engines test-jax gpu-check gpu-tune lint docs bench bench-engines bench-jax environments
+.PHONY: demo test test-slow test-models test-oldest test-torch test-triton test-compile test-rehearsal test-engines test-jax test-packages gpu-check gpu-tune lint docs bench bench-engines bench-jax environments
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -33,7 +33,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.dev
 	$(BIN)/pytest -q $(IN_PARALLEL)
 
-test test-slow test-oldest test-torch test-models test-rehearsal test-triton test-compile test-engines test-jax: export OMP_NUM_THREADS = 1
+test test-slow test-oldest test-torch test-models test-rehearsal test-triton test-compile test-engines test-jax test-packages: export OMP_NUM_THREADS = 1
 
 test-slow: $(DIST)/.built
 	HF_ATTN_SCORES_TEST_DIST=$(DIST) $(BIN)/pytest -q $(IN_PARALLEL) -m slow
@@ -46,8 +46,8 @@ test-oldest: $(OLDEST)
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$< $(BIN)/pytest -q -p xdist.plugin $(IN_PARALLEL) -m "not slow and not gpu" tests/hf tests/zoo
 
 # The tests that lean on torch's dispatch, autograd and compiler, on other releases of it.
-CORE_TESTS = tests/test_attention.py tests/test_torch_compat.py tests/backends/test_fused.py tests/maps \
-  $(patsubst %,tests/hf/test_%.py,drop_in edit edit_positions generate map_gradients masks record short_calls transforms)
+CORE_TESTS = tests/test_attention.py tests/test_torch_compat.py tests/backends/test_fused.py tests/maps tests/modules \
+  $(patsubst %,tests/hf/test_%.py,drop_in edit edit_positions generate map_gradients masks model_files record short_calls transforms)
 test-torch: export HF_ATTN_SCORES_TEST_SHARE = $(SHARE)
 test-torch: $(OTHER_TORCH:%=$(VENV)/torch-%/.ready) $(VENV)/.dev
 	$(foreach each,$(OTHER_TORCH),$(VENV)/torch-$(each)/bin/python -m pytest -q $(IN_PARALLEL) $(CORE_TESTS) &&) true
@@ -90,6 +90,10 @@ test-jax: $(ENGINES)/jax/.ready
 bench-jax: $(ENGINES)/jax/.ready
 	$(ENGINES)/jax/bin/python -m benchmarks.jax_attention --write
 
+# timm, diffusers, TransformerLens and Chronos.
+test-packages: $(VENV)/packages/.ready $(VENV)/.dev
+	$(<D)/bin/python -m pytest -q tests/packages
+
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(STEPS)
 
@@ -110,7 +114,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks --write $(SECTIONS)
 
 # All that the checks install. After it they write to no environment, so they can run side by side.
-environments: $(VENV)/.dev $(ENGINE_ENVIRONMENTS) $(ENGINES)/jax/.ready $(VENV)/flash-attn/.ready $(OLDEST) $(TRITON:%=$(VENV)/triton-%) $(OTHER_TORCH:%=$(VENV)/torch-%/.ready)
+environments: $(VENV)/.dev $(ENGINE_ENVIRONMENTS) $(ENGINES)/jax/.ready $(VENV)/flash-attn/.ready $(VENV)/packages/.ready $(OLDEST) $(TRITON:%=$(VENV)/triton-%) $(OTHER_TORCH:%=$(VENV)/torch-%/.ready)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -138,6 +142,12 @@ $(OLDEST): | $(VENV)/.dev
 $(VENV)/torch-%/.ready: pyproject.toml
 	test -d $(@D) || $(MAMBA) create -qy --no-pyc -p $(@D) -c conda-forge python=$(if $(filter 2.10,$*),3.10,3.13) pip "pytorch-cpu=$*"
 	$(@D)/bin/python $(INSTALL) transformers expecttest hypothesis peft pytest pytest-xdist
+	@touch $@
+
+# PyPI's torchvision does not load beside a CPU torch, and TransformerLens holds Transformers back.
+$(VENV)/packages/.ready: tests/packages/requirements.txt
+	test -d $(@D) || $(MAMBA) create -qy --no-pyc -p $(@D) -c conda-forge python=3.12 pip "pytorch-cpu=2.13" "torchvision=*=cpu*"
+	$(@D)/bin/python $(INSTALL) -r $<
 	@touch $@
 
 # The interpreter of Triton 3.6 needs numpy below 2.4.

@@ -3,7 +3,20 @@ import os
 
 import transformers
 
-from . import interventions, kernel, model, questions, readouts, reads, shapes, timing, tracing, training, viewer
+from . import (
+    any_model,
+    interventions,
+    kernel,
+    model,
+    questions,
+    readouts,
+    reads,
+    shapes,
+    timing,
+    tracing,
+    training,
+    viewer,
+)
 from .matrix_units import matrix_units
 
 _ALL = (
@@ -15,6 +28,8 @@ _ALL = (
     training.callback,
     interventions.map_gradients,
     interventions.edits,
+    any_model.enabled,
+    any_model.patches,
     shapes.shapes,
     kernel.half_precision,
     kernel.backward,

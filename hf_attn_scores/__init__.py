@@ -9,8 +9,10 @@ from .analysis.tracing import trace
 from .attention import attention
 from .errors import PerformanceWarning
 from .hf.callback import AttentionStatsCallback
-from .hf.edits.block import edit
+from .hf.editing import edit
+from .hf.enabling import enable
 from .hf.patches import register as _register
+from .hf.patching import patch
 from .hf.recording import record
 from .hf.stitching import stitch
 from .maps.readouts import entropy, max_logit, pool, rollout, sink_mass, span_mass, varentropy
@@ -26,9 +28,11 @@ __all__ = [
     "PerformanceWarning",
     "attention",
     "edit",
+    "enable",
     "entropy",
     "load",
     "max_logit",
+    "patch",
     "pool",
     "profile_heads",
     "record",

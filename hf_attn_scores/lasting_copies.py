@@ -51,7 +51,7 @@ def with_own_mask(logits: Logits) -> Logits:
         return logits
     with _lock:
         parts = mask.key_valid, mask.allowed, logits.bias
-        key_valid, allowed, bias = (None if part is None else _copy_once(part) for part in parts)
+        key_valid, allowed, bias = (None if part is None else copy_once(part) for part in parts)
     return logits._replace(mask=mask._replace(key_valid=key_valid, allowed=allowed), bias=bias)
 
 
@@ -59,9 +59,9 @@ def can_compare(tensor: Tensor) -> bool:
     return not (tensor.is_meta or is_capturing(tensor))
 
 
-def _copy_once(tensor: Tensor) -> Tensor:
+def copy_once(tensor: Tensor) -> Tensor:
     """Copies a dense mask or bias, or reuses the copy that an earlier layer made of an equal tensor."""
-    if not can_compare(tensor) or (not tensor.is_cpu and tensor.shape[2] == 1):  # one row is not worth a wait
+    if not can_compare(tensor) or (not tensor.is_cpu and tensor.shape[-2] == 1):  # one row is not worth a wait
         return compact_copy(tensor)
     source = tensor.grad_fn if torch.is_grad_enabled() else None
     key = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)

@@ -73,6 +73,10 @@ disabled_torch_function = _find("torch", "_C._disabled_torch_function_impl")
 DisableTorchFunction = _find("torch", "_C.DisableTorchFunction")
 DisableTorchFunctionSubclass = _find("torch", "_C.DisableTorchFunctionSubclass")
 
+# Torch function modes
+function_modes = _find("torch.overrides", "_get_current_function_mode_stack")
+without_innermost_mode = _find("torch.overrides", "_pop_mode_temporarily")
+
 # Operators
 schema_of = _reader(torch.ops.aten.add.Tensor, "_schema")
 operator_name = _reader(torch.ops.aten.add.Tensor, "_opname")
@@ -166,6 +170,18 @@ def submodule_at(model: nn.Module | None, steps: Iterable[str]) -> nn.Module | N
     for step in steps:
         model = None if model is None else model._modules.get(step)
     return model
+
+
+CALL_OVERRIDE = "_compiled_call_impl"  # what `module(...)` runs if it is set. Copies and pickles leave it out
+call_of = _reader(nn.Module, "_call_impl")  # the hooks and `forward`, past any override
+_reader(nn.Module, CALL_OVERRIDE)
+REPLICATE = _find("torch", "nn.Module._replicate_for_data_parallel").__name__
+OptimizedModule = _find("torch._dynamo.eval_frame", "OptimizedModule")
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside torch.compile's wrapper, or `module` itself."""
+    return module._modules["_orig_mod"] if isinstance(module, OptimizedModule) else module
 
 
 def forward_hooks_of(module: nn.Module) -> dict[int, Any]:

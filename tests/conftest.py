@@ -16,6 +16,7 @@ from hf_attn_scores.backends.cpu import CpuBackend, library
 pytest.register_assert_rewrite(*(f"tests.{each.parent.name}" for each in Path(__file__).parent.glob("*/__init__.py")))
 
 from .gpu.device import TritonOnDevice  # noqa: E402
+from .support.examples import run_example  # noqa: E402, F401
 from .support.texts import SMOLLM  # noqa: E402
 
 # Examples are seeds, which shrinking cannot make simpler.

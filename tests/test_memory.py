@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import hf_attn_scores as hfa
+from benchmarks import any_model
 
 from .support import expressions
 from .support.memory import GIB, MIB, in_a_fresh_process, needs_proc, peak, working_memory
@@ -187,3 +188,14 @@ def test_recording_entropy_at_131072_tokens_adds_under_a_tenth_to_the_peak(exact
     plain, recorded = (in_a_fresh_process(_peak_at_131072_tokens, each) for each in (False, True))
     print(f"{plain / MIB:.0f} MiB without, {recorded / MIB:.0f} MiB with")
     assert recorded < 1.1 * plain
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Bloom", "GPT"])
+def test_written_out_attention_keeps_all_maps_of_32768_tokens_in_under_a_gibibyte(kind):
+    assert in_a_fresh_process(any_model.memory_of_all_maps, kind) < GIB
+
+
+@pytest.mark.slow
+def test_a_patch_of_elementwise_maths_takes_under_600_mebibytes_at_16384_tokens():
+    assert in_a_fresh_process(any_model.memory_of_a_patch) < 600 * MIB

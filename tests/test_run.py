@@ -33,8 +33,7 @@ switched.set_attn_implementation("eager")
 written.config._attn_implementation = "eager"
 named = load(attn_implementation="eager"), load(attn_implementation="flash_scores"), load(output_attentions=True)
 print(*map(kind_of_maps, (*named, switched, written)))
-with warnings.catch_warnings(record=True):
-    print(kind_of_maps(AutoModel.from_config(BloomConfig(vocab_size=8), attn_implementation="eager")))
+print(kind_of_maps(AutoModel.from_config(BloomConfig(vocab_size=8), attn_implementation="eager")))
 """
 
 
@@ -48,7 +47,7 @@ def test_a_request_for_eager_gets_lazy_maps_and_one_line(run, tmp_path):
     small().save_pretrained(tmp_path / "model")
     (tmp_path / "script.py").write_text(ASKS_FOR_EAGER)
     result = run("script.py")
-    assert result.stdout.split() == [*["AttentionMap"] * 5, "Tensor"], result.stderr
+    assert result.stdout.split() == ["AttentionMap"] * 6, result.stderr
     assert result.stderr.count("hf-attn-scores: eager attention was asked for") == 1
 
 

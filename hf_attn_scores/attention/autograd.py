@@ -78,17 +78,22 @@ class Attended(NamedTuple):
 
 
 def attend(
-    logits: Logits, v: Tensor, sinks: Tensor | None, dropout: float, backend: str | None, with_moments: bool = False
+    logits: Logits,
+    v: Tensor,
+    sinks: Tensor | None,
+    dropout: float,
+    backend: str | None,
+    with_moments: bool = False,
+    seeds: Tensor | None = None,
 ) -> Attended:
-    """Runs attention on inputs that have been checked. `sinks` broadcasts to [B,H,Q,1]."""
+    """Runs attention on inputs that have been checked. `sinks` broadcasts to [B,H,Q,1]. `seeds` are dropout's."""
     q, mask = logits.q, logits.mask
     wide_sinks = None if sinks is None else sinks.to(compute_dtype(q.dtype))
     if transforms.rules_out_kernels(logits):
         out, normalizer = transforms.attention_by_torch(logits, v, wide_sinks, dropout)
         return Attended(out, logits, v, sinks, None, normalizer, None, backends.REFERENCE.name)
-    seeds = None
-    if dropout:
-        seeds = torch.randint(-(2**31), 2**31 - 1, (*q.shape[:3], 2), dtype=torch.int32, device=q.device)
+    if dropout and seeds is None:
+        seeds = new_seeds(q.shape[:3], q.device)
     arguments = Arguments(
         **logits.tensors(),
         v=v,
@@ -112,6 +117,11 @@ def attend(
     out, lse, residual, moments, ran = results
     dropped = None if seeds is None else Dropout(dropout, seeds)
     return Attended(out, logits, v, sinks, dropped, Normalizer(lse, residual), moments, ran)
+
+
+def new_seeds(rows: Sequence[int], device: torch.device) -> Tensor:
+    """Draws the seeds of a `Dropout`, for rows [B,H,Q]."""
+    return torch.randint(-(2**31), 2**31 - 1, (*rows, 2), dtype=torch.int32, device=device)
 
 
 def _forward(arguments: Arguments, rule: Rule | None) -> tuple[Any, ...]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ..maps.tensor import AttentionMap
-from ..spec import FLOAT_DTYPES, Logits, check_broadcasts, shape_of, unexpand
+from ..spec import FLOAT_DTYPES, Edits, Logits, check_broadcasts, shape_of, unexpand
 
 
 def follow_autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -19,6 +20,24 @@ def follow_autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Te
     dtype = torch.get_autocast_dtype(device)
     q, k, v = (t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in (q, k, v))
     return q, k, v
+
+
+def in_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Casts as autocast says, and widens what still differs, such as RoPE in fp32 beside values in half precision."""
+    q, k, v = follow_autocast(q, k, v)
+    if q.dtype == k.dtype == v.dtype:
+        return q, k, v
+    common = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
+    return q.to(common), k.to(common), v.to(common)
+
+
+def joined_edits(parts: Sequence[Edits]) -> Edits:
+    if len(parts) == 1:
+        return parts[0]
+    leading = torch.broadcast_shapes(*(each.rows.shape[:3] for each in parts))
+    batch = max(len(each.bias) for each in parts)
+    rows, bias = zip(*((each.rows.expand(*leading, -1), each.bias.expand(batch, -1, -1, -1)) for each in parts))
+    return Edits(torch.cat(rows, 3), torch.cat(bias, 2))
 
 
 def with_dense_mask(logits: Logits, name: str, mask: Tensor) -> Logits:

@@ -25,15 +25,17 @@ def mass_at(attention: Tensor, keys: Tensor) -> Tensor:
         inside = keys.clamp(0, attention.shape[-1] - 1)
         masses = in_fp32(attention)[..., torch.arange(len(keys), device="cpu"), inside]
         return masses if torch.equal(keys, inside) else masses.where((keys == inside).to(masses.device), 0)
-    factors, start = factors_behind(attention), keys.int()[:, None, :, None]
+    if (factors := factors_behind(attention)) is None:
+        return torch.stack([mass_at(item, own) for item, own in zip(attention, keys)])
+    start = keys.int()[:, None, :, None]
     narrowed = factors.logits._replace(mask=factors.logits.mask.narrowed(start, start + 1))  # the kernel skips the rest
     return map_of(Factors(narrowed, factors.normalizer, torch.float32, factors.backend)).sum(-1)
 
 
-def factors_behind(attention: Tensor) -> Factors:
+def factors_behind(attention: Tensor) -> Factors | None:
+    """The node of a layer's own map, which has its mask. None for weights that are streamed or patched."""
     node = isinstance(attention, AttentionMap) and unwrap(attention).node
-    assert isinstance(node, Factors), "only a layer's own map has a mask to read"
-    return node
+    return node if isinstance(node, Factors) else None
 
 
 def induction_targets(tokens: Sequence[Hashable]) -> list[int]:

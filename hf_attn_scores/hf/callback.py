@@ -19,6 +19,7 @@ from ..maps import readouts
 from ..maps.tensor import AttentionMap
 from ..plots import heat_maps, require_matplotlib
 from . import compat
+from .enabling import enabled_for
 from .layer_state import listening, state_of
 from .layers import AttentionLayers, evaluating, transformers_model
 from .statistics import HeadTotals, by_replica, first_tokens, real_rows
@@ -33,7 +34,8 @@ class AttentionStatsCallback(TrainerCallback):
     """Reports each layer's entropy, max logit, sink mass and first-token mass at a `Trainer`'s logging steps.
 
     They come from that step's own training batches, without padded rows, over all processes. They reach
-    ``state.log_history`` and everything in `report_to` as ``attention/entropy/layer_3`` and so on.
+    ``state.log_history`` and everything in `report_to` as ``attention/entropy/layer_3`` and so on. A model
+    that does not run flash_scores is enabled for those steps.
 
     Args:
         per_head: Also report each head, as ``attention/entropy/layer_3/head_5``.
@@ -45,7 +47,7 @@ class AttentionStatsCallback(TrainerCallback):
     Raises:
         TypeError: A limit is not a number, or `probe` is not a batch of tensors.
         ImportError: `probe` is given, and matplotlib is not installed.
-        ValueError: When training begins, the model is not running ``flash_scores``.
+        ValueError: The model's layers have no numbers, or their attention cannot be seen.
 
     Example:
         >>> from transformers import Trainer, TrainingArguments
@@ -83,8 +85,8 @@ class AttentionStatsCallback(TrainerCallback):
         self._watching.close()  # an exception may have ended the last run in the middle of a step
         self._totals, self._pending = None, {}
         self._model: nn.Module = kwargs["model"]
-        layers = AttentionLayers(self._model)
-        layers.running_flash_scores(list(layers.numbered.values()))
+        self._found = layers = AttentionLayers(self._model)
+        self._paths = layers.visible(list(layers.numbered.values()))
         self._layers = {layers.modules[path]: number for number, path in layers.numbered.items()}
         self._shards = layers.head_shards
         self._warned: set[tuple[int, str, int]] = set()
@@ -137,7 +139,9 @@ class AttentionStatsCallback(TrainerCallback):
             if labelled is not None:
                 real &= labelled.to(real.device)
             scores = row_scores(attention, first_token_mass=first_tokens(attention, real))
-            for name, values in {**scores, "max_logit": readouts.max_logit(attention)}.items():
+            if readouts.logits_of(attention) is not None:  # streamed or patched weights have none
+                scores["max_logit"] = readouts.max_logit(attention)
+            for name, values in scores.items():
                 totals.add(layer, name, values, real)
             if pictures is not None:
                 tokens = real[0].nonzero()[:, 0]
@@ -148,6 +152,7 @@ class AttentionStatsCallback(TrainerCallback):
             model = transformers_model(self._model)
             if model is not None and model.config.is_encoder_decoder:  # only the labels show a decoder's padding
                 stack.enter_context(self._model.register_forward_pre_hook(note_labels, with_kwargs=True))
+            stack.enter_context(enabled_for(self._found, self._paths, [], "record"))
             stack.enter_context(listening({each: functools.partial(measure, n) for each, n in self._layers.items()}))
             yield totals
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from ..attention import planned
-from ..attention.inputs import follow_autocast
 from ..attention.planned import CheckedCall
 from ..backends import plans
 from ..spec import Edits, check_factors, form_of, shape_of
@@ -17,15 +16,6 @@ from ..torch_compat import is_tracing, is_transforming
 from .keywords import KEYWORDS_WITH_TENSORS, is_causal, logits_of, sinks_of, weights_leave_out_sinks
 from .masks.compact import CompactMask
 from .model_files import has_replaced_eager
-
-
-def in_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Casts as autocast says, and widens what still differs, such as RoPE in fp32 beside values in half precision."""
-    q, k, v = follow_autocast(q, k, v)
-    if q.dtype == k.dtype == v.dtype:
-        return q, k, v
-    common = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
-    return q.to(common), k.to(common), v.to(common)
 
 
 def for_each_sequence(q: Tensor, k: Tensor) -> Tensor:

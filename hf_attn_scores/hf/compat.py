@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dis
+import functools
 import importlib
 import inspect
+import itertools
 import operator
 import types
 from collections.abc import Callable, Iterable
@@ -16,7 +19,7 @@ from ..torch_compat import traced_signatures
 
 NAME = "flash_scores"
 _PAGED_NAME = f"paged|{NAME}"  # what continuous batching asks for in older releases
-# A model that cannot use our name gets this. It equals "eager" but is another object, so that a stock model to which
+# A model that does not know our name gets this. It equals "eager" but is another object, so that a stock model to which
 # it is passed on can tell that the user asked for ours. A subclass of str would stop Dynamo.
 STAND_IN = "EAGER".lower()
 TESTED_VERSIONS = "5.17.0 to 5.27.1"
@@ -50,6 +53,11 @@ DEFAULT_GENERATION_OPTIONS = find("generation.configuration_utils", "GenerationC
 def implementation_of(owner: Any) -> str | None:
     """The name of the attention that a model, or one of its modules, runs."""
     return getattr(getattr(owner, "config", None), "_attn_implementation", None)
+
+
+def has_chosen_us(config: Any) -> bool:
+    name = getattr(config, "_attn_implementation", None)
+    return name is STAND_IN or name == NAME
 
 
 def is_collecting_attentions() -> bool | None:
@@ -228,7 +236,26 @@ def intercept_joining_of_batches(join: Function) -> None:
 def routes_attention(function: Any) -> bool:
     """Whether this method looks its attention function up in AttentionInterface."""
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+    if code is None or "ALL_ATTENTION_FUNCTIONS" not in code.co_names:
+        return False
+    # The interface has no attribute for any name, so a layer that asks for one always runs eager.
+    names = [each.argval for each in dis.get_instructions(code)]
+    return ("getattr", "ALL_ATTENTION_FUNCTIONS") not in itertools.pairwise(names)
+
+
+def is_stock(function: Any) -> bool:
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers.")
+
+
+@functools.cache
+def _class_routes_attention(module_class: Any) -> bool:
+    methods = (value for base in module_class.__mro__ for value in vars(base).values() if inspect.isfunction(value))
+    return not issubclass(module_class, transformers.PreTrainedModel) and any(map(routes_attention, methods))
+
+
+def class_routes_attention(module_class: type) -> bool:
+    """Whether such a module looks its attention function up in AttentionInterface."""
+    return _class_routes_attention(module_class)
 
 
 def file_routes_attention(file: types.ModuleType) -> bool:

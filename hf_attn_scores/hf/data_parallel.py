@@ -18,7 +18,7 @@ from ..maps.tensor import AttentionMap
 from ..torch_compat import Gather, Scatter, identity_of
 from .layer_state import Share, adopt, has_open_blocks, show_to_listeners, state_of
 
-_Shown = list[tuple[nn.Module, Tensor]]  # a replica's maps in the order of its calls, each with the original layer
+_Shown = list[tuple[nn.Module, Tensor, Tensor | None]]  # a replica's calls in order: the original layer, map and values
 
 
 def register() -> None:
@@ -76,15 +76,18 @@ def _run_replicas(
     return outputs
 
 
-def _keep(shown: _Shown, module: nn.Module, attention: Tensor) -> None:
-    shown.append((module, attention))
+def _keep(shown: _Shown, module: nn.Module, attention: Tensor, values: Tensor | None = None) -> None:
+    shown.append((module, attention, values))
 
 
 def _show_whole_maps(shown: Sequence[_Shown], device: Any) -> None:
-    if len({tuple((module, attention.shape[1:]) for module, attention in maps) for maps in shown}) > 1:
+    if len({tuple((module, attention.shape[1:]) for module, attention, _ in maps) for maps in shown}) > 1:
         raise _refusal("has replicas that ran different layers or lengths, as with LayerDrop, so no map is whole")
     for calls in zip(*shown):
-        show_to_listeners(calls[0][0], _joined([attention for _, attention in calls], device, 0))
+        modules, maps, values = zip(*calls)
+        show_to_listeners(
+            modules[0], _joined(maps, device, 0), None if values[0] is None else _joined(values, device, 0)
+        )
 
 
 def _refusal(problem: str) -> RuntimeError:

@@ -22,7 +22,7 @@ from ..maps.expression.describing import origin_of
 from ..maps.reading.limits import limit_for
 from ..maps.tensor import AttentionMap, unwrap
 from . import compat
-from .edits.block import editing
+from .editing import editing
 from .edits.layer_edits import Edit, unedited
 from .edits.positions import Bias, Positions
 from .growing_cache import cache_with_prefix, growing

@@ -10,11 +10,14 @@ from torch import Tensor, nn
 
 from .. import backends, transforms
 from ..attention.autograd import Attended, attend
+from ..attention.inputs import in_one_dtype
 from ..attention.keys.rooms import Room, room_behind
 from ..attention.planned import CheckedCall
 from ..attention.results import Destination, hand_out
 from ..errors import warn_once
-from .calls import for_each_sequence, in_one_dtype, read_call
+from ..modules.entries import run_watched
+from ..modules.weights import attend_patched
+from .calls import for_each_sequence, read_call
 from .compat import Function
 from .edits.layer_edits import edits_of
 from .layer_state import active_listeners, show_to_listeners, state_of
@@ -23,6 +26,7 @@ from .model_files import replaced_eager
 from .origins import origin_of_call
 from .readers import may_be_read
 from .steps import RepeatedStep, signature_of
+from .watched import WAYS_OUT, WatchedLayer, Watching
 
 
 def flash_scores_attention(
@@ -48,15 +52,17 @@ def flash_scores_attention(
     keys, values = (key, value) if room is None else room.tokens()  # to hand a kernel a room's loan would copy it
     q, k, v = factors = in_one_dtype(query, keys, values)
     is_cast, room = v is not values, room if k is keys and v is values else None
-    edits = edits_of(module, q, k, attention_mask) if layer.edits else None
-    may_plan = not (is_recorded or dropout or is_compiling)
+    edits = edits_of(module, (len(k), *q.shape[1:3], k.shape[2]), q.device, attention_mask) if layer.edits else None
+    may_plan = not (is_recorded or dropout or is_compiling or layer.patches)
     call = read_call(module, factors, attention_mask, scaling, keywords, edits, may_plan, is_wanted, room is not None)
     if call is None:
         arguments = {"dropout": dropout, "scaling": scaling, **keywords}
-        return _by_replaced_eager(module, edits is not None, query, key, value, attention_mask, arguments)
+        return _by_replaced_eager(module, query, key, value, attention_mask, arguments)
 
     weights: Tensor | None = None
-    if call.plan is not None:  # with no gradient, graph or listener, all that `hand_out` would do is call the keeper
+    if layer.patches:
+        out, weights = _patched(module, attention_mask, call, factors, dropout, query.dtype)
+    elif call.plan is not None:  # with no gradient, graph or listener, all that `hand_out` would do is call the keeper
         out, totals = call.plan.forward(q, k, v)
         if room and signature and q is query:
             carrier.step = RepeatedStep(signature, call, q.dtype)
@@ -73,7 +79,7 @@ def flash_scores_attention(
             if is_wanted or is_recorded:  # a transform or an export must see the map being made
                 weights = transforms.map_by_torch(attended.logits, attended.normalizer, query.dtype)
                 if is_recorded:
-                    show_to_listeners(module, weights)
+                    show_to_listeners(module, weights, v)
         if call.output_sinks is not None:
             out = out * torch.sigmoid(attended.normalizer.lse - call.output_sinks).to(out.dtype).transpose(1, 2)
 
@@ -84,22 +90,54 @@ def flash_scores_attention(
 
 @torch.compiler.disable
 def _by_replaced_eager(
-    module: nn.Module, is_edited: bool, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, keywords: dict[str, Any]
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, keywords: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
-    """Calls the function that the user has put in the place of `eager_attention_forward`."""
+    """Calls the function that the user has put in the place of `eager_attention_forward`, and watches it."""
     cause = f"{type(module).__name__}'s eager_attention_forward has been replaced"
     # A sparse layer gives eager a mask, and anything else its indices.
-    is_sparse = keywords.get("indices") is not None or keywords.get("block_indices") is not None
-    if is_edited or is_sparse or active_listeners(module):
+    if keywords.get("indices") is not None or keywords.get("block_indices") is not None:
         raise ValueError(
-            f"{cause}, and flash_scores cannot run the replacement in a layer that is sparse, or is being edited, "
-            'recorded or traced. Put the original back, or use attn_implementation="eager".'
+            f"{cause}, and flash_scores cannot run the replacement in a sparse layer. Put the original back, or use "
+            'attn_implementation="eager".'
         )
-    warn_once(f"{cause}, so the replacement runs in place of flash_scores, in N x N memory.")
-    mask = mask + 0 if isinstance(mask, CompactMask) else mask  # the plain tensor that eager is given
     if keywords["scaling"] is None:  # the layer gave none, so the function's own default holds
         del keywords["scaling"]
-    return cast(Function, replaced_eager(type(module)))(module, q, k, v, mask, **keywords)
+    function, host = cast(Function, replaced_eager(type(module))), _Replacement(mask=mask)
+    if transforms.rules_out_lazy_maps() and not host.layer(module).is_observed:
+        return function(module, q, k, v, mask, **keywords)
+    return run_watched(module, host, function, (module, q, k, v, mask), keywords)
+
+
+class _Replacement(Watching):
+    def report(self, module: nn.Module, has_attended: bool, has_attended_within: bool) -> None:
+        if not has_attended and self.layer(module).is_observed:
+            raise ValueError(
+                f"{type(module).__name__}'s eager_attention_forward has been replaced by a function in which no "
+                f"attention was seen, so the layer cannot be recorded, edited or patched. {WAYS_OUT}"
+            )
+        if not has_attended:
+            warn_once(f"No attention was seen in the function that replaces eager_attention_forward. {WAYS_OUT}")
+
+
+@torch.compiler.disable(reason="hf_attn_scores.patch needs a break in the graph. Compile without fullgraph=True.")
+def _patched(
+    module: nn.Module,
+    mask: Tensor | None,
+    call: CheckedCall,
+    factors: tuple[Tensor, ...],
+    dropout: float,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """Returns the output [B,Q,H,Dv] and the map of a layer whose weights a user's function changes."""
+    if transforms.rules_out_lazy_maps():
+        raise NotImplementedError("`patch` does not work under torch.func, export or tracing. Use backward().")
+    q, k, v = factors
+    logits = call.form.of(for_each_sequence(q, k), k)
+    out, weights = attend_patched(WatchedLayer(module, mask), logits, v, call.sinks, dropout, dtype)
+    if call.output_sinks is not None:
+        lse = attend(logits, v[..., :1], None, 0.0, None).normalizer.lse
+        out = out * torch.sigmoid(lse - call.output_sinks).to(out.dtype)
+    return out.transpose(1, 2).contiguous(), weights
 
 
 def _attend(call: CheckedCall, q: Tensor, k: Tensor, v: Tensor, dropout: float, is_recorded: bool) -> Attended:
@@ -127,7 +165,7 @@ def _with_lazy_map(
     out, weights, is_wanted = attended.out, None, is_wanted and not layer.is_muted_here()
     if is_wanted or active_listeners(module):
         origin = origin_of_call(module, layer, mask, attended.logits.shape)
-        show = functools.partial(show_to_listeners, module) if layer.listeners else lambda _: None
+        show = functools.partial(show_to_listeners, module, values=attended.v) if layer.listeners else lambda _: None
         destination = Destination(room or layer.keys, origin, show, is_wanted)
         out, weights = hand_out(attended, dtype, is_from_graph, destination)
     return out.transpose(1, 2).contiguous(), weights

@@ -17,12 +17,16 @@ from ..maps.expression.origins import LayerName
 from ..torch_compat import identity_of, is_replica, is_transforming
 from ..transforms import is_recomputing
 
-Listener = Callable[[Tensor], None]
+Listener = Callable[..., None]  # takes a map, and the values too if it is listening with them
+
+
+Field = Literal["edits", "patches", "listeners", "witnesses", "muted_in"]
 
 
 class Listening(NamedTuple):
     listener: Listener
     thread: int | None  # the thread whose calls the listener is shown, or None for all
+    takes_values: bool = False
 
 
 class Naming(NamedTuple):
@@ -42,7 +46,10 @@ class Share(NamedTuple):
 @dataclasses.dataclass(eq=False, slots=True)
 class LayerState:
     edits: tuple[Any, ...] = ()  # each a `LayerEdit`, outermost block first
+    patches: tuple[Any, ...] = ()  # each a `LayerPatch`, in the same order
     listeners: tuple[Listening, ...] = ()
+    witnesses: tuple[Callable[[bool, bool], None], ...] = ()  # told if a watched call attended, itself or within
+    seems_to_attend: bool | None = None  # by its code, once a watched call has not
     muted_in: tuple[int, ...] = ()  # threads in which the layer returns no map, even if attentions were asked for
     keys: LatestKeys = dataclasses.field(default_factory=LatestKeys)
     share: Share | None = None  # if the module is a replica
@@ -51,10 +58,10 @@ class LayerState:
     def is_muted_here(self) -> bool:
         return threading.get_ident() in self.muted_in
 
-    def listeners_here(self) -> list[Listener]:
+    def listeners_here(self) -> list[Listening]:
         """The listeners to the calls of this thread."""
         here = threading.get_ident()
-        return [listener for listener, thread in self.listeners if thread is None or thread == here]
+        return [each for each in self.listeners if each.thread is None or each.thread == here]
 
 
 _states: dict[int, LayerState] = {}  # by the module's id, for as long as the module lives
@@ -91,8 +98,9 @@ def has_open_blocks() -> bool:
 def adopt(replica: nn.Module, original: nn.Module, share: Share, listener: Listener) -> None:
     """Gives a replica the original's edits, for good, and `listener` in place of any that the original has."""
     state, own = _states.get(id(original), _UNTOUCHED), _stored(replica, LayerState())
-    own.edits, own.share = state.edits, share
-    own.listeners = (Listening(listener, None),) if state.listeners_here() else ()
+    own.edits, own.patches, own.witnesses, own.share = state.edits, state.patches, state.witnesses, share
+    listeners = state.listeners_here()
+    own.listeners = (Listening(listener, None, any(each.takes_values for each in listeners)),) if listeners else ()
 
 
 def _refuse_if_left_out(replica: nn.Module) -> None:
@@ -104,7 +112,7 @@ def _refuse_if_left_out(replica: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def attached(field: Literal["edits", "listeners", "muted_in"], items: Mapping[nn.Module, Any]) -> Iterator[None]:
+def attached(field: Field, items: Mapping[nn.Module, Any]) -> Iterator[None]:
     """Adds an item to a field of each module's state, for the length of a block."""
     states = [(state_of(module), item) for module, item in items.items()]
     modules = set() if field == "muted_in" else set(map(identity_of, items))
@@ -124,23 +132,25 @@ def attached(field: Literal["edits", "listeners", "muted_in"], items: Mapping[nn
 
 
 def listening(
-    listeners: Mapping[nn.Module, Listener], to_every_thread: bool = False
+    listeners: Mapping[nn.Module, Listener], to_every_thread: bool = False, with_values: bool = False
 ) -> contextlib.AbstractContextManager[None]:
     """A block within which each module's maps are shown to its listener: by default, those of this thread's calls."""
     thread = None if to_every_thread else threading.get_ident()
-    return attached("listeners", {module: Listening(listener, thread) for module, listener in listeners.items()})
+    return attached(
+        "listeners", {module: Listening(listener, thread, with_values) for module, listener in listeners.items()}
+    )
 
 
-def active_listeners(module: nn.Module) -> list[Listener]:
+def active_listeners(module: nn.Module) -> list[Listening]:
     """The module's listeners in this thread, or none while a checkpoint is recomputed."""
     return [] if is_recomputing() else state_of(module).listeners_here()
 
 
 @torch.compiler.disable
-def show_to_listeners(module: nn.Module, weights: Tensor) -> None:
-    """Calls the module's listeners with a map."""
+def show_to_listeners(module: nn.Module, weights: Tensor, values: Tensor | None) -> None:
+    """Calls the module's listeners with a map. One that takes the values gets a copy, since a cache may change them."""
     # A checkpoint must not count what a listener saves, because its recompute leaves the listeners out.
     uncounted = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
     with contextlib.nullcontext() if is_transforming() else uncounted:  # torch.func allows no such hooks
-        for listener in active_listeners(module):
-            listener(weights)
+        for listener, _, takes_values in active_listeners(module):
+            listener(weights, values.clone()) if takes_values and values is not None else listener(weights)

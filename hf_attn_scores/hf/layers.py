@@ -11,20 +11,51 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..engines.selection import LayerError, layer_number
+from ..engines.selection import LayerError, layer_number, listed
+from ..modules.entries import is_watched
+from ..modules.source import attends_by_itself, signs_in
 from . import compat
-from .stacks import structure_of
+from .stacks import has_heads, paths_around, structure_of
 
 
-@functools.cache
-def _is_attention(module_class: type) -> bool:
-    methods = (value for base in module_class.__mro__ for value in vars(base).values() if inspect.isfunction(value))
-    return not issubclass(module_class, PreTrainedModel) and any(map(compat.routes_attention, methods))
+def check_is_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"`model` must be a model, not {type(model).__name__}. For a pipeline, pass the module in it: its .model, "
+            ".unet or .transformer."
+        )
+
+
+def is_routed(module: nn.Module) -> bool:
+    """Whether a module goes through AttentionInterface, and has not been given a `forward` that attends by itself."""
+    if not compat.class_routes_attention(type(module)):
+        return False
+    forward = inspect.unwrap(getattr(module.forward, "__func__", module.forward))
+    return compat.is_stock(forward) or not attends_by_itself(forward, compat.routes_attention)
+
+
+def runs_our_function(module: nn.Module) -> bool:
+    return compat.implementation_of(module) in (compat.NAME, None) and is_routed(module)
+
+
+def is_attention(module: nn.Module) -> bool:
+    """Whether a module seems to attend, before it has run: by its code, or else by its name and its heads."""
+    if compat.class_routes_attention(type(module)):
+        return True
+    name = type(module).__name__.lower()
+    if type(module).__module__.startswith(
+        "transformers."
+    ):  # its other products, such as an indexer's, are not named so
+        return "att" in name and signs_in(module).attends
+    if signs_in(module).attends:
+        return True
+    is_named = ("attention" in name or "attn" in name) and has_heads(module)
+    return is_named and not any(is_attention(each) for each in module.modules() if each is not module)
 
 
 def attention_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """The modules that go through AttentionInterface, by path."""
-    return {path: module for path, module in model.named_modules() if _is_attention(type(module))}  # type: ignore[arg-type]
+    """The modules that seem to attend, by path."""
+    return {path: module for path, module in model.named_modules() if is_attention(module)}
 
 
 def transformers_model(model: nn.Module) -> PreTrainedModel | None:
@@ -56,18 +87,25 @@ class AttentionLayers:
     """Lists a model's attention modules: `modules` and `roles` by path, and in `numbered` the main stack's paths."""
 
     def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"`model` must be a model, not {type(model).__name__}. For a pipeline, pass its .model.")
-        self._model_name = type(model).__name__
+        check_is_model(model)
+        self.model, self._model_name = model, type(model).__name__
         self.modules = attention_modules(model)
-        if not self.modules:
-            raise ValueError(
-                f"{self._model_name} has no layer that goes through Transformers' AttentionInterface, so flash_scores "
-                "cannot see its attention. Use output_attentions=True, which gives eager's dense maps."
-            )
+        self.has_our_function = any(map(runs_our_function, self.modules.values()))
         self.structure = structure_of(model, transformers_model(model), self.modules)
         self.roles = self.structure.roles
-        self.head_shards = _head_shards(model, next(iter(self.structure.numbered.values() or self.modules)))
+        self.head_shards = _head_shards(model, next(iter(self.structure.numbered.values() or self.modules), ""))
+
+    @functools.cached_property
+    def _every_module(self) -> dict[str, nn.Module]:
+        return dict(self.model.named_modules())
+
+    @functools.cached_property
+    def outermost(self) -> list[str]:
+        """The paths of `modules` that lie within no other."""
+        return [path for path in self.modules if not any(outer in self.modules for outer in paths_around(path))]
+
+    def module_at(self, path: str) -> nn.Module:
+        return self.modules[path] if path in self.modules else self._every_module[path]
 
     @property
     def numbered(self) -> dict[int, str]:
@@ -77,28 +115,52 @@ class AttentionLayers:
     def path_of(self, layer: Any) -> str:
         """Returns the path of a layer that a user has named by its number or by its path."""
         if isinstance(layer, str):
-            if layer not in self.modules:
-                raise LayerError(
-                    f"{self._model_name} has no attention at {layer!r}. One path is {next(iter(self.modules))!r}."
-                )
+            # A module's code may hide that it attends, so what a call of it does has the last word.
+            if layer not in (self.modules if self.has_our_function else self._every_module):
+                example = f" One path is {next(iter(self.modules))!r}." if self.modules else ""
+                raise LayerError(f"{self._model_name} has no attention at {layer!r}.{example}")
             return layer
         return layer_path(self.numbered, layer)
 
-    def running_flash_scores(self, paths: list[str] | None) -> list[str]:
-        """Returns `paths`, or by default all that run flash_scores. Raises if a named one does not, or none does."""
-        others = {
-            path: name
-            for path in paths or self.modules
-            if (name := compat.implementation_of(self.modules[path])) not in (compat.NAME, None)
-        }
-        running = [path for path in (self.modules if paths is None else paths) if path not in others]
-        if others and (paths or not running):
-            path, name = next(iter(others.items()))
-            raise ValueError(
-                f"{path} runs {name!r} attention. Load the model with attn_implementation={compat.NAME!r}, or call "
-                f"model.set_attn_implementation({compat.NAME!r})."
-            )
-        return running
+    def chosen(self, layers: Any, every_tower: bool = False) -> list[str]:
+        """The paths of an option `layers`. By default, of all modules that may attend.
+
+        Beside towers that run flash_scores, one that was given another attention counts only with `every_tower`.
+        """
+        if layers is not None:
+            return self.visible(list(dict.fromkeys(map(self.path_of, listed("layers", layers)))))
+        if not self.has_our_function:
+            return self.visible([*self.modules, *(path for path in self._every_module if path not in self.modules)])
+        return self.visible([path for path in self.modules if every_tower or self._runs_flash_scores(path)])
+
+    def visible(self, paths: list[str]) -> list[str]:
+        """Returns `paths`. Raises if one of them has been told to use a kernel that cannot be seen."""
+        for path in paths:
+            name = compat.implementation_of(self.modules.get(path))
+            if name not in (None, compat.NAME, "eager", "sdpa"):
+                raise _runs_another(path, name)
+        return paths
+
+    def _runs_flash_scores(self, path: str) -> bool:
+        return runs_our_function(module := self.module_at(path)) or is_watched(module)
+
+    def running_flash_scores(self, paths: list[str]) -> list[str]:
+        """Returns `paths`. Raises unless each runs flash_scores, or is enabled."""
+        for path in (path for path in paths if not self._runs_flash_scores(path)):
+            if not is_routed(module := self.module_at(path)):
+                raise ValueError(
+                    f"{path} attends in its own code, which is not being watched. Load the model with "
+                    f"attn_implementation={compat.NAME!r}, or call hf_attn_scores.enable(model)."
+                )
+            raise _runs_another(path, str(compat.implementation_of(module)))
+        return paths
+
+
+def _runs_another(path: str, name: str) -> ValueError:
+    return ValueError(
+        f"{path} runs {name!r} attention. Load the model with attn_implementation={compat.NAME!r}, or call "
+        f"model.set_attn_implementation({compat.NAME!r})."
+    )
 
 
 def checked_numbers(numbered: dict[int, str], why_unnumbered: str) -> dict[int, str]:

@@ -14,7 +14,6 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..errors import warn, warn_once
 from . import compat
 
 _configs_kept_on_eager: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by id
@@ -27,19 +26,11 @@ def implementation_for(model: PreTrainedModel, requested: str) -> str:
     is_routed = any(map(compat.file_routes_attention, files))
     if requested is compat.STAND_IN and (not is_routed or id(model.config) in _configs_kept_on_eager):
         return requested
-    if not is_routed and any(map(_defines_attention, files)):
-        warn(
-            f"{type(model).__name__} computes attention in its own code, not through Transformers' AttentionInterface. "
-            "Those layers gain nothing from flash_scores: they run as eager, with exact attentions in N x N memory."
-        )
-        if any(map(_may_read_the_name, files)):
-            _configs_kept_on_eager[id(model.config)] = model.config
-            return compat.STAND_IN
+    if not is_routed and any(map(_defines_attention, files)) and any(map(_may_read_the_name, files)):
+        _configs_kept_on_eager[id(model.config)] = model.config
+        return compat.STAND_IN
     for table in (table for file in files for table in compat.attention_class_tables(file)):
-        warn_once(
-            f"{table.setdefault(compat.NAME, table['eager']).__name__} computes attention in its own code, not through "
-            "AttentionInterface. Those layers gain nothing from flash_scores: they run as eager, in N x N memory."
-        )
+        table.setdefault(compat.NAME, table["eager"])
     return compat.NAME
 
 

@@ -11,12 +11,13 @@ from transformers import PreTrainedModel
 
 from ..attention.keys.holding import LateCall
 from ..maps.expression.origins import NO_TOKEN, UNKNOWN, LateOrigin, LayerName, Origin, origin_of_pass
+from ..modules.checkpoints import callers
 from ..torch_compat import is_replica, submodule_at
 from . import compat
 from .layer_state import LayerState, Naming, state_of
 from .layers import AttentionLayers
 from .masks.compact import Offsets
-from .placement import callers, offsets_of
+from .placement import offsets_of
 
 # A layer's path starts at the outermost model that has chosen flash_scores, even when only a part of it is called.
 _models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # by id
@@ -30,13 +31,15 @@ def note_model(model: nn.Module) -> None:
     _models[id(model)] = model
 
 
-def origin_of_call(module: nn.Module, layer: LayerState, mask: Any, shape: tuple[int, int, int, int]) -> LateOrigin:
-    """The record of the map [B,H,Q,K] of the call that is running."""
+def origin_of_call(
+    module: nn.Module, layer: LayerState, mask: Any, shape: tuple[int, int, int, int], root: nn.Module | None = None
+) -> LateOrigin:
+    """The record of the map [B,H,Q,K] of the running call. Outside a Transformers model, paths start at `root`."""
     stated, name = getattr(mask, "offsets", None), layer.naming and layer.naming.name
     # A decoding step and a call with no mask cannot afford `offsets_of`. The step also trusts its prompt's name.
     if name and stated and shape[2] == 1 < shape[3] == stated.keys and stated.queries == 1 and not name.is_cross:
         return LateCall((_origin, name, stated, shape))
-    name = _name_of(module, layer)
+    name = _name_of(module, layer, root)
     if name is None or (stated is None and shape[2] == shape[3] and not name.is_cross):  # both count from 0
         return LateCall((_origin, name, None, shape))
     return LateCall((_origin, name, offsets_of(module, name.is_cross, mask, shape[2], shape[3]), shape))
@@ -56,7 +59,7 @@ def _origin(name: LayerName | None, offsets: Offsets | None, shape: tuple[int, i
     return origin
 
 
-def _name_of(module: nn.Module, layer: LayerState) -> LayerName | None:
+def _name_of(module: nn.Module, layer: LayerState, root: nn.Module | None) -> LayerName | None:
     # Blocks may have been moved or removed since the layer was named.
     if (naming := layer.naming) is not None and submodule_at(naming.model(), naming.steps) is module:
         return naming.name
@@ -68,8 +71,8 @@ def _name_of(module: nn.Module, layer: LayerState) -> LayerName | None:
     candidates = {each for each in (*noted, *running) if isinstance(each, PreTrainedModel)}
     owners = [(len(parts), model) for model in candidates if module in (parts := _parts_of(model))]
     layer.naming = Naming(None, weakref.ref(module), ())
-    if owners:
-        _name_layers(max(owners, key=lambda each: each[0])[1])
+    if (model := max(owners, key=lambda each: each[0])[1] if owners else root) is not None:
+        _name_layers(model, module)
     return layer.naming.name
 
 
@@ -80,12 +83,11 @@ def _parts_of(model: nn.Module) -> set[nn.Module]:
         return set()
 
 
-def _name_layers(model: nn.Module) -> None:
-    try:
-        layers = AttentionLayers(model)
-    except ValueError:  # its code calls the attention function in a way of its own
-        return
+def _name_layers(model: nn.Module, attending: nn.Module) -> None:
+    """Names all of a model's attention modules, and one that is `attending` although its code did not show that."""
+    layers = AttentionLayers(model)
     numbers = {path: number for number, path in layers.structure.numbered.items()}
-    for path, module in layers.modules.items():
-        name = LayerName(path, numbers.get(path), layers.roles[path] == "cross")
-        state_of(module).naming = Naming(name, weakref.ref(model), tuple(path.split(".")))
+    for path, module in model.named_modules():
+        if path in layers.modules or module is attending:
+            name = LayerName(path, numbers.get(path), layers.roles.get(path) == "cross")
+            state_of(module).naming = Naming(name, weakref.ref(model), tuple(path.split(".")) if path else ())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,8 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from ..maps.tensor import AttentionMap
-from . import compat, data_parallel, growing_cache, model_files, origins, whisper
+from ..transforms import is_building_a_graph
+from . import compat, data_parallel, growing_cache, model_files, origins, own_code, whisper
 from .forward import flash_scores_attention
 from .masks import intervals
 from .masks.builder import build_mask
@@ -25,14 +27,23 @@ def register() -> None:
     compat.intercept_joining_of_batches(_join_batches)
     growing_cache.register()
     data_parallel.register()
+    own_code.register()
     AttentionInterface.register(compat.NAME, flash_scores_attention)
-    AttentionMaskInterface.register(compat.NAME, build_mask)
+    AttentionMaskInterface.register(compat.NAME, _start_pass)
+
+
+def _start_pass(**arguments: Any) -> Tensor | None:
+    """Builds a pass's mask. That is also the moment to notice layers that have been replaced since the last pass."""
+    if not is_building_a_graph() and arguments["q_length"] > 1:
+        own_code.survey_if_changed(arguments.get("config"))
+    return build_mask(**arguments)
 
 
 def implementation_for(model: PreTrainedModel, requested: str) -> str:
     """What `model` runs when it is given our name. This also readies what that kind of model needs."""
     chosen = model_files.implementation_for(model, requested)
     origins.note_model(model)
+    own_code.survey(model, chosen)
     if chosen == compat.NAME and model.config.model_type == "whisper":
         whisper.keep_flash_scores_for_timestamps()
     return chosen

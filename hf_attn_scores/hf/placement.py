@@ -6,14 +6,14 @@ nothing, so there its cache is looked for among its callers.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
+from ..modules.checkpoints import callers
+from . import compat
 from .growing_cache import has_keys
 from .masks.compact import CompactMask, Offsets
 
@@ -31,15 +31,10 @@ def offsets_of(module: nn.Module, is_cross: bool, mask: Any, queries: int, keys:
         return _offsets_in(cache, module, queries, keys)
     if getattr(module, "is_causal", False):
         return Offsets(None, None, queries, keys)
+    if queries < keys and not compat.class_routes_attention(type(module)):  # it has a memory of its own kind
+        is_in_transformers = any(isinstance(each, PreTrainedModel) for each in _callers_values())
+        return Offsets(None, None if is_in_transformers else 0, queries, keys, False)
     return Offsets(0, 0, queries, keys, False)  # it pools its queries or its keys
-
-
-def callers() -> Iterator[FrameType]:
-    """The frames above the caller's own, innermost first."""
-    frame = sys._getframe(1).f_back
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _callers_values() -> Iterator[Any]:

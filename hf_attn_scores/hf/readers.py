@@ -26,7 +26,7 @@ def may_be_read(module: nn.Module, keywords: dict[str, Any]) -> bool:
     if keywords.get("output_attentions") or compat.is_collecting_attentions() is not False:
         return True
     if torch.compiler.is_dynamo_compiling():  # there is no stack to look at
-        return _has_hooks(module) or "forward" in vars(module) or _has_wrapped_forward(type(module))
+        return has_hooks(module) or "forward" in vars(module) or _has_wrapped_forward(type(module))
     if _takes_the_flag(type(module)) and sys._getframe(2).f_locals.get("output_attentions", True):  # type: ignore[arg-type]
         return True
     return _returns_to_a_reader()
@@ -48,7 +48,7 @@ def _returns_to_a_reader() -> bool:
 def _is_a_reader(frame: FrameType) -> bool:
     code = frame.f_code
     if code is CALL_WITH_HOOKS:
-        return _has_hooks(frame.f_locals["self"])
+        return has_hooks(frame.f_locals["self"])
     if code.co_filename.startswith(LIBRARY_FOLDERS):
         if "output_attentions" in code.co_varnames:  # a part of the model that gathers attentions with no collector
             return bool(frame.f_locals.get("output_attentions"))
@@ -60,7 +60,7 @@ def _is_a_reader(frame: FrameType) -> bool:
     return True
 
 
-def _has_hooks(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module) -> bool:
     return not all(map(_is_passive, (*global_forward_hooks.values(), *forward_hooks_of(module).values())))
 
 

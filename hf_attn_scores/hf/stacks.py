@@ -37,7 +37,7 @@ def has_heads(module: nn.Module) -> bool:
 
 
 def structure_of(model: nn.Module, inner: PreTrainedModel | None, visible: Collection[str]) -> Structure:
-    """`inner` is the Transformers model within `model`, and `visible` the paths that use AttentionInterface."""
+    """`inner` is the Transformers model within `model`, and `visible` the paths whose attention can be seen."""
     modules = dict(model.named_modules())
     cross = {path for path in visible if _is_cross(path, modules[path])}
     stacks, second_in_block = _stacks_of(modules, visible, cross)
@@ -53,12 +53,14 @@ def structure_of(model: nn.Module, inner: PreTrainedModel | None, visible: Colle
         roles |= dict.fromkeys(encoders[0].layers if len(encoders) == 1 else (), "encoder")
     if len(main) == 1 and main[0].layers:
         return Structure(roles, _numbered(main[0].layers), "")
+    if not visible:
+        return Structure(roles, {}, "no attention was found in its code. Name layers by their paths, if it has any")
     first_of_kind: dict[str, str] = {}
     for path in visible:
         first_of_kind.setdefault(_NUMBER.sub("#", path), path)
     examples = ", ".join(map(repr, first_of_kind.values()))
     if len(main) == 1:
-        cause = f"the layers in {main[0].path!r} compute attention in their own code, which flash_scores cannot see"
+        cause = f"the layers in {main[0].path!r} attend in a way that flash_scores cannot see"
     else:
         cause = f"it has {len(main)} stacks of self-attention, and none is plainly its decoder"
     return Structure(roles, {}, f"{cause}. Name layers by their paths, such as {examples}")
@@ -68,11 +70,14 @@ def _stacks_of(
     modules: Mapping[str, nn.Module], visible: Collection[str], cross: Collection[str]
 ) -> tuple[list[Stack], list[str]]:
     """The stacks, and the attention that follows another in its block. A block creates its self-attention first."""
-    containers = {path.rsplit(".", depth)[0] for path in visible for depth in range(1, path.count(".") + 1)}
+    containers = {outer for path in visible for outer in paths_around(path)}
     stacks: dict[str, Stack] = {}
     first_in_block: dict[str, str] = {}
     second_in_block = []
-    candidates = [path for path in visible if path not in cross]
+    # A module that attends may hold the one that it has taken the place of.
+    candidates = [
+        path for path in visible if path not in cross and not any(map(visible.__contains__, paths_around(path)))
+    ]
     for path in [path for path in candidates if has_heads(modules[path])] or candidates:
         owner, block = _stack_and_block(path)
         if first_in_block.setdefault(block, pattern := _NUMBER.sub("#", path)) != pattern:
@@ -80,12 +85,16 @@ def _stacks_of(
         else:
             stacks.setdefault(owner, Stack(owner, [])).layers.append(path)
     for path, module in modules.items():
-        is_own_code = path not in visible and path not in containers and "Attention" in type(module).__name__
+        is_own_code = path not in visible and path not in containers and path and "Attention" in type(module).__name__
         if is_own_code and has_heads(module) and not _is_cross(path, module):
             stacks.setdefault(owner := _stack_and_block(path)[0], Stack(owner, []))
     # A module that stands alone, such as a pooling head, counts only if there is nothing else.
     lists = [stack for stack in stacks.values() if _is_a_list(modules[stack.path])]
     return lists or [stack for stack in stacks.values() if stack.layers], second_in_block
+
+
+def paths_around(path: str) -> list[str]:
+    return [path.rsplit(".", depth)[0] for depth in range(1, path.count(".") + 1)]
 
 
 def _is_cross(path: str, module: nn.Module) -> bool:

@@ -13,18 +13,24 @@ from ..maps.expression.cells import PLANES
 from ..maps.expression.factors import Factors
 from ..maps.expression.nodes import Concat
 from ..maps.tensor import AttentionMap, map_of, unwrap
+from ..modules.masks import wholly_masked_rows
 
 
 def by_replica(attention: AttentionMap) -> list[AttentionMap]:
     """A layer's own map, or the parts of the batch that it was joined from under DataParallel."""
     node = unwrap(attention).node
     is_joined = isinstance(node, Concat) and node.axis == PLANES
+    is_joined = is_joined and all(
+        isinstance(part, Factors) and part.logits.shape[1] == attention.shape[1] for part in node.children
+    )
     return [map_of(cast(Factors, part)) for part in node.children] if is_joined else [attention]
 
 
 def real_rows(attention: AttentionMap) -> Tensor:
     """Marks the rows that are not padding, [B,Q]. In self-attention a row is padding if it may not see its own key."""
-    logits = factors_behind(attention).logits
+    if (factors := factors_behind(attention)) is None:
+        return (attention.diagonal(0, 2, 3) != 0).any(1)
+    logits = factors.logits
     batch, _, queries, keys = logits.shape
     real = torch.ones(batch, queries, dtype=torch.bool, device=attention.device)
     bias = logits.bias
@@ -32,11 +38,14 @@ def real_rows(attention: AttentionMap) -> Tensor:
         if part is not None:
             own = part.expand(batch, -1, queries, keys).diagonal(0, 2, 3)
             real &= (own > torch.finfo(own.dtype).min / 2 if part is bias else own).any(1)
-    return real
+    if (start := logits.mask.start) is not None and (end := logits.mask.end) is not None:
+        own = torch.arange(queries, device=real.device)[:, None]
+        real &= ((start <= own) & (own < end))[:, 0, :, 0] | (queries != keys)
+    return real & ~wholly_masked_rows(logits)
 
 
 def is_windowed(attention: AttentionMap) -> bool:
-    band = factors_behind(attention).logits.mask.band
+    band = factors.logits.mask.band if (factors := factors_behind(attention)) else None
     return band is not None and band.behind is not None
 
 
@@ -44,7 +53,7 @@ def first_tokens(attention: AttentionMap, real: Tensor) -> Tensor:
     """Finds where each row's own sequence starts, past any padding and within a packed row. [B,Q]."""
     position = torch.arange(real.shape[1], device=real.device)
     starts = real & (real.cumsum(1) == 1)
-    if (start := factors_behind(attention).logits.mask.start) is not None:
+    if (factors := factors_behind(attention)) and (start := factors.logits.mask.start) is not None:
         starts = starts | (real & (start[:, 0, :, 0] == position))
     return (starts * position).cummax(1).values
 

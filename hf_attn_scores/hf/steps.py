@@ -33,7 +33,9 @@ def signature_of(
     module: nn.Module, layer: LayerState, room: Room, q: Tensor, mask: Any, keywords: dict[str, Any], *options: Any
 ) -> tuple[Any, ...] | None:
     """A key that is equal for two layers' calls under one mask if one plan serves both. None rules a repeat out."""
-    if type(mask) is not CompactMask or mask.values is not None or layer.listeners or layer.edits or layer.muted_in:
+    if type(mask) is not CompactMask or mask.values is not None or layer.muted_in:
+        return None
+    if layer.listeners or layer.edits or layer.patches:
         return None
     if type(q) is not Tensor or q.requires_grad or is_transforming() or torch.is_autocast_enabled("cpu"):
         return None

@@ -28,9 +28,9 @@ from .reading.products import Product
 from .tensor import LOST_GRADIENT, AttentionMap, account_for_history, as_held, shell_of, up_to_date
 
 LOSS_ON_THE_MAP = (
-    "The gradient with respect to an attention map was asked for, but the loss reads that same map, and flash_scores "
-    "gives only the part that comes through the model's output. Read a.detach() in the loss, or ask in a backward pass "
-    'of its own, or use attn_implementation="eager".'
+    "The gradient with respect to an attention map was asked for, but the loss reads that same map, or the model "
+    "changes it before it meets the values. flash_scores gives only the part that comes straight through the layer's "
+    'output. Read a.detach() in the loss, or ask in a backward pass of its own, or use attn_implementation="eager".'
 )
 _CHANGED_BY_A_HOOK = (
     "A hook changed the gradient of an attention map, which flash_scores cannot pass on to the model. Keep the "
@@ -42,15 +42,21 @@ MAP_OUTPUT, LSE_OUTPUT = range(2)  # of `_MapHistory`
 class GradientChannel:
     """Carries the values `v` from a layer's forward pass to the making of its map's gradient, if anyone asks."""
 
-    def __init__(self, attention: AttentionMap, v: Tensor, dropout: Dropout | None) -> None:
-        self._dropout, self._origin = dropout, as_held(attention).node.origin
+    def __init__(self, attention: AttentionMap) -> None:
+        lazy = as_held(attention)
+        self._origin, self._shape, self._axes = lazy.node.origin, lazy.shape, lazy.axes
         self._map, self._dtype = weakref.ref(attention), attention.dtype
-        self._v: Tensor | None = v.detach()
-        self._v_version = None if v.is_inference() else version_of(v)
+        self._v: Tensor | None = None
         self.hooks: dict[int, Any] = {}  # the map's backward hooks, which outlive the map
         self.requests = 0
         self.delivered: nodes.Node | None = None
         weakref.finalize(attention, self._release_unless_hooked)
+
+    def tap(self, out: Tensor, attention: AttentionMap, v: Tensor, dropout: Dropout | None) -> Tensor:
+        """Returns `out` [B,H,Q,Dv], as if it had been computed from this channel's map, dropout and `v`."""
+        self._v, self._v_version, self._dropout = v.detach(), None if v.is_inference() else version_of(v), dropout
+        with DisableTorchFunctionSubclass():
+            return _Tap.apply(out, attention, self)
 
     def _release_unless_hooked(self) -> None:
         if not self.hooks:
@@ -73,10 +79,10 @@ class GradientChannel:
         if self._v_version is not None and version_of(v) != self._v_version:
             raise RuntimeError("The values of this attention map were changed in place after the forward pass.")
         product = _times_values(grad_out, v)
-        self.delivered = nodes.cast(_dropped_out(product, self._dropout) if self._dropout else product, self._dtype)
+        self.delivered = nodes.cast(dropped_out(product, self._dropout) if self._dropout else product, self._dtype)
         if (origin := self._origin) is not None:
             self.delivered.origin = lambda: origin()._replace(is_shares=False)
-        return shell_of(Lazy.of_planes(self.delivered, grad_out.shape[:2]))
+        return shell_of(Lazy(self.delivered, self._shape, self._axes))
 
 
 def _times_values(grad_out: Tensor, v: Tensor) -> nodes.Node:
@@ -86,11 +92,12 @@ def _times_values(grad_out: Tensor, v: Tensor) -> nodes.Node:
     return Product([left, nodes.view(right, Cells.all(right.shape).along(PLANES, kv_head_of_plane)).transposed()])
 
 
-def _dropped_out(gradient: nodes.Node, dropout: Dropout) -> nodes.Node:
-    keys = torch.arange(gradient.shape[COLUMNS], device=gradient.device).view(1, 1, -1)
-    operands = [nodes.Dense(each, gradient.shape) for each in (*dropout.seeds.flatten(0, 1).split(1, -1), keys)]
+def dropped_out(node: nodes.Node, dropout: Dropout) -> nodes.Node:
+    """`node` with the very cells dropped that a kernel drops."""
+    keys = torch.arange(node.shape[COLUMNS], device=node.device).view(1, 1, -1)
+    operands = [nodes.Dense(each, node.shape) for each in (*dropout.seeds.flatten(0, 1).split(1, -1), keys)]
     arguments = (*map(nodes.Child, range(4)), dropout.probability)
-    return nodes.Elementwise([gradient, *operands], "dropped_out", arguments, {}, gradient.dtype)
+    return nodes.Elementwise([node, *operands], "dropped_out", arguments, {}, node.dtype)
 
 
 class _MapHistory(torch.autograd.Function):
@@ -136,12 +143,19 @@ def through_map(
     out: Tensor, attention: AttentionMap, v: Tensor, sinks: Tensor | None, dropout: Dropout | None
 ) -> Tensor:
     """Returns `out` [B,H,Q,Dv], with a history that includes the new map that stands for its weights."""
-    factors, channel = as_held(attention).node, GradientChannel(attention, v, dropout)
+    factors = as_held(attention).node
     assert isinstance(factors, Factors)
     # A copy, since a sharded model frees its parameters after each layer.
     factors.whole_rows = WholeRows(sinks.clone() if sinks is not None and sinks.requires_grad else None)
+    channel, lse = open_channel(attention, factors.normalizer.lse)
+    factors.normalizer = factors.normalizer._replace(lse=lse)
+    return channel.tap(out, attention, v, dropout)
+
+
+def open_channel(attention: AttentionMap, source: Tensor) -> tuple[GradientChannel, Tensor]:
+    """Lets a map's gradient be asked for. Whatever is read from the map must depend on the returned `source`."""
+    channel = GradientChannel(attention)
     with DisableTorchFunctionSubclass():
-        _, lse = _MapHistory.apply(attention, factors.normalizer.lse, channel)
+        _, source = _MapHistory.apply(attention, source, channel)
         account_for_history(attention)
-        factors.normalizer = factors.normalizer._replace(lse=lse)
-        return _Tap.apply(out, attention, channel)
+    return channel, source

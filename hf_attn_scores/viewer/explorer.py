@@ -27,9 +27,9 @@ def show(attentions: Any, tokens: Any = None, attention_mask: Any = None, image:
     """Explore attention: the text, the matrix down to single cells, and every head. End a notebook's cell with it.
 
     Args:
-        attentions: One map, a model's layers or its whole output, a slice, a stack [L, B, H, Q, K], a stitched map, or
-            plain tensors. Fewer axes are the last of [B, H, Q, K]. Values that are not shares of a row, such as
-            gradient x attention, get a diverging scale.
+        attentions: One map, a model's layers or its whole output, what `record` kept of one pass, a slice, a stack
+            [L, B, H, Q, K], a stitched map, or plain tensors. Fewer axes are the last of [B, H, Q, K]. Values that are
+            not shares of a row, such as gradient x attention, get a diverging scale.
         tokens: A string for each token, from ``convert_ids_to_tokens`` or as words, or a list for each item of the
             batch. For cross-attention, ``{"queries": ..., "keys": ...}``.
         attention_mask: [B, K], with 0 for padding, which is left out. A model's own self-attention needs none.

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..hf.recording import Results
 from ..maps import readouts
 from ..maps.expression import nodes
 from ..maps.expression.cells import as_array, selector, simplify
@@ -36,6 +37,7 @@ class Item(NamedTuple):
 
 
 def items_of(attentions: Any, tokens: Any, attention_mask: Any, image: Any) -> list[Item]:
+    attentions = attentions.of_one_pass() if isinstance(attentions, Results) else attentions
     if isinstance(attentions, Mapping) and "attentions" in attentions:
         tokens = attentions.get("tokens") if tokens is None else tokens
         attention_mask = attentions.get("attention_mask") if attention_mask is None else attention_mask

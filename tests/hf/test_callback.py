@@ -135,8 +135,8 @@ def test_a_collapsed_head_is_warned_of_once(tmp_path):
 
 
 def test_mistakes_are_caught_before_the_first_step(tmp_path):
-    with pytest.raises(ValueError, match=r"runs 'sdpa'.*flash_scores"):
-        trainer_for(small("llama", "sdpa"), tmp_path, [hfa.AttentionStatsCallback()]).train()
+    with pytest.raises(ValueError, match=r"runs 'flex_attention'.*flash_scores"):
+        trainer_for(small("llama", "flex_attention"), tmp_path, [hfa.AttentionStatsCallback()]).train()
     with pytest.raises(TypeError, match="`probe`"):
         hfa.AttentionStatsCallback(probe="some text")
     with pytest.raises(TypeError, match="`max_logit`"):

@@ -62,7 +62,7 @@ def test_the_collector_and_its_hook_are_where_we_look():
     model(**batch(), output_attentions=True)
     model(**batch())
     assert [*seen, compat.is_collecting_attentions()] == [True, False, None]
-    assert attention._forward_hooks and not readers._has_hooks(attention)
+    assert attention._forward_hooks and not readers.has_hooks(attention)
     assert compat.implementation_of(attention) == "flash_scores"
 
 

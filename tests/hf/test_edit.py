@@ -257,5 +257,5 @@ def test_bad_options(options, error, message):
 
 
 def test_a_model_that_would_ignore_the_edit_is_refused():
-    with pytest.raises(ValueError, match="flash_scores"), hfa.edit(small("llama", "sdpa"), keys=[0]):
+    with pytest.raises(ValueError, match="flash_scores"), hfa.edit(small("llama", "flex_attention"), keys=[0]):
         pass

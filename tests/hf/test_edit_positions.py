@@ -317,7 +317,7 @@ def test_the_attention_cannot_be_changed_from_under_an_edit(way):
         "one tower": lambda: model.set_attn_implementation({"text_config": "sdpa"}),
     }[way]
     with hfa.edit(model, keys=[3]):
-        with pytest.raises(ValueError, match="inside an `edit` block"):
+        with pytest.raises(ValueError, match="inside an `edit` or `patch` block"):
             change()
         assert hidden(model(IDS, output_attentions=True).attentions[0]) == [3]
         assert model.config._attn_implementation == model.config.vision_config._attn_implementation == "flash_scores"

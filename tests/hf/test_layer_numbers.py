@@ -67,23 +67,9 @@ def test_layer_0_is_the_decoder_s(make, path):
         assert list(results) == [path]
 
 
-@pytest.mark.filterwarnings("ignore:.*flash_scores")
-@pytest.mark.parametrize(
-    ("make", "reason"),
-    [
-        (
-            lambda: built(T.GitForCausalLM, T.GitConfig(vision_config=EYE, **SMALL, **TOKENS)),
-            r"'git\.encoder\.layer' compute attention in their own code.*'git\.image_encoder\.",
-        ),
-        (
-            lambda: nn.ModuleDict({"teacher": small(), "student": small()}),
-            r"2 stacks.*'teacher\.model\.layers\.0\.self_attn', 'student\.model\.layers\.0\.self_attn'",
-        ),
-    ],
-    ids=["own code", "two models"],
-)
-def test_a_number_that_could_mean_another_stack_is_refused_with_the_paths(make, reason):
-    model = make()
+def test_a_number_that_could_mean_another_stack_is_refused_with_the_paths():
+    model = nn.ModuleDict({"teacher": small(), "student": small()})
+    reason = r"2 stacks.*'teacher\.model\.layers\.0\.self_attn', 'student\.model\.layers\.0\.self_attn'"
     for block in (hfa.record(model, hfa.entropy, [0]), hfa.edit(model, heads=[(0, 1)]), hfa.edit(model, keys=[1])):
         with pytest.raises(ValueError, match=reason), block:
             pass
@@ -125,3 +111,10 @@ def test_stitch_leaves_out_layers_of_cross_attention():
         assert_close(ours, theirs)
     with pytest.raises(ValueError, match="cross-attention"):
         hfa.stitch(generate(eager, prompt, 3, min_new_tokens=3))
+
+
+def test_a_number_means_the_decoder_where_that_attends_in_its_own_code():
+    model = built(T.GitForCausalLM, T.GitConfig(vision_config=EYE, **SMALL, **TOKENS))
+    with hfa.record(model, layers=[0]) as maps:
+        model(IDS)
+    assert list(maps) == ["git.encoder.layer.0.attention.self"]

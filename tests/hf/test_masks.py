@@ -14,8 +14,9 @@ from hf_attn_scores.hf.masks.compact import unpack
 
 from ..support import oracle
 from ..support.masks import BLOCKS, LENGTH, PACKED, UNKNOWN, mask_arguments
-from ..support.models import assert_same_maps, pair
+from ..support.models import assert_same_maps, batch, pair
 from ..support.oracle import Problem, assert_close
+from ..support.sizes import LargestTensor
 
 KNOWN = {
     "causal": masks.causal_mask_function,
@@ -152,3 +153,29 @@ def test_with_no_mask_is_causal_decides_and_a_difference_from_eager_is_warned_of
     assert flash_scores_attention(module, q, q, q, None, is_causal=False)[1].triu(1).any()
     with pytest.warns(UserWarning, match="agrees with SDPA here, not with eager"):
         assert not flash_scores_attention(module, q, q, q, None)[1].triu(1).any()
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda mask, kept: mask[:, :, kept][:, :, :, kept],
+        lambda mask, kept: mask[:, :, kept[:, None], kept],
+        lambda mask, kept: mask.index_select(2, kept).index_select(-1, kept),
+        lambda mask, kept: mask[:, :, torch.isin(torch.arange(mask.shape[2]), kept)][..., kept.tolist()],
+    ],
+)
+@torch.no_grad()
+def test_a_mask_that_is_indexed_with_the_tokens_that_are_kept_is_not_built(pick):
+    kept, outputs = torch.tensor([0, 2, 3, *range(700, 1500)]), []
+
+    def drop_tokens(layer, args, kwargs):
+        rotations = tuple(each[:, kept] for each in kwargs["position_embeddings"])
+        changes = {"attention_mask": pick(kwargs["attention_mask"], kept), "position_embeddings": rotations}
+        return (args[0][:, kept],), kwargs | changes
+
+    for model in pair():
+        model.model.layers[1].register_forward_pre_hook(drop_tokens, with_kwargs=True)
+        with LargestTensor() as largest:
+            outputs.append((model(**batch(1500), use_cache=False).logits[:, 2:], largest.cells))
+    assert_close(outputs[0][0], outputs[1][0], 1e-4)
+    assert outputs[0][1] < 1500 * 300

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForImageTextToText, cache_utils
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoModelForMaskedLM, cache_utils
 
 import hf_attn_scores as hfa
 
@@ -139,3 +139,12 @@ def test_whisper_s_word_timestamps(whisper, beams):
     assert eager["encoder_attentions"] and not ours.get("encoder_attentions")
     assert isinstance(ours["cross_attentions"][1][0], hfa.AttentionMap)
     assert models[0].config._attn_implementation == "flash_scores"
+
+
+@torch.no_grad()
+def test_esms_contacts_need_no_more_than_one_plane(monkeypatch):
+    options = {"position_embedding_type": "rotary", "mask_token_id": 3, "eos_token_id": 2}
+    config, protein = config_of("esm", **options), torch.randint(4, 24, (1, 300))
+    model, eager = (build(config, name, AutoModelForMaskedLM) for name in ("flash_scores", "eager"))
+    monkeypatch.setenv("HF_ATTN_SCORES_DENSE_LIMIT", "1MiB")  # a plane takes a third of that
+    assert_close(*(each.predict_contacts(protein, torch.ones_like(protein)) for each in (model, eager)), 1e-4)

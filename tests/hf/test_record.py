@@ -92,8 +92,8 @@ def test_an_exception_leaves_no_trace_and_blocks_nest():
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        (lambda: (small("llama", "sdpa"), hfa.entropy), ValueError, "runs 'sdpa'.*set_attn_implementation"),
-        (lambda: (small("bloom", "eager"), hfa.entropy), ValueError, "AttentionInterface"),
+        (lambda: (small("llama", "flex_attention"),), ValueError, "runs 'flex_attention'.*set_attn_implementation"),
+        (lambda: (small("bloom", "eager"), hfa.entropy), ValueError, "No attention was seen.*Call the model there"),
         (lambda: ("gpt2", hfa.entropy), TypeError, "`model`"),
         (lambda: (small(), "entropy"), TypeError, "`fn`"),
         (lambda: (small(), hfa.entropy, [2]), KeyError, r"layer 2, only in \[0, 1\]"),

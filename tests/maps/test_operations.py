@@ -140,3 +140,22 @@ def test_the_gradient_goes_to_the_cells_that_a_threshold_picked():
     lazy, dense, inputs = twins(requires_grad=True, causal=False)
     losses = (torch.where(a >= a.topk(3).values[..., -1:], a, 0).sum() for a in (lazy, dense))
     assert_same(*(torch.autograd.grad(loss, inputs["q"]) for loss in losses))
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda a, w: torch.nn.functional.linear(a.permute(0, 2, 3, 1), w, w[:, 0]),
+        lambda a, w: a.movedim(1, -1) @ w[0],
+        lambda a, w: w @ a.transpose(1, 2),
+        lambda a, w: w[0] @ a.transpose(1, 2),
+    ],
+)
+def test_a_product_over_the_heads_stays_lazy_with_its_gradient(mix, nothing_is_small):
+    q, w = torch.randn(2, 3, 20, 8, requires_grad=True), torch.randn(2, 3, requires_grad=True)
+    a = hfa.attention(q, q, q)[1]
+    lazy, dense = mix(a, w), mix(a.dense(), w)
+    assert isinstance(lazy, hfa.AttentionMap)
+    torch.testing.assert_close(lazy.dense(), dense)
+    gradients = (torch.autograd.grad(each.square().sum(), (q, w), retain_graph=True) for each in (lazy, dense))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

@@ -79,4 +79,9 @@ def assert_recorded(results, calls, inputs):
     """Every call of every tower, of which a model's output lists only some."""
     assert {path for path in results if results[path]} == {call.path for call in calls}
     for path in results:
-        assert_same_maps(results[path], [call.weights for call in calls if call.path == path], inputs)
+        eager = [call.weights.nan_to_num() for call in calls if call.path == path]
+        # Grounding DINO takes two softmaxes, and uses them in the other order.
+        ours, eager = (sorted(each, key=lambda a: a.shape[-2:]) for each in (results[path], eager))
+        assert_same_maps(
+            ours, [a if a.dim() == 4 else a.view(b.shape) for a, b in zip(eager, ours, strict=True)], inputs
+        )

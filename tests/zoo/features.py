@@ -8,14 +8,12 @@ from .comparing import assert_recorded, assert_same_maps, assert_same_outputs
 from .reference import NO_TOKEN, Hiding, call_behind, watching
 
 
-def check_numbers(model, results, stacks):
+def check_numbers(subject, model, results, stacks):
     """`results` hold every module's maps, which have been compared with eager's path by path."""
-    if not stacks.main:
-        with hfa.record(model, hfa.entropy, layers=[0]) as chosen:
-            raise AssertionError(f"The main stack runs its own code, yet layer 0 is {list(chosen)}.")
+    with hfa.record(model, hfa.entropy, layers=[*stacks.main] or [0]) as chosen:
+        subject.run(model, subject.inputs)
+    assert list(chosen) == list(stacks.main.values())
     last = max(stacks.main)
-    with hfa.record(model, hfa.entropy, layers=[*stacks.main]) as chosen:
-        assert list(chosen) == list(stacks.main.values())
     for number, path in (stacks.main | {-1: stacks.main[last]}).items():
         assert results[number] is results[path]
     for number in set(range(last + 2)) - set(stacks.main):

@@ -10,6 +10,8 @@ from unittest import mock
 import torch
 from transformers import AttentionInterface
 
+from .written_out import WrittenOut
+
 NO_TOKEN = -1
 
 
@@ -77,19 +79,33 @@ def watching(model, as_sdpa=False, hiding=None, cross=()):
     """
     paths, calls = {module: path for path, module in model.named_modules()}, []
 
+    def located(path, keys, rows):
+        keys = keys.detach().reshape(len(keys), -1)
+        earlier = [call for call in calls if call.path == path and call.keys.shape[1] == keys.shape[1]]
+        return keys, _positions(keys, rows, earlier, path in cross)
+
+    def attend_in_own_code(module, keys, logits, softmax):
+        path, rows = next(path for path, each in model.named_modules() if each is module), logits.shape[-2]
+        keys, positions = located(path, keys, rows)
+        if hiding and path in hiding.paths:
+            logits = logits.masked_fill(_hidden(None, hiding, positions, rows)[0, 0] < 0, -torch.inf)
+        calls.append(Call(path, keys, positions, None, (weights := softmax(logits))))
+        return weights
+
+    own_code = WrittenOut(attend_in_own_code)
+
     def get_interface(_, name, eager):
         assert name == "eager"
 
         def attend(module, query, key, value, attention_mask=None, *args, **options):
             path, rows, mask = paths[module], query.shape[-2], attention_mask
-            keys = key.detach().movedim(-2, 0).flatten(1)
-            earlier = [call for call in calls if call.path == path and call.keys.shape[1] == keys.shape[1]]
-            positions = _positions(keys, rows, earlier, path in cross)
+            keys, positions = located(path, key.movedim(-2, 0), rows)
             if as_sdpa:
                 mask = _mask_as_sdpa_reads_it(mask, module, rows, len(keys), options)
             if is_hiding := hiding and path in hiding.paths:
                 mask = _hidden(mask, hiding, positions, rows)
-            output, weights = eager(module, query, key, value, mask, *args, **options)
+            with mock.patch.object(own_code, "is_paused", True):
+                output, weights = eager(module, query, key, value, mask, *args, **options)
             if is_hiding or (as_sdpa and mask is not None):  # the first token of a chunk sees only itself
                 is_live = ~empty_rows(mask)[..., None]
                 output, weights = output * is_live.transpose(1, 2), weights * is_live
@@ -98,7 +114,7 @@ def watching(model, as_sdpa=False, hiding=None, cross=()):
 
         return attend
 
-    with mock.patch.object(AttentionInterface, "get_interface", get_interface):
+    with mock.patch.object(AttentionInterface, "get_interface", get_interface), own_code:
         yield calls
 
 

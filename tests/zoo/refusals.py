@@ -4,8 +4,7 @@ import re
 
 # From the message to a few words for the docs.
 _REASONS = {
-    r"has no layer that goes through": "The model computes attention in its own code",
-    r"compute attention in their own code": "The main stack computes attention in its own code",
+    r"[Nn]o attention was (found|seen)|attend in a way that": "Its attention is of a kind that cannot be seen",
     r"none is plainly its decoder": "Several stacks, none plainly the decoder: name paths",
     r"Not every layer that reads the encoder's": "The encoder's tokens reach layers that cannot be seen or told apart",
     r"cannot tell which token each key": "The keys fit neither the mask nor the cache",

@@ -61,13 +61,13 @@ def _numbered(model, paths):
     return dict(enumerate(paths))
 
 
-def _assert_eager_lists_them_so(output, calls, stacks):
+def _does_eager_list_them_so(output, calls, stacks):
     listed = _listed(output, "decoder_attentions" if "decoder_attentions" in output else "attentions", calls)
     paths = [path for path in _paths(listed) if path not in stacks.cross]
-    assert paths == [path for _, path in sorted(stacks.main.items()) if path in paths]
+    return paths == [path for _, path in sorted(stacks.main.items()) if path in paths]
 
 
-def stacks_of(subject, output, calls):
+def stacks_of(subject, output, calls, has_own_code):
     """`output` and `calls` are eager's on the subject's inputs."""
     name = None if "text_model_output" in output else text_name(subject.inputs)
     output = output.get("text_model_output") or output.get("language_model_outputs") or output
@@ -76,6 +76,7 @@ def stacks_of(subject, output, calls):
     source_tokens = min((call.columns for call in cross), default=0)
     encoder = [call for call in calls if call.rows == call.columns == source_tokens]
     stacks = Stacks(_numbered(subject.eager, _paths(main)), _paths(cross), _paths(encoder), tokens, source_tokens)
-    if main:
-        _assert_eager_lists_them_so(output, calls, stacks)
+    if main and not _does_eager_list_them_so(output, calls, stacks):
+        assert has_own_code  # Funnel pools its tokens, and BLIP lists its vision tower
+        return stacks._replace(main={})
     return stacks

@@ -13,7 +13,7 @@ DATA, PAGE = Path(__file__).with_name("expected.json"), Path(__file__).parents[2
 _HEADING = "## Every model type"
 _PATHS_STILL_WORK = (
     "These are refusals of layer numbers and of the default layers. `record` and `edit` still take the path of any "
-    "module that goes through `AttentionInterface`."
+    "module whose attention can be seen."
 )
 
 

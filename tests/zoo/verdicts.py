@@ -1,6 +1,7 @@
 """How one model type fares under flash_scores. Anything that differs from eager in silence raises."""
 
 import enum
+import re
 import warnings
 from typing import NamedTuple
 from unittest import mock
@@ -9,6 +10,7 @@ import torch
 
 import hf_attn_scores as hfa
 from hf_attn_scores import errors
+from hf_attn_scores.hf.compat import class_routes_attention
 
 from . import features
 from .comparing import assert_same_predictions
@@ -22,7 +24,7 @@ from .subjects import find_subject
 class Verdict(enum.Enum):
     EXACT = "Exact, with lazy maps"
     PARTLY_LAZY = "Exact; layers of another kind keep their own dense output"
-    AS_EAGER = "Runs as eager, and warns"
+    AS_EAGER = "Runs as it was written, and warns"
     AS_SDPA = "Agrees with SDPA where eager sees the future, and warns"
     MASKS_AS_SDPA = "Agrees with SDPA on boolean masks and fully masked rows"
     REFUSED = "Refused, with the reason"
@@ -40,15 +42,29 @@ def _has_mask_that_eager_misreads(calls):
     return any(mask.dtype == torch.bool or empty_rows(mask).any() for mask in masks)
 
 
+def _has_own_code(model, results):
+    return any(results[path] and not class_routes_attention(type(model.get_submodule(path))) for path in results)
+
+
+def _is_unsorted(subject, model, stacks, results):
+    """Whether layers with code of their own have kept this test from telling the stacks apart."""
+    if not stacks.main or not _has_own_code(model, {path: results[path] for path in stacks.main.values()}):
+        return not stacks.main and _has_own_code(model, results)
+    kinds = {re.sub(r"\d+", "", path) for path in stacks.main.values()}
+    return len(kinds) > 1 or (subject.has_decoder and not stacks.cross)
+
+
 def _refusals(subject, model, as_sdpa, stacks, results):
     generated = compare_generate(subject, model, as_sdpa) if subject.generates else None
     editing = (subject, model, as_sdpa, stacks, generated is not None)
-    reasons = {
-        "record": reason_refused(features.check_numbers, model, results, stacks),
-        "edit": reason_refused(features.check_edit, *editing),
-    }
-    if subject.has_decoder:
-        reasons["decoder edit"] = reason_refused(features.check_decoder_edit, *editing)
+    if _is_unsorted(subject, model, stacks, results):
+        reasons = dict.fromkeys(("record", "edit"), "Not checked: this test cannot tell which layers read the input")
+    else:
+        reasons = {
+            "record": reason_refused(features.check_numbers, subject, model, results, stacks),
+            "edit": reason_refused(features.check_edit, *editing),
+            "decoder edit": subject.has_decoder and reason_refused(features.check_decoder_edit, *editing),
+        }
     if generated:
         reasons["stitch"] = reason_refused(features.check_stitch, subject, stacks, *generated)
     elif subject.generates:
@@ -69,12 +85,13 @@ def _outcome(subject, output, calls, warned):
             for inputs in (subject.inputs, subject.padded_inputs):
                 assert_same_predictions(subject.run(model, inputs), sdpa(**inputs), {})
         maps, results = compare_forward(subject, model, True, bool(calls))
-    refusals = _refusals(subject, model, departure is not None, stacks_of(subject, output, calls), results)
+    stacks = stacks_of(subject, output, calls, _has_own_code(model, results))
+    refusals = _refusals(subject, model, departure is not None, stacks, results)
     # Qwen2-VL's vision tower lists its hidden states [N, D] as attentions.
     are_lazy = [isinstance(a, hfa.AttentionMap) for each in (maps, *results.values()) for a in each if a.dim() > 2]
     if any(are_lazy):
         return Outcome(departure or (Verdict.EXACT if all(are_lazy) else Verdict.PARTLY_LAZY), refusals)
-    assert not maps or warned("nothing from flash_scores"), "it returned dense maps without a warning"
+    assert not maps or warned("gives no lazy maps"), "it returned dense maps without a warning"
     return Outcome(Verdict.AS_EAGER if maps else Verdict.NO_ATTENTION, refusals)
 
 

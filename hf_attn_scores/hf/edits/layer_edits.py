@@ -11,13 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...attention.inputs import joined_edits
 from ...engines.selection import check_heads
+from ...modules.checkpoints import Scope, enclosing_checkpoints
+from ...modules.hosts import Shape
 from ...small_caches import remember
 from ...spec import Edits
 from ..layer_state import Share, state_of
 from ..placement import offsets_of
 from ..stacks import Role
-from .checkpoints import Scope, enclosing_checkpoints
 from .places import CallLocation, CallLocator
 from .positions import Bias, Positions
 
@@ -34,6 +36,10 @@ def unedited() -> Iterator[None]:
         _is_unedited.reset(token)
 
 
+def is_unedited() -> bool:
+    return _is_unedited.get()
+
+
 class Edit:
     """What one block of `edit` asks of all its layers."""
 
@@ -41,46 +47,43 @@ class Edit:
         self.keys, self.queries, self.bias = keys, queries, bias
         self.thread = thread  # the thread whose calls are edited, or None for all
         self.names_keys = not keys.is_all or bias.is_for_each_key
-        self.locator = CallLocator(not queries.is_all, self.names_keys)
+        self.locator = CallLocator(not queries.is_all, self.names_keys, keys.counts_back or queries.counts_back)
         self.remembered: dict[Hashable, Edits | None] = {}  # so that the layers of a pass share tensors, and a plan
 
 
 class LayerEdit(NamedTuple):
     edit: Edit
-    scope: Scope
     role: Role
     heads: tuple[int, ...] | None
+    scope: Scope
 
 
 @torch.compiler.disable(reason="hf_attn_scores.edit needs a break in the graph. Compile without fullgraph=True.")
-def edits_of(module: nn.Module, q: Tensor, k: Tensor, mask: Tensor | None) -> Edits | None:
+def edits_of(module: nn.Module, shape: Shape, device: torch.device, mask: Tensor | None) -> Edits | None:
     """All the edits of this call, or None if none reaches its queries and keys."""
-    batch, (_, heads, queries, _) = k.shape[0], q.shape
-    if _is_unedited.get():
+    batch, heads, queries, keys = shape
+    if is_unedited():
         return None
     checkpoints, here = enclosing_checkpoints(), (None, threading.get_ident())
     own: list[LayerEdit] = [each for each in state_of(module).edits if each.edit.thread in here]
     if not (attached := [each for each in own if each.scope.covers(checkpoints, each.edit.bias.version)]):
         return None
-    offsets = offsets_of(module, attached[0].role == "cross", mask, queries, k.shape[2])
+    offsets = offsets_of(module, attached[0].role == "cross", mask, queries, keys)
     located = tuple((each, each.edit.locator.locate(module, each.role, offsets)) for each in attached)
     if not all(each.edit.bias.is_constant for each in attached):
-        return _joined(located, batch, heads, q.device)
-    remembered, key = attached[-1].edit.remembered, (located, batch, heads, q.device, torch.is_inference_mode_enabled())
+        return _joined(located, batch, heads, device)
+    remembered, key = attached[-1].edit.remembered, (located, batch, heads, device, torch.is_inference_mode_enabled())
     try:
         return remembered[key]
     except KeyError:
-        return remember(remembered, key, _joined(located, batch, heads, q.device))
+        return remember(remembered, key, _joined(located, batch, heads, device))
 
 
 def _joined(
     located: Iterable[tuple[LayerEdit, CallLocation]], batch: int, heads: int, device: torch.device
 ) -> Edits | None:
     parts = [part for each in located if (part := _tensors_of(*each, batch, heads, device)) is not None]
-    if len(parts) <= 1:
-        return parts[0] if parts else None
-    rows, bias = (torch.broadcast_tensors(*each) for each in zip(*parts))
-    return Edits(torch.cat(rows, 3), torch.cat(bias, 2))
+    return joined_edits(parts) if parts else None
 
 
 def _tensors_of(layer: LayerEdit, location: CallLocation, batch: int, heads: int, device: torch.device) -> Edits | None:

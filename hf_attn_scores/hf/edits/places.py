@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
+from ...modules.checkpoints import callers
 from ...transforms import is_recomputing
 from .. import compat
 from ..layer_state import Share, state_of
 from ..layers import virtual_tokens
 from ..masks.compact import Offsets
-from ..placement import callers, nearest_cache
+from ..placement import nearest_cache
 from ..stacks import Role
 from .positions import Stretch
 
@@ -25,7 +26,11 @@ _PROCESSING, _STOPPING = (
 )
 _UNKNOWN = (
     "`edit` cannot tell which token each {0} of {1} is: its {2} keys fit neither its mask nor its cache. "
-    "Pass use_cache=False, or name no positions."
+    "Run it without a cache (use_cache=False), or name no such positions."
+)
+_ADDED_TOKENS = (
+    "`edit` cannot tell which token each key of {0} is: it reads {1} positions for a prompt of {2}, and the others may "
+    "come before or after the prompt. Name positions from the start, as its map has them."
 )
 _LOST_KEYS = (
     "The cache lost keys during generate (it was cut, pruned or compressed), so a position no longer means the token "
@@ -52,8 +57,8 @@ class _Progress:
 class CallLocator:
     """Finds where each call within one `edit` block lies in its sequence, and where that sequence's prompt ends."""
 
-    def __init__(self, names_queries: bool, names_keys: bool) -> None:
-        self._names_queries, self._names_keys = names_queries, names_keys
+    def __init__(self, names_queries: bool, names_keys: bool, counts_back: bool) -> None:
+        self._names_queries, self._names_keys, self._counts_back = names_queries, names_keys, counts_back
         self._prompt_lengths: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by cache
         self._progress: dict[int, dict[int, _Progress]] = {}  # by the ids of a run's config and of a layer
         self._modules_of: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
@@ -62,7 +67,7 @@ class CallLocator:
         first_row, first_key, queries, keys, is_one_sequence = offsets
         if first_key is None and self._names_keys:
             raise ValueError(_UNKNOWN.format("key", type(module).__name__, keys))
-        if first_row is None and self._names_queries:
+        if first_row is None and (self._names_queries or (self._counts_back and role != "cross")):
             raise ValueError(_UNKNOWN.format("query", type(module).__name__, keys))
         first_row, first_key = 0 if first_row is None else int(first_row), first_key or 0
         end, (run, is_prefill) = first_row + queries, self._generating(module)
@@ -87,11 +92,14 @@ class CallLocator:
             self._progress[id(run.config)] = {}
             weakref.finalize(run.config, self._progress.pop, id(run.config), None)
         layers = self._progress[id(run.config)]
+        peft_model = getattr(run.model.prepare_inputs_for_generation, "__self__", None)
+        stated = (run.prompt_length or 0) + virtual_tokens(peft_model)
         if is_prefill and run.reads_prompt_at_once:
+            if end != stated and self._counts_back and not compat.class_routes_attention(type(module)):
+                raise ValueError(_ADDED_TOKENS.format(type(module).__name__, end, stated))
             layers[id(module)] = _Progress(end, offsets, end)
         if (progress := layers.get(id(module))) is None:
-            peft_model = getattr(run.model.prepare_inputs_for_generation, "__self__", None)
-            return (run.prompt_length or 0) + virtual_tokens(peft_model)
+            return stated
         # A looped model calls a layer again with the same mask.
         is_behind = end <= progress.end and offsets is not progress.offsets and not is_prefill
         if is_behind and offsets.first_row and (self._names_keys or self._names_queries):

@@ -35,6 +35,12 @@ class Positions:
         self.name, self.is_all = name, given is None
         self._chosen = _checked_slice(name, given) if isinstance(given, slice | None) else _as_tensor(name, given)
 
+    @property
+    def counts_back(self) -> bool:
+        """Whether a position is negative."""
+        chosen = self._chosen
+        return min(chosen.start, chosen.stop) < 0 if isinstance(chosen, slice) else bool((chosen < 0).any())
+
     def within(self, stretch: Stretch) -> Tensor:
         """Whether each position of the stretch is chosen: [B or 1, count], on the CPU."""
         chosen, (first, count, prompt_length, tokens) = self._chosen, stretch

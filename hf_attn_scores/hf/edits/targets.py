@@ -14,22 +14,21 @@ _HEAD_COUNTS = ("num_heads", "n_heads", "num_attention_heads")
 
 
 def targets_of(
-    model: nn.Module, layers: Any, heads: Any, names_keys: bool, names_queries: bool
-) -> dict[nn.Module, tuple[Role, tuple[int, ...] | None]]:
-    """Each module to edit, with its role and its heads (None for all)."""
-    found = AttentionLayers(model)
+    found: AttentionLayers, layers: Any, heads: Any, names_keys: bool, names_queries: bool
+) -> dict[str, tuple[Role, tuple[int, ...] | None]]:
+    """The path of each module to edit, with its role and its heads (None for all)."""
     if heads is not None and found.head_shards > 1:
         raise ValueError("`heads` cannot be edited while they are divided among processes. Load without tp_plan.")
 
     def by_default() -> list[str]:
-        return _default_paths(found, transformers_model(model), names_keys, names_queries)
+        return _default_paths(found, transformers_model(found.model), names_keys, names_queries)
 
     chosen = chosen_heads(layers, heads, lambda layer, _: found.path_of(layer), by_default)
-    found.running_flash_scores(list(chosen))
+    found.visible(list(chosen))
     for path, own in chosen.items():
-        if own is not None and (count := head_count(found.modules[path])) is not None:
+        if own is not None and (count := head_count(found.module_at(path))) is not None:
             check_heads(own, count)
-    return {found.modules[path]: (found.roles[path], own and tuple(own)) for path, own in chosen.items()}  # type: ignore[misc]
+    return {path: (found.roles.get(path, "other"), own and tuple(own)) for path, own in chosen.items()}  # type: ignore[misc]
 
 
 def head_count(module: nn.Module) -> int | None:
@@ -42,8 +41,8 @@ def head_count(module: nn.Module) -> int | None:
 def _default_paths(found: AttentionLayers, model: Any, names_keys: bool, names_queries: bool) -> list[str]:
     """The layers in which the positions that were named are those of the model's input."""
     roles = found.roles
-    if not (names_keys or names_queries):
-        return list(roles)
+    if not (roles and (names_keys or names_queries)):
+        return found.chosen(None, every_tower=True)
     if model is None or not model.config.is_encoder_decoder:
         if "main" not in roles.values():
             raise ValueError(f"Say which `layers` of this model to edit: {found.structure.why_unnumbered}.")

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...errors import warn_once
+from ...maps.reading.lazy import Lazy
 from ...maps.reading.limits import QUIET_BYTES
+from ...maps.tensor import wrap
 from ...spec import ALL, Band, Mask, Rule
 from ...torch_compat import disabled_torch_function, make_wrapper_subclass, schema_of, to_copy, tree_map_only
 
@@ -53,6 +56,7 @@ class CompactMask(Tensor):
     values: Tensor | None  # type: ignore[assignment]
     slice_of: tuple[CompactMask, tuple[Any, ...]] | None
     offsets: Offsets | None = None  # outside compiled code, for a mask of self-attention that may follow a cache
+    _map: Tensor | None = None
     step: Any = None  # the latest layer's `RepeatedStep`, which the next layer may run too
 
     __torch_function__ = disabled_torch_function
@@ -95,6 +99,39 @@ class CompactMask(Tensor):
         self.values = values if keep else None
         return values
 
+    def as_map(self) -> Tensor | None:
+        """The values as a lazy map, for a layer that does its own maths with them. None if they have been built."""
+        if self._kept_values() is not None or self.rule is not None or self.allowed is not None:
+            return None
+        if self._map is None:
+            columns = torch.arange(self.shape[3], device=self.device).expand(self.shape)
+            key = wrap(Lazy.of_tensor(columns, (2, 3), copy=False))
+            visible = (key >= self.start) & (key < self.end)
+            visible = visible if self.key_valid is None else visible & self.key_valid
+            self._map = torch.where(
+                visible, torch.zeros((), dtype=self.dtype, device=self.device), torch.finfo(self.dtype).min
+            )
+        return self._map
+
+    def _picked(self, indices: Sequence[Tensor | None]) -> Any:
+        """Some rows, and some columns in their order, as when a model drops tokens between its layers."""
+        given = {axis: index for axis, index in enumerate(indices) if index is not None}
+        if not given or not given.keys() <= {2, 3} or type(self.start) is not Tensor:
+            return None
+        if len(given) == 2 and given[2].shape[1:] == (1,) and given[3].shape[:-1] in ((), (1,)):
+            given = {axis: index.flatten() for axis, index in given.items()}
+        elif len(given) == 2:
+            return None
+        chosen: list[Any] = [ALL] * 4
+        for axis, index in given.items():
+            if index.dim() != 1 or index.dtype == torch.uint8:
+                return None
+            chosen[axis] = torch.arange(self.shape[axis], device=self.device)[index]
+        if 3 in given and (chosen[3].diff() < 0).any():
+            return None
+        shape = [size if each is ALL else len(each) for each, size in zip(chosen, self.shape)]
+        return carrying(_description(self).select(*chosen), shape, self.dtype)
+
     def _sliced(self, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
         kept = range(self.shape[dim])[start:end:step]
         if step != 1 or len(kept) == 0:
@@ -122,6 +159,10 @@ class CompactMask(Tensor):
                 result = first._sliced(*args[1:], **kwargs)
             elif function in (to_copy, aten.clone.default):
                 result = first._converted(**kwargs)
+            elif function in (aten.index.Tensor, aten.index_select.default):
+                indices = args[1] if function is aten.index.Tensor else [None] * (args[1] % 4) + [args[2]]
+                if (picked := first._picked(indices)) is not None:
+                    return picked
             if result is not None:
                 if first.offsets is not None and result.shape[2:] == first.shape[2:]:
                     result.offsets = first.offsets

@@ -56,13 +56,16 @@ def keys_in_use(logits: Logits) -> int:
     return max(0, min(slots, int(logits.mask.end.max())))
 
 
+Place = tuple[slice, slice, slice | Tensor]  # batches, heads and rows
+
+
 class Piece(NamedTuple):
     """Some batches, heads, rows and columns of a map, in the form that a backend takes."""
 
     backend: Backend
     logits: Logits
     normalizer: Normalizer
-    place: tuple[slice, slice, slice | Tensor]  # batches, heads and rows
+    place: Place
 
 
 class Factors(Node):
@@ -88,7 +91,7 @@ class Factors(Node):
         self.rows_of_pass = queries * heads // max(1, logits.k.shape[1])  # for each KV head. It chooses the kernel
         self.moments = moments  # of every whole row, as many as are known
         self.hold(logits, keys)
-        self.requires_grad = any(tensor.requires_grad for tensor in self.tensors())
+        self.requires_grad = any(tensor.requires_grad for tensor in self.tensors_at_hand())
 
     def hold(self, logits: Logits, keys: KeyBuffer | None = None) -> None:
         """Take `logits`, which define the same values, in place of the present ones."""
@@ -123,9 +126,11 @@ class Factors(Node):
         return logits._replace(k=take(keys.tensor, 2, range(self.shape[COLUMNS]))), keys
 
     def tensors(self) -> Sequence[Tensor]:
+        return [*self._tensors_of_logits(), *self.normalizer]
+
+    def _tensors_of_logits(self) -> list[Tensor]:
         logits, keys = self._state
-        held = logits.tensors() | {"k": keys.tensor}
-        return [tensor for tensor in (*held.values(), *self.normalizer) if tensor is not None]
+        return [tensor for tensor in (logits.tensors() | {"k": keys.tensor}).values() if tensor is not None]
 
     def gradient_source(self) -> Tensor:
         lse = self.normalizer.lse  # a backward pass to q, k or a bias goes through the logsumexp
@@ -165,9 +170,15 @@ class Factors(Node):
 
     def pieces(self, cells: Cells) -> Iterator[Piece]:
         """Cuts `cells`, whose columns are sorted, into pieces for a backend, in the order of their planes."""
-        logits = self.logits
-        backend = backends.REFERENCE if is_transforming() else backends.choose_after(logits, 0, self.reader)
+        backend = backends.REFERENCE if is_transforming() else backends.choose_after(self.logits, 0, self.reader)
         backend = backend.reading(self.rows_of_pass) if isinstance(backend, CpuBackend) else backend
+        for place, logits in self.parts(cells):
+            is_whole = logits.q.shape[:3] == self.normalizer.lse.shape[:3] and place[2] is ALL
+            yield Piece(backend, logits, self.normalizer if is_whole else self.normalizer.select(*place), place)
+
+    def parts(self, cells: Cells) -> Iterator[tuple[Place, Logits]]:
+        """The place and the logits of each of the `pieces`."""
+        logits = self.logits
         rows, columns = (
             ALL if isinstance(index, range) and len(index) == size else selector(index)
             for index, size in zip(cells[1:], self.shape[1:])
@@ -175,10 +186,8 @@ class Factors(Node):
         heads = logits.q.shape[1]
         for batches, some_heads in _head_runs(cells.planes, heads, heads // logits.k.shape[1]):
             place = batches, some_heads, rows
-            if batches == slice(0, len(logits.q)) and some_heads is rows is columns is ALL:
-                yield Piece(backend, logits, self.normalizer, place)
-            else:
-                yield Piece(backend, logits.select(*place, columns), self.normalizer.select(*place), place)
+            is_whole = batches == slice(0, len(logits.q)) and some_heads is rows is columns is ALL
+            yield place, logits if is_whole else logits.select(*place, columns)
 
     @property
     def has_rule(self) -> bool:

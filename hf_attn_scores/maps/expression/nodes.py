@@ -76,6 +76,10 @@ class Node:
         """The tensors that this node holds itself, without its children's."""
         return ()
 
+    def tensors_at_hand(self) -> Sequence[Tensor]:
+        """As `tensors`, less any that the node has yet to compute from the others."""
+        return self.tensors()
+
     def rebuilt(self, children: Sequence[Node], convert: Callable[[Tensor], Tensor]) -> Node:
         """A node like this one over other children, with `convert` applied to its own tensors."""
         raise NotImplementedError

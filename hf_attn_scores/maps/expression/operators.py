@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -79,6 +79,22 @@ THRESHOLDS = frozenset(_spellings("threshold hardshrink softshrink").values())
 MATHS = _spellings(_COMPARISON_NAMES + _OTHER_NAMES)
 LOSSES = {f"functional.{name}": getattr(F, name) for name in _LOSS_NAMES.split()}  # with reduction="none"
 ELEMENTWISE: dict[str, Function] = MATHS | LOSSES | {"with_values_of": with_values_of, "dropped_out": _dropped_out}
+
+_SYNONYMS = {
+    **{"radd": "add", "subtract": "sub", "rmul": "mul", "multiply": "mul", "negative": "neg", "absolute": "abs"},
+    **{"truediv": "div", "divide": "div", "true_divide": "div", "clip": "clamp", "clamp_min": "clamp"},
+}
+_KEYWORDS = ("condition", "input", "mask", "value", "other", "min")  # in the order in which torch takes them
+
+
+def operation_of(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str, Sequence[Any]]:
+    """One name for all spellings of an elementwise call, and its arguments in order. With options, it has no name."""
+    name = function.__name__.strip("_")
+    if not kwargs.keys() <= set(_KEYWORDS):
+        return "", args
+    args = (*args, *(kwargs[key] for key in _KEYWORDS if key in kwargs))
+    return _SYNONYMS.get(name, name), (args[1], args[0], *args[2:]) if function is Tensor.where else args
+
 
 # Each takes `dim`. Only stored maps hold "diff".
 ALONG_ROWS: dict[str, Function] = {

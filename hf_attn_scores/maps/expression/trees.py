@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from torch import Tensor
 
 from .nodes import Node, in_place_of
+
+_ALL_TENSORS, _TENSORS_AT_HAND = operator.methodcaller("tensors"), operator.methodcaller("tensors_at_hand")
 
 
 def walk(root: Node) -> Iterator[Node]:
@@ -27,12 +30,14 @@ def tensors_of(root: Node) -> list[Tensor]:
     return list({id(tensor): tensor for node in walk(root) for tensor in node.tensors()}.values())
 
 
-def map_tensors(root: Node, function: Callable[[Tensor], Tensor]) -> Node:
+def map_tensors(
+    root: Node, function: Callable[[Tensor], Tensor], listed: Callable[[Node], Sequence[Tensor]] = _ALL_TENSORS
+) -> Node:
     """Rebuilds an expression with `function` applied to each tensor, as to move or detach it.
 
     What is shared stays shared, and a node whose tensors come back as they were is kept.
     """
-    converted = {id(tensor): (tensor, function(tensor)) for tensor in tensors_of(root)}
+    converted = {key: (t, function(t)) for key, t in {id(t): t for node in walk(root) for t in listed(node)}.items()}
 
     def convert(tensor: Tensor) -> Tensor:
         return converted[id(tensor)][1] if id(tensor) in converted else function(tensor)
@@ -40,7 +45,7 @@ def map_tensors(root: Node, function: Callable[[Tensor], Tensor]) -> Node:
     rebuilt: dict[int, Node] = {}
     for node in walk(root):
         children = tuple(rebuilt[id(child)] for child in node.children)
-        unchanged = children == node.children and all(convert(tensor) is tensor for tensor in node.tensors())
+        unchanged = children == node.children and all(convert(tensor) is tensor for tensor in listed(node))
         rebuilt[id(node)] = node if unchanged else in_place_of(node, node.rebuilt(children, convert))
     return rebuilt[id(root)]
 
@@ -56,4 +61,4 @@ def replaced(root: Node, replacements: Mapping[Node, Node]) -> Node:
 
 
 def detached(node: Node) -> Node:
-    return map_tensors(node, lambda tensor: tensor.detach() if tensor.requires_grad else tensor)
+    return map_tensors(node, lambda tensor: tensor.detach() if tensor.requires_grad else tensor, _TENSORS_AT_HAND)

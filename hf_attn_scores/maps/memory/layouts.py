@@ -183,6 +183,10 @@ class Frame:
             planes = planes if dim in self.axes else planes[..., None] * self._shape[dim] + np.asarray(span)
         return Cells(simplify(planes.ravel()), spans[self.axes[0]], spans[self.axes[1]])
 
+    def whole(self, node: nodes.Node) -> tuple[Lazy, Tensor]:
+        """All of the memory, and its layout."""
+        return Lazy(node, self._shape, self.axes), self._layout.view(self._shape)
+
     def block(self, node: nodes.Node, box: Box) -> Lazy:
         return Lazy(nodes.view(node, self.cells_of(box)), tuple(box.shape), self.axes)
 

@@ -16,7 +16,7 @@ from .operands import lazy_of, stand_in, widened
 from .rules import Function, composes
 
 
-class _Labelled(NamedTuple):
+class Labelled(NamedTuple):
     """An operand of einsum: a tensor with a letter for each dimension."""
 
     tensor: Tensor
@@ -31,20 +31,20 @@ class _Labelled(NamedTuple):
     def size(self, letter: str) -> int:
         return self.tensor.shape[self.letters.index(letter)]
 
-    def only(self, wanted: str) -> _Labelled:
+    def only(self, wanted: str) -> Labelled:
         dims = [dim for dim, letter in enumerate(self.letters) if letter not in wanted]
-        return _Labelled(self.tensor.sum(dims), _among(self.letters, wanted)) if dims else self
+        return Labelled(self.tensor.sum(dims), _among(self.letters, wanted)) if dims else self
 
     def arranged(self, letters: str) -> Tensor:
         """The tensor with its dimensions in the order of `letters`, and size 1 for those that it lacks."""
         order = [self.letters.index(letter) for letter in letters if letter in self.letters]
         return self.tensor.permute(order)[tuple(slice(None) if each in self.letters else None for each in letters)]
 
-    def without_repeats(self) -> _Labelled:
+    def without_repeats(self) -> Labelled:
         for letter in self.letters:
             if (first := self.letters.index(letter)) != (last := self.letters.rindex(letter)):
                 rest = self.letters[:first] + self.letters[first + 1 : last] + self.letters[last + 1 :]
-                return _Labelled(self.tensor.diagonal(0, first, last), rest + letter).without_repeats()
+                return Labelled(self.tensor.diagonal(0, first, last), rest + letter).without_repeats()
         return self
 
 
@@ -56,14 +56,14 @@ def _apart_from(letters: str, unwanted: str) -> str:
     return "".join(letter for letter in dict.fromkeys(letters) if letter not in unwanted)
 
 
-def _contract(x: _Labelled, y: _Labelled, wanted: str) -> _Labelled:
+def _contract(x: Labelled, y: Labelled, wanted: str) -> Labelled:
     """Multiplies two operands and sums over the letters not `wanted`, as a matrix product where it can."""
     x, y = x.only(wanted + y.letters), y.only(wanted + x.letters)
     x, y = (x, y) if x.axes else (y, x)
     every = _apart_from(x.letters + y.letters, "")
     if not x.axes:
         kept = _among(every, wanted)
-        return _Labelled(torch.einsum(f"{x.letters},{y.letters}->{kept}", x.tensor, y.tensor), kept)
+        return Labelled(torch.einsum(f"{x.letters},{y.letters}->{kept}", x.tensor, y.tensor), kept)
     shared = x.axes & set(y.letters)
     if len(shared) == 1 and (inner := min(shared)) not in wanted and x.size(inner) == y.size(inner):
         (row,) = x.axes - shared
@@ -73,13 +73,13 @@ def _contract(x: _Labelled, y: _Labelled, wanted: str) -> _Labelled:
             left, right = x.arranged(batch + row + inner), y.arranged(batch + inner + columns)
             product = left @ right.reshape(*right.shape[: len(batch) + 1], math.prod(map(y.size, columns)))
             product = product.reshape(*product.shape[:-1], *map(y.size, columns))
-            return _Labelled(product, batch + row + columns).only(wanted)
+            return Labelled(product, batch + row + columns).only(wanted)
     if y.axes and y.axes != x.axes:
         raise NeedsDenseError
-    return _Labelled(x.arranged(every) * y.arranged(every), every).only(wanted)
+    return Labelled(x.arranged(every) * y.arranged(every), every).only(wanted)
 
 
-def _spelled_out(equation: str, operands: Sequence[Tensor]) -> tuple[list[str], str]:
+def spelled_out(equation: str, operands: Sequence[Tensor]) -> tuple[list[str], str]:
     """The letters of each operand and of the result, with none left implicit."""
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     terms = inputs.split(",")
@@ -98,8 +98,8 @@ def _einsum(function: Function | None, equation: str, *operands: Any) -> Tensor:
     dtype = operands[0].dtype
     if not dtype.is_floating_point or any(each.dtype != dtype or each.numel() == 0 for each in operands):
         raise NeedsDenseError
-    terms, output = _spelled_out(equation, operands)
-    labelled = [_Labelled(widened(each, dtype), term) for each, term in zip(operands, terms)]
+    terms, output = spelled_out(equation, operands)
+    labelled = [Labelled(widened(each, dtype), term) for each, term in zip(operands, terms)]
     result, *rest = sorted((each.without_repeats() for each in labelled), key=lambda each: not each.axes)
     while rest:
         other = rest.pop(0)

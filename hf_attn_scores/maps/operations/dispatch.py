@@ -31,6 +31,11 @@ _PYTHON_FLOAT_BYTES = 32  # the object and the list's pointer to it
 _CHANGED_BY_WRITES = {getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf")}
 
 
+def is_metadata(function: Function) -> bool:
+    """Whether a function reads a tensor's shape, dtype or the like, and none of its values."""
+    return function in _METADATA_METHODS or (getattr(function, "__name__", "") == "__get__" and function not in RULES)
+
+
 def torch_function(cls: type, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """A map's `__torch_function__`. It answers the cheapest calls itself."""
     if function is _GETITEM and type(args[0]) is cls and not torch.compiler.is_dynamo_compiling():
@@ -39,7 +44,7 @@ def torch_function(cls: type, function: Function, types: Any, args: Any = (), kw
             return picked
     kwargs = kwargs or {}
     name = getattr(function, "__name__", "")
-    if function in _METADATA_METHODS or (name == "__get__" and function not in RULES):
+    if is_metadata(function):
         if name == "__get__" and function in _CHANGED_BY_WRITES and (memory := memory_of(args[0])) is not None:
             memory.catch_up_with_autograd()
             up_to_date(args[0], is_read=False)

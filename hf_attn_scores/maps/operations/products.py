@@ -16,7 +16,7 @@ from ..reading import formulas
 from ..reading.lazy import Lazy, NeedsDenseError
 from ..reading.products import Product
 from ..tensor import AttentionMap, wrap
-from .operands import lazy_of, sample, stand_in
+from .operands import lazy_of, sample, stand_in, widened
 from .rules import Function, composes
 from .shapes import permute
 
@@ -39,7 +39,22 @@ def _matmul(function: Function, left: Any, right: Any) -> Tensor:
         function, left, right = torch.matmul, right, left
     if isinstance(left, AttentionMap) and isinstance(right, AttentionMap):
         return _of_two_maps(function, left, right)
+    a, inner = (lazy_of(left), -1) if isinstance(left, AttentionMap) else (lazy_of(right), -2)
+    if a.dim(inner) not in a.axes:
+        return _over_planes(function, left, right)
     return _with_plain(function, *(lazy_of(each) if isinstance(each, AttentionMap) else each for each in (left, right)))
+
+
+def _over_planes(function: Function, left: Tensor, right: Tensor) -> Tensor:
+    """Mixes heads or layers, as a Linear over them does. Each plane of the result is a weighted sum of planes."""
+    if not all(isinstance(each, Tensor) and each.is_floating_point() and each.numel() for each in (left, right)):
+        raise NeedsDenseError
+    function(*(stand_in(each).float() for each in (left, right)))  # for its errors
+    dtype = function(sample(left), sample(right)).dtype
+    left, right = widened(left, dtype), widened(right, dtype)
+    if right.dim() == 1:
+        return (left * right).sum(-1).to(dtype)
+    return (left.unsqueeze(-1) * (right if left.dim() == 1 else right.unsqueeze(-3))).sum(-2).to(dtype)
 
 
 def _of_two_maps(function: Function, left: Tensor, right: Tensor) -> Tensor:

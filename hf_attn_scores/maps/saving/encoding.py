@@ -42,7 +42,7 @@ _BRANCHES: dict[str, type[nodes.Branch]] = {
     "patched": patches.Patched,
     "scattered": patches.Scattered,
 }
-_KINDS = {kind: name for name, kind in _BRANCHES.items()} | {nodes.Dense: "dense", nodes.Constant: "constant"}
+_KINDS = {kind: name for name, kind in _BRANCHES.items()}
 
 
 class NewerFormatError(ValueError):
@@ -136,7 +136,8 @@ class _Encoder:
         if isinstance(node, nodes.Branch):
             return _KINDS[type(node)], {"children": [self._numbers[id(c)] for c in node.children], **node.options}
         if isinstance(node, nodes.Dense):
-            return _KINDS[type(node)], {"values": node.values, "shape": tuple(map(int, node.shape))}
+            kind = "constant" if isinstance(node, nodes.Constant) else "dense"
+            return kind, {"values": node.values, "shape": tuple(map(int, node.shape))}
         assert isinstance(node, Factors)
         logits, keys = node.held()
         tensors, k = logits.without_rule().tensors(), keys.tensor

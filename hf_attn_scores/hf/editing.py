@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from .. import compat
-from ..layer_state import attached
-from .checkpoints import Lease, Scope
-from .layer_edits import Edit, LayerEdit
-from .positions import Bias, Positions
-from .targets import targets_of
+from ..modules.checkpoints import Lease, Scope
+from . import compat
+from .edits.layer_edits import Edit, LayerEdit
+from .edits.positions import Bias, Positions
+from .edits.targets import targets_of
+from .enabling import enabled_for
+from .layer_state import attached
+from .layers import AttentionLayers, runs_our_function
 
 _being_edited: dict[Scope, list[nn.Module]] = {}
 
@@ -39,7 +41,8 @@ def edit(
     that is passed in, and PEFT's virtual tokens, come first.
 
     Args:
-        model: A model that was loaded with ``attn_implementation="flash_scores"``.
+        model: Any ``nn.Module``. It is enabled for the block. Outside Transformers, a position is a row or a column
+            of the layer's own map.
         keys: A slice, a list of positions, or booleans [N] or [B, N]. By default all.
         queries: The same, for the tokens that look.
         layers: Module paths, or numbers of the decoder's self-attention layers (or of the only stack). By default all
@@ -54,7 +57,7 @@ def edit(
     Raises:
         KeyError: The model has no attention at one of `layers`, or a number could mean several of its stacks.
         TypeError: `model` is not a model, or an option is of the wrong kind.
-        ValueError: The model runs another attention than flash_scores, or a head, a position or a shape does not fit.
+        ValueError: A layer's attention was not seen, or a head, a position or a shape does not fit.
             What depends on the input is raised by the model's call, as is a key whose token cannot be known.
 
     Example:
@@ -71,17 +74,33 @@ def edit(
 @contextlib.contextmanager
 def editing(model: nn.Module, asked: Edit, layers: Any = None, heads: Any = None) -> Iterator[None]:
     """Does the work of `edit`, for options that have been read."""
-    targets = targets_of(model, layers, heads, asked.names_keys, not asked.queries.is_all)
+    found = AttentionLayers(model)
+    targets = targets_of(found, layers, heads, asked.names_keys, not asked.queries.is_all)
+    makers = {path: functools.partial(LayerEdit, asked, role, own) for path, (role, own) in targets.items()}
+    is_named = layers is not None or len({own for _, own in targets.values()}) > 1
+    with changing(found, "edit", makers, list(targets) if is_named else []):
+        yield
+
+
+@contextlib.contextmanager
+def changing(
+    layers: AttentionLayers,
+    verb: Literal["edit", "patch"],
+    makers: Mapping[str, Callable[[Scope], Any]],
+    named: list[str],
+) -> Iterator[None]:
+    """Attaches an edit or a patch to each path's module, for a block and for the recomputing of its checkpoints."""
     _guard_implementations()
     attachment = contextlib.ExitStack()
     lease = Lease(attachment.close)
     scope = Scope(lease)
-    edits = {module: LayerEdit(asked, scope, *target) for module, target in targets.items()}
-    attachment.enter_context(attached("edits", edits))
-    _being_edited[scope] = list(targets)
+    changes = {layers.module_at(path): make(scope) for path, make in makers.items()}
+    attachment.enter_context(attached("edits" if verb == "edit" else "patches", changes))
+    _being_edited[scope] = list(filter(runs_our_function, changes))
     attachment.callback(_being_edited.pop, scope)
     try:
-        yield
+        with enabled_for(layers, list(makers), named, verb):
+            yield
     finally:
         scope.is_open = False
         del lease
@@ -96,6 +115,7 @@ def _refuse_to_lose_edits() -> None:
     names = {compat.implementation_of(module) for modules in list(_being_edited.values()) for module in modules}
     if others := names - {compat.NAME, None}:
         raise ValueError(
-            f"This model is inside an `edit` block, or a checkpoint has yet to repeat one, and {others.pop()!r} "
-            f"attention would ignore the edit. It stays on {compat.NAME!r}: change it after the block and backward()."
+            f"This model is inside an `edit` or `patch` block, or a checkpoint has yet to repeat one, and "
+            f"{others.pop()!r} attention would ignore it. It stays on {compat.NAME!r}: change it after the block and "
+            "backward()."
         )

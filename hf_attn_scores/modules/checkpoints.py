@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -9,10 +10,9 @@ from typing import Any, NamedTuple, cast
 
 from torch.autograd.function import FunctionCtx
 
-from ...maps.custom_functions import is_inside_forward
-from ...torch_compat import checkpoint_in, checkpoint_that_is_saving, is_keeping_graph
-from ...transforms import is_recomputing
-from ..placement import callers
+from ..maps.custom_functions import is_inside_forward
+from ..torch_compat import checkpoint_in, checkpoint_that_is_saving, is_keeping_graph
+from ..transforms import is_recomputing
 
 _LEASES = "hf_attn_scores_edits"
 
@@ -22,6 +22,15 @@ class Checkpoint(NamedTuple):
 
     owner: Any  # an object of autograd's that lives for as long as a recomputation may come
     is_recomputing: bool
+    frame: FrameType | None = None  # that runs it, if it is on the stack
+
+
+def callers() -> Iterator[FrameType]:
+    """The frames above the caller's own, innermost first."""
+    frame = sys._getframe(1).f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def enclosing_checkpoints() -> list[Checkpoint]:
@@ -38,9 +47,9 @@ def _on_the_stack() -> Iterator[Checkpoint]:
         name = frame.f_code.co_name
         if may_be_in_a_function and name in ("forward", "backward") and (context := _context_in(frame)) is not None:
             lacks_context &= name == "backward"
-            yield Checkpoint(context, name == "backward")
+            yield Checkpoint(context, name == "backward", frame)
         elif (found := checkpoint_in(frame)) is not None:
-            yield Checkpoint(*found)
+            yield Checkpoint(*found, frame)
     if lacks_context:
         yield Checkpoint(None, False)
 
@@ -76,11 +85,11 @@ class Scope:
                 "The `bias` of an edit was changed in place after the forward pass, so a checkpoint cannot repeat "
                 "that pass. Give each block a tensor of its own, or call backward() first."
             )
-        for owner, _ in within:
+        for owner, *_ in within:
             if owner is None:
                 raise RuntimeError(
-                    "This layer runs inside an autograd.Function whose `forward` takes no `ctx`, so `edit` could not "
-                    "repeat itself if the backward pass ran the layer again. Use torch.utils.checkpoint."
+                    "This layer runs inside an autograd.Function whose `forward` takes no `ctx`, so an edit or a patch "
+                    "could not be repeated if the backward pass ran the layer again. Use torch.utils.checkpoint."
                 )
             _leases_of(owner)[lease] = bias_version
         return True

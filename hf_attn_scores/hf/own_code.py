@@ -1,0 +1,112 @@
+"""Watches the layers of a flash_scores model that attend in their own code, and not through AttentionInterface."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ..engines.overrides import intercept
+from ..errors import warn_once
+from ..modules import entries
+from ..torch_compat import submodule_at
+from . import compat
+from .layer_state import has_open_blocks
+from .layers import attention_modules, is_routed
+from .readers import has_hooks
+from .stacks import has_heads
+from .watched import WAYS_OUT, Watching, why_unseen
+
+
+@dataclasses.dataclass(eq=False)
+class _OwnCode(Watching):
+    """The `Host` of a model that has chosen flash_scores, for as long as it keeps to that."""
+
+    config: Any = None
+
+    def is_on(self) -> bool:
+        return compat.has_chosen_us(self.config)
+
+    def can_skip(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> bool:
+        """A decoding step has one row of weights for each head, which is smaller plain."""
+        if not isinstance(module, PreTrainedModel) or has_open_blocks() or torch.is_grad_enabled() or module.training:
+            return False
+        ids, inputs = args[0] if args else kwargs.get("input_ids"), (*args, *kwargs.values())
+        has_other_input = any(isinstance(each, Tensor) and each.is_floating_point() for each in inputs)
+        return (
+            isinstance(ids, Tensor)
+            and ids.shape[1:] == (1,)
+            and not (has_other_input or self.config.is_encoder_decoder)
+        )
+
+    def wants_maps(self, module: nn.Module, kwargs: dict[str, Any], is_outermost: bool) -> bool:
+        if not isinstance(module, PreTrainedModel):
+            return is_outermost or has_hooks(module)
+        return bool(kwargs.get("output_attentions", getattr(module.config, "output_attentions", True))) or has_hooks(
+            module
+        )
+
+
+class _Survey(NamedTuple):
+    """What a model's attention modules were when they were last looked at."""
+
+    model: weakref.ref[nn.Module]
+    host: _OwnCode
+    forwards: list[tuple[tuple[str, ...], int]]  # the steps to each, and the id of the function that it runs
+
+
+_surveys: dict[int, _Survey] = {}  # by the model's id
+
+
+def register() -> None:
+    for method in ("post_init", "__setstate__"):  # the second makes a copy, or opens a pickle
+        intercept(PreTrainedModel, method, _then_survey)
+
+
+def _then_survey(original: compat.Function, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    result = original(model, *args, **kwargs)
+    if compat.has_chosen_us(vars(model).get("config")):
+        survey(model, str(compat.implementation_of(model)))
+        if not _surveys[id(model)].forwards and (unseen := next(filter(_is_named_attention, model.modules()), None)):
+            warn_once(f"{why_unseen(unseen)} It runs as it was written, and gives no lazy maps. {WAYS_OUT}")
+    return result
+
+
+def _is_named_attention(module: nn.Module) -> bool:
+    return "Attention" in type(module).__name__ and has_heads(module)
+
+
+def _forward_of(module: nn.Module | None) -> int:
+    return id(module and vars(module).get("forward", type(module).forward))
+
+
+def survey(model: PreTrainedModel, chosen: str) -> None:
+    """Watches what has to be watched: only the layers that need it, if others call our attention function."""
+    if (earlier := _surveys.get(id(model))) is None:
+        weakref.finalize(model, _surveys.pop, id(model), None)
+    else:
+        entries.unwatch(model.modules(), earlier.host)
+    host, found = _OwnCode(config=model.config), attention_modules(model)
+    forwards = [(tuple(path.split(".")), _forward_of(module)) for path, module in found.items()]
+    _surveys[id(model)] = _Survey(weakref.ref(model), host, forwards)
+    towers = (each for each in model.modules() if isinstance(each, PreTrainedModel) and each.config is not model.config)
+    others = {module for tower in towers if not compat.has_chosen_us(tower.config) for module in tower.modules()}
+    own = [each for each in found.values() if each not in others and not _calls_us(each, model, chosen)]
+    entries.watch([model] if own and len(own) == len(found) else own, host)
+
+
+def _calls_us(module: nn.Module, model: PreTrainedModel, chosen: str) -> bool:
+    name = chosen if getattr(module, "config", None) is model.config else compat.implementation_of(module)
+    return is_routed(module) and name is not compat.STAND_IN
+
+
+def survey_if_changed(config: Any) -> None:
+    """Looks again at a model whose attention modules were replaced or patched after it was built."""
+    for reference, host, forwards in list(_surveys.values()):
+        model = reference() if host.config is config else None
+        if model is not None and any(_forward_of(submodule_at(model, steps)) != known for steps, known in forwards):
+            survey(model, compat.NAME)

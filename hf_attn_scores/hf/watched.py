@@ -1,0 +1,88 @@
+"""A layer whose attention is seen by watching its torch calls: its name, edits, patches and listeners."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import warn_once
+from ..maps.expression.origins import LateOrigin
+from ..modules.hosts import Shape
+from ..modules.source import signs_in
+from ..spec import Edits
+from .edits.layer_edits import edits_of
+from .edits.patches import apply_patches
+from .layer_state import active_listeners, show_to_listeners, state_of
+from .layers import is_attention
+from .origins import origin_of_call
+
+WAYS_OUT = (
+    "Attention is seen where it calls F.scaled_dot_product_attention or nn.MultiheadAttention, or takes a softmax of "
+    "a matrix product. flash-attn, xformers, SageAttention, FlexAttention, TorchScript and code that is compiled "
+    "inside the model cannot be seen: switch the model to SDPA or to its eager code."
+)
+
+
+class WatchedLayer:
+    """Implements `Layer`. `mask` is the one that Transformers gave the layer, if that is known."""
+
+    def __init__(self, module: nn.Module, mask: Tensor | None = None, root: nn.Module | None = None) -> None:
+        self._module, self._mask, self._root, state = module, mask, root, state_of(module)
+        listeners = active_listeners(module) if state.listeners else []
+        self.keys, self.is_listened_to, self.is_patched = state.keys, bool(listeners), bool(state.patches)
+        self.wants_values = any(each.takes_values for each in listeners)
+        self.is_observed = self.is_listened_to or self.is_patched or bool(state.edits)
+
+    def edits(self, shape: Shape, device: torch.device) -> Edits | None:
+        return edits_of(self._module, shape, device, self._mask) if state_of(self._module).edits else None
+
+    def origin(self, shape: Shape) -> LateOrigin:
+        return origin_of_call(self._module, state_of(self._module), self._mask, shape, self._root)
+
+    def patched(self, weights: Tensor) -> Tensor:
+        return apply_patches(self._module, weights)
+
+    def show(self, weights: Tensor, values: Tensor | None) -> None:
+        show_to_listeners(self._module, weights, values)
+
+
+@dataclasses.dataclass(eq=False)
+class Watching:
+    """Implements `Host`, for as long as it is not removed."""
+
+    root: weakref.ref[nn.Module] | None = None  # where the layers' paths start, outside a Transformers model
+    mask: Tensor | None = None
+
+    def is_on(self) -> bool:
+        return True
+
+    def can_skip(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> bool:
+        return False
+
+    def wants_maps(self, module: nn.Module, kwargs: dict[str, Any], is_outermost: bool) -> bool:
+        return True
+
+    def layer(self, module: nn.Module) -> WatchedLayer:
+        return WatchedLayer(module, self.mask, self.root() if self.root else None)
+
+    def report(self, module: nn.Module, has_attended: bool, has_attended_within: bool) -> None:
+        state = state_of(module)
+        for witness in state.witnesses:
+            witness(has_attended, has_attended_within)
+        if has_attended or has_attended_within:
+            return
+        if state.seems_to_attend is None:
+            state.seems_to_attend = is_attention(module)
+        if state.seems_to_attend:
+            warn_once(f"{why_unseen(module)} It runs as it was written, and gives no lazy maps. {WAYS_OUT}")
+        elif self.root is not None and self.root() is module and not state.witnesses:
+            warn_once(f"No attention was seen in {type(module).__name__}. {WAYS_OUT}", UserWarning)
+
+
+def why_unseen(module: nn.Module) -> str:
+    name, package = type(module).__name__, signs_in(module).package
+    return f"{name} attends through {package}." if package else f"No attention was seen in {name}."
