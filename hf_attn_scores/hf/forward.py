@@ -109,6 +109,11 @@ def _by_replaced_eager(
 
 
 class _Replacement(Watching):
+    """The `Host` of one call of a replaced `eager_attention_forward`."""
+
+    def sees_for_itself(self, module: nn.Module) -> bool:
+        return False
+
     def report(self, module: nn.Module, has_attended: bool, has_attended_within: bool) -> None:
         if not has_attended and self.layer(module).is_observed:
             raise ValueError(

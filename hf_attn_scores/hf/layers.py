@@ -15,7 +15,7 @@ from ..engines.selection import LayerError, layer_number, listed
 from ..modules.entries import is_watched
 from ..modules.source import attends_by_itself, signs_in
 from . import compat
-from .stacks import has_heads, paths_around, structure_of
+from .stacks import has_heads, has_taken_the_place_of, paths_around, structure_of
 
 
 def check_is_model(model: Any) -> None:
@@ -31,11 +31,11 @@ def is_routed(module: nn.Module) -> bool:
     if not compat.class_routes_attention(type(module)):
         return False
     forward = inspect.unwrap(getattr(module.forward, "__func__", module.forward))
-    return compat.is_stock(forward) or not attends_by_itself(forward, compat.routes_attention)
+    return compat.is_stock(forward) or not attends_by_itself(module, compat.routes_attention)
 
 
 def runs_our_function(module: nn.Module) -> bool:
-    return compat.implementation_of(module) in (compat.NAME, None) and is_routed(module)
+    return is_routed(module) and compat.implementation_of(module) in (compat.NAME, None)
 
 
 def is_attention(module: nn.Module) -> bool:
@@ -99,10 +99,10 @@ class AttentionLayers:
     def _every_module(self) -> dict[str, nn.Module]:
         return dict(self.model.named_modules())
 
-    @functools.cached_property
-    def outermost(self) -> list[str]:
-        """The paths of `modules` that lie within no other."""
-        return [path for path in self.modules if not any(outer in self.modules for outer in paths_around(path))]
+    def is_in_use(self, path: str) -> bool:
+        """Whether a module seems to attend, and no other has taken its place."""
+        around = (self.modules[outer] for outer in paths_around(path) if outer in self.modules)
+        return path in self.modules and not any(has_taken_the_place_of(each, self.modules[path]) for each in around)
 
     def module_at(self, path: str) -> nn.Module:
         return self.modules[path] if path in self.modules else self._every_module[path]

@@ -61,8 +61,10 @@ def _origin(name: LayerName | None, offsets: Offsets | None, shape: tuple[int, i
 
 def _name_of(module: nn.Module, layer: LayerState, root: nn.Module | None) -> LayerName | None:
     # Blocks may have been moved or removed since the layer was named.
-    if (naming := layer.naming) is not None and submodule_at(naming.model(), naming.steps) is module:
-        return naming.name
+    if (naming := layer.naming) is not None and submodule_at(model := naming.model(), naming.steps) is module:
+        is_of_another_root = root is not None and root is not model and not isinstance(model, PreTrainedModel)
+        if not is_of_another_root:
+            return naming.name
     if not isinstance(module, nn.Module) or is_replica(module):
         return None
     # A copy of a model never chose its attention, so it is found only among the callers.

@@ -21,7 +21,7 @@ class Results(Mapping[str, list[Any]]):
 
     def __init__(self, layers: AttentionLayers, paths: list[str]) -> None:
         _, self._numbered, self._why_unnumbered = layers.structure
-        self._lists: dict[str, list[Any]] = {path: [] for path in paths if path in layers.outermost}
+        self._lists: dict[str, list[Any]] = {path: [] for path in paths if layers.is_in_use(path)}
 
     def __getitem__(self, layer: str | int) -> list[Any]:
         is_path = isinstance(layer, str)

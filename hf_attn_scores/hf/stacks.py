@@ -74,10 +74,9 @@ def _stacks_of(
     stacks: dict[str, Stack] = {}
     first_in_block: dict[str, str] = {}
     second_in_block = []
-    # A module that attends may hold the one that it has taken the place of.
-    candidates = [
-        path for path in visible if path not in cross and not any(map(visible.__contains__, paths_around(path)))
-    ]
+    nested = [(outer, path) for path in visible for outer in paths_around(path) if outer in visible]
+    aside = {inner if has_taken_the_place_of(modules[outer], modules[inner]) else outer for outer, inner in nested}
+    candidates = [path for path in visible if path not in cross and path not in aside]
     for path in [path for path in candidates if has_heads(modules[path])] or candidates:
         owner, block = _stack_and_block(path)
         if first_in_block.setdefault(block, pattern := _NUMBER.sub("#", path)) != pattern:
@@ -91,6 +90,13 @@ def _stacks_of(
     # A module that stands alone, such as a pooling head, counts only if there is nothing else.
     lists = [stack for stack in stacks.values() if _is_a_list(modules[stack.path])]
     return lists or [stack for stack in stacks.values() if stack.layers], second_in_block
+
+
+def has_taken_the_place_of(outer: nn.Module, inner: nn.Module) -> bool:
+    """Whether a module attends with the projections of one that it holds, and so does not merely add to that."""
+    own = set(inner.parameters())
+    others = (child for child in outer.children() if inner not in child.modules())
+    return any(parameter in own for child in others for parameter in child.parameters())
 
 
 def paths_around(path: str) -> list[str]:

@@ -17,7 +17,7 @@ from ..spec import Edits
 from .edits.layer_edits import edits_of
 from .edits.patches import apply_patches
 from .layer_state import active_listeners, show_to_listeners, state_of
-from .layers import is_attention
+from .layers import is_attention, runs_our_function
 from .origins import origin_of_call
 
 WAYS_OUT = (
@@ -56,6 +56,7 @@ class Watching:
 
     root: weakref.ref[nn.Module] | None = None  # where the layers' paths start, outside a Transformers model
     mask: Tensor | None = None
+    has_seen_attention: bool = False  # in any thread
 
     def is_on(self) -> bool:
         return True
@@ -69,17 +70,21 @@ class Watching:
     def layer(self, module: nn.Module) -> WatchedLayer:
         return WatchedLayer(module, self.mask, self.root() if self.root else None)
 
+    def sees_for_itself(self, module: nn.Module) -> bool:
+        return runs_our_function(module)
+
     def report(self, module: nn.Module, has_attended: bool, has_attended_within: bool) -> None:
         state = state_of(module)
         for witness in state.witnesses:
             witness(has_attended, has_attended_within)
         if has_attended or has_attended_within:
+            self.has_seen_attention = True
             return
         if state.seems_to_attend is None:
             state.seems_to_attend = is_attention(module)
         if state.seems_to_attend:
             warn_once(f"{why_unseen(module)} It runs as it was written, and gives no lazy maps. {WAYS_OUT}")
-        elif self.root is not None and self.root() is module and not state.witnesses:
+        elif self.root is not None and self.root() is module and not (state.witnesses or self.has_seen_attention):
             warn_once(f"No attention was seen in {type(module).__name__}. {WAYS_OUT}", UserWarning)
 
 

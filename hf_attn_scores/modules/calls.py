@@ -30,6 +30,10 @@ class Call:
     def layer(self) -> Layer:
         return self.host.layer(self.module)
 
+    def has_made(self, shape: Sequence[int]) -> bool:
+        """Whether plain scores of this shape fit one of the call's products, whose rows may have held several heads."""
+        return len(shape) > 1 and 0 not in shape and any(n == shape[-1] and m % shape[-2] == 0 for m, n in self.sizes)
+
     def note_reshape(self, before: Sequence[int], result: Tensor) -> None:
         """Notes a merging of heads with the batch or with the tokens, so that a map can be given its heads again."""
         after = result.shape

@@ -169,6 +169,7 @@ def _run_within(
         mode.end(call)
     finally:
         mode.call = parent or call
+    call.has_attended = call.has_attended or host.sees_for_itself(module)
     if parent is not None:
         parent.has_attended_within |= call.has_attended or call.has_attended_within
     host.report(module, call.has_attended, call.has_attended_within)

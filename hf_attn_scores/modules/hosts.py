@@ -47,5 +47,8 @@ class Host(Protocol):
 
     def layer(self, module: nn.Module) -> Layer: ...
 
+    def sees_for_itself(self, module: nn.Module) -> bool:
+        """Whether a module hands its attention to this package, so that a watch has nothing to see."""
+
     def report(self, module: nn.Module, has_attended: bool, has_attended_within: bool) -> None:
         """Hears of each call that has returned."""

@@ -54,7 +54,7 @@ class Softmaxes:
                 return weights
             (scores,) = self._candidates.made_plain([scores])
         call = call.parent if call.parent and not call.sizes and is_helper(call.module) else call
-        if type(scores) is not Tensor or dim != scores.dim() - 1 or scores.shape[-2:] not in call.sizes:
+        if type(scores) is not Tensor or dim != scores.dim() - 1 or not call.has_made(scores.shape):
             return torch.softmax(scores, dim, given.get("dtype"))
         return self._weights(Lazy.of_tensor(scores, (dim - 1, dim), copy=False), dim, dtype, call)
 

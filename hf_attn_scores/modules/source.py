@@ -78,9 +78,9 @@ def _signs_of_class(kind: type, held: frozenset[tuple[str, FunctionType]]) -> Si
     )
 
 
-def attends_by_itself(function: Any, leaves_it_to_another: Callable[[FunctionType], bool]) -> bool:
-    """Whether a function and those that it names attend, and none of them `leaves_it_to_another`."""
-    functions = _reached_from(function, [])
+def attends_by_itself(module: nn.Module, leaves_it_to_another: Callable[[FunctionType], bool]) -> bool:
+    """Whether a module's `forward` and the functions that it names attend, and none `leaves_it_to_another`."""
+    functions = _reached_from(module.forward, list(map(vars, type(module).__mro__)))
     return not any(map(leaves_it_to_another, functions)) and _signs_of(functions).attends
 
 

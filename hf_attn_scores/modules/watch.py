@@ -26,7 +26,9 @@ from .source import signs_in
 Function = Callable[..., Any]
 
 _PACKAGE = __name__.partition(".")[0] + "."
-_PASSING_ON = ("torch.overrides", "torch.functional", "torch._tensor")  # their frames lie between a call and a mode
+# The frames of these lie between a call and a mode.
+_PASSING_ON = ("torch.overrides", "torch.functional", "torch.nn.functional", "torch._tensor")
+_MULTI_HEAD_CODE = F.multi_head_attention_forward.__code__
 _FEW_CELLS = 1 << 20  # scores that nobody has asked for are quicker plain, up to so many
 
 
@@ -164,7 +166,7 @@ def _is_the_models() -> bool:
     while frame.f_code is not Watch.__torch_function__.__code__:
         frame = frame.f_back
     frame = frame.f_back
-    while (name := frame.f_globals.get("__name__", "")) in _PASSING_ON:
+    while (name := frame.f_globals.get("__name__", "")) in _PASSING_ON and frame.f_code is not _MULTI_HEAD_CODE:
         frame = frame.f_back
     return not (name.startswith(_PACKAGE) or transforms.rules_out_lazy_maps())
 

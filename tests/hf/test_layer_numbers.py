@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers as T
+from peft import AdaptionPromptConfig, get_peft_model
 from torch import nn
 
 import hf_attn_scores as hfa
@@ -118,3 +119,10 @@ def test_a_number_means_the_decoder_where_that_attends_in_its_own_code():
     with hfa.record(model, layers=[0]) as maps:
         model(IDS)
     assert list(maps) == ["git.encoder.layer.0.attention.self"]
+
+
+def test_an_adapter_that_attends_beside_a_layer_does_not_take_its_number():
+    model = get_peft_model(small(), AdaptionPromptConfig(adapter_len=3, adapter_layers=2, task_type="CAUSAL_LM"))
+    with hfa.record(model) as maps:
+        model(IDS)
+    assert maps[1][0].shape[2:] == (IDS.shape[1],) * 2

@@ -18,6 +18,7 @@ import hf_attn_scores as hfa
 from hf_attn_scores.maps.expression.describing import origin_of
 from hf_attn_scores.torch_compat import function_modes
 
+from ..support import models
 from ..support.networks import GPT, Function, changed_by_hooks, tokens
 from ..support.oracle import assert_close
 from ..support.spellings import Spelling, WrittenOut
@@ -158,6 +159,8 @@ def test_an_enabled_model_is_freed_when_it_is_dropped():
 @both_kinds
 def test_a_map_knows_its_layer_and_can_be_shown_and_saved(is_fused):
     model = GPT(is_fused)
+    with hfa.record(model.blocks[1]):  # here its path is another
+        model(tokens(batch=1))
     with hfa.record(model) as maps:
         model(tokens(batch=1))
     assert list(maps) == ["blocks.0.attn", "blocks.1.attn"] and maps[-1] is maps["blocks.1.attn"]
@@ -352,3 +355,24 @@ def test_a_layer_that_matches_nothing_raises():
     ]:
         with pytest.raises(error, match=words), hfa.record(model, layers=[0, layer]):
             model(tokens())
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_heads_that_share_their_keys_may_be_multiplied_as_rows(is_large, request):
+    if is_large:
+        request.getfixturevalue("nothing_is_small")
+    q, k = torch.randn(2, 3, 30, 4), torch.randn(2, 30, 4)
+    layer = Function(lambda: (q.flatten(1, 2) @ k.mT).view(2, 3, 30, 30).softmax(-1) @ k[:, None])
+    with hfa.record(layer) as maps:
+        out = layer()
+    assert_close(out, layer(), 1e-5)
+    assert_close(maps[""][0].dense(), (q @ k[:, None].mT).softmax(-1), 1e-5)
+
+
+def test_enabling_a_model_that_runs_flash_scores_changes_nothing():
+    model, inputs = models.small(), models.batch()
+    expected = models.generate(model, inputs, output_logits=True)
+    with hfa.enable(model):
+        output = models.generate(model, inputs, output_logits=True)
+    assert torch.equal(torch.stack(output.logits), torch.stack(expected.logits))
+    assert torch.equal(hfa.stitch(output)[1].dense(), hfa.stitch(expected)[1].dense())

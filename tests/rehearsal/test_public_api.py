@@ -23,6 +23,7 @@ from ..support.masks import BLOCKS, LENGTH, PACKED, UNKNOWN, mask_arguments
 from ..support.models import batch, generate, small
 from ..support.operations import LAZY, PLAIN, cases
 from ..support.oracle import Problem, assert_close
+from ..support.spellings import Spelling, WrittenOut
 from .device import DEVICE
 
 pytestmark = [pytest.mark.usefixtures("as_mps"), pytest.mark.filterwarnings("ignore:Attention is running in plain")]
@@ -323,3 +324,28 @@ def test_the_sampler_s_statistics_and_scores():
         return generate(model, inputs, steps=2, logits_processor=samplers, output_scores=True).scores, seen
 
     assert_same_on_both(case)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_written_out_attention(seed, monkeypatch):
+    monkeypatch.setattr("hf_attn_scores.modules.unbuilt._SHORTEST_SIDE", 20 if seed % 2 else 512)
+    monkeypatch.setattr("hf_attn_scores.modules.unbuilt._FEWEST_CELLS", 0)
+
+    def case(device):
+        layer, x = WrittenOut(Spelling.drawn(seed)).to(device), torch.randn(2, 23, 16).to(device).requires_grad_()
+        with device, hfa.edit(layer, keys=[7]), hfa.patch(layer, lambda a: a[:, [1, 0]]), hfa.record(layer) as maps:
+            out, weights = layer(x)
+        return out, weights, maps[""], torch.autograd.grad(out.sin().sum(), x)
+
+    assert_same_on_both(case, 1e-4)
+
+
+def test_sdpa_and_multi_head_attention():
+    def case(device):
+        layer, x = torch.nn.TransformerDecoderLayer(16, 2, 16, 0.0).to(device), torch.randn(12, 2, 16).to(device)
+        padding = (torch.arange(12) >= torch.tensor([[12], [9]])).to(device)
+        with hfa.record(layer) as maps:
+            out = layer(x, x, torch.ones(12, 12, dtype=torch.bool, device=device).triu(1), None, None, padding)
+        return out, list(maps.values())
+
+    assert_same_on_both(case, 1e-4)

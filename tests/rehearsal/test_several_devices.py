@@ -20,6 +20,7 @@ import hf_attn_scores as hfa
 from hf_attn_scores import backends
 
 from ..support.models import assert_same_maps, batch, generate, held_bytes, pair, small
+from ..support.networks import GPT, tokens
 from ..support.oracle import assert_close
 from ..support.training import collate, sequences
 from .device import DEVICE, watching
@@ -325,3 +326,14 @@ def test_a_moved_slice_leaves_the_rest_of_its_pass_behind(view):
         moved = view(whole).cpu()
     assert max(held_bytes([moved]), sum(each.bytes for each in seen.transfers)) < held_bytes([whole]) / 5
     assert_close(moved.dense(), view(whole).dense().cpu())
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_the_replicas_of_an_enabled_model_are_edited_and_recorded(parallel, is_fused):
+    found, model = [], GPT(is_fused).to(DEVICE)
+    for runner in (model, nn.DataParallel(model, device_ids=[0, 0])):
+        with hfa.enable(runner), hfa.edit(runner, keys=[3]), hfa.record(runner, values=True) as results:
+            logits = runner(tokens(batch=3).to(DEVICE))
+        found.append([each.cpu() + 0 for each in (logits, *results[1][0])])
+    for ours, expected in zip(*found, strict=True):
+        assert_close(ours, expected, 1e-4)
