@@ -163,6 +163,8 @@ def must_stay_in_one_graph() -> bool:
 global_forward_hooks = _find("torch.nn.modules.module", "_global_forward_hooks")
 _reader(nn.Module(), "_forward_hooks")
 _reader(nn.Module(), "_modules")
+_reader(nn.Module(), "_backward_hooks")
+_reader(nn.Module(), "_is_full_backward_hook")
 
 
 def submodule_at(model: nn.Module | None, steps: Iterable[str]) -> nn.Module | None:
@@ -173,15 +175,25 @@ def submodule_at(model: nn.Module | None, steps: Iterable[str]) -> nn.Module | N
 
 
 CALL_OVERRIDE = "_compiled_call_impl"  # what `module(...)` runs if it is set. Copies and pickles leave it out
-call_of = _reader(nn.Module, "_call_impl")  # the hooks and `forward`, past any override
+_reader(nn.Module, "_call_impl")
 _reader(nn.Module, CALL_OVERRIDE)
 REPLICATE = _find("torch", "nn.Module._replicate_for_data_parallel").__name__
 OptimizedModule = _find("torch._dynamo.eval_frame", "OptimizedModule")
 
 
+def call_of(module: nn.Module) -> Callable[..., Any]:
+    """What runs a module's hooks and its `forward`, past any override."""
+    return module._call_impl
+
+
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module inside torch.compile's wrapper, or `module` itself."""
     return module._modules["_orig_mod"] if isinstance(module, OptimizedModule) else module
+
+
+def has_legacy_backward_hooks(module: nn.Module) -> bool:
+    """Whether a module has hooks from `register_backward_hook`, which torch puts on its output's last operation."""
+    return bool(module._backward_hooks) and not module._is_full_backward_hook
 
 
 def forward_hooks_of(module: nn.Module) -> dict[int, Any]:

@@ -77,7 +77,8 @@ def refuse_second_derivatives() -> None:
     """Raises within one of our backward passes, if that pass is itself being recorded."""
     if torch.is_grad_enabled():
         raise NotImplementedError(
-            'flash_scores has no second derivative (create_graph=True). Use attn_implementation="eager".'
+            'flash_scores has no second derivative (create_graph=True). Use attn_implementation="eager", or run the '
+            "model without enabling it."
         )
 
 

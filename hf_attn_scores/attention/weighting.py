@@ -37,7 +37,7 @@ def before_dropout(node: Node) -> tuple[Node, Dropout | None]:
 
 
 def uncast(node: Node) -> Node:
-    while isinstance(node, Cast) and node.dtype.is_floating_point:
+    while isinstance(node, Cast) and node.dtype.is_floating_point and node.children[0].dtype.is_floating_point:
         node = node.children[0]
     return node
 

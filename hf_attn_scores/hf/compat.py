@@ -60,6 +60,10 @@ def has_chosen_us(config: Any) -> bool:
     return name is STAND_IN or name == NAME
 
 
+def give_stand_in(config: Any) -> None:
+    config._attn_implementation_internal = STAND_IN
+
+
 def is_collecting_attentions() -> bool | None:
     """Whether the running model gathers attentions through Transformers' collector. None if it has no collector."""
     collected = _COLLECTOR.get()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from torch import nn
 
 from ..errors import warn_once
 from ..modules import entries
+from ..modules.hosts import Outcome
+from ..modules.unbuilt import build_those_kept_by
 from ..torch_compat import submodule_at
 from .layer_state import attached
 from .layers import AttentionLayers, check_is_model, runs_our_function
@@ -26,7 +29,9 @@ class Handle:
         self._modules = weakref.WeakSet(entries.watch(parts, self._host))
 
     def remove(self) -> None:
-        entries.unwatch(list(self._modules), self._host)
+        entries.unwatch(modules := list(self._modules), self._host)
+        for module in itertools.filterfalse(entries.is_watched, modules):
+            build_those_kept_by(module)
         self._modules.clear()
 
     def __enter__(self) -> Handle:
@@ -76,18 +81,24 @@ def enabled_for(layers: AttentionLayers, paths: Sequence[str], named: Sequence[s
         return
     seen: set[str] = set()
 
-    def witness(path: str, has_attended: bool, has_attended_within: bool) -> None:
-        module = layers.module_at(path)
-        if has_attended:
+    def witness(path: str, outcome: Outcome) -> None:
+        module, is_expected = layers.module_at(path), path in named or path in layers.modules
+        has_positions = verb == "edit" and layers.roles.get(path, "other") != "other"
+        if outcome == "attended":
             seen.add(path)
-        elif has_attended_within and (path in named or (verb == "edit" and layers.roles.get(path, "other") != "other")):
+        elif outcome == "attended within" and (path in named or has_positions):
             inner = [each for each in layers.modules if each.startswith(f"{path}.") or not path]
             example = f", such as {inner[0]!r}" if inner else ""
             raise ValueError(f"{path!r} does not attend itself. Name the innermost module that does{example}.")
-        elif not has_attended_within and (path in named or path in layers.modules):
+        elif outcome == "met no values" and verb != "record" and not is_expected:
+            raise ValueError(
+                f"`{verb}` has changed a softmax in {path or 'this model'!r} that met no values, so it may be no "
+                "attention. Name the `layers` to change."
+            )
+        elif outcome == "nothing" and is_expected:
             problem = f"`{verb}` cannot reach {path or 'this model'!r}. {why_unseen(module)} {WAYS_OUT}"
             if verb != "record" or path in named:
-                raise ValueError(problem)
+                raise ValueError(f"{problem} To leave a module out, name the `layers`.")
             warn_once(problem, UserWarning)
 
     parts = [layers.module_at(path) for path in watched] if layers.has_our_function else [layers.model]

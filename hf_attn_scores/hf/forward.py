@@ -16,6 +16,7 @@ from ..attention.planned import CheckedCall
 from ..attention.results import Destination, hand_out
 from ..errors import warn_once
 from ..modules.entries import run_watched
+from ..modules.hosts import Outcome
 from ..modules.weights import attend_patched
 from .calls import for_each_sequence, read_call
 from .compat import Function
@@ -114,13 +115,13 @@ class _Replacement(Watching):
     def sees_for_itself(self, module: nn.Module) -> bool:
         return False
 
-    def report(self, module: nn.Module, has_attended: bool, has_attended_within: bool) -> None:
-        if not has_attended and self.layer(module).is_observed:
+    def report(self, module: nn.Module, outcome: Outcome) -> None:
+        if outcome == "nothing" and self.layer(module).is_observed:
             raise ValueError(
                 f"{type(module).__name__}'s eager_attention_forward has been replaced by a function in which no "
                 f"attention was seen, so the layer cannot be recorded, edited or patched. {WAYS_OUT}"
             )
-        if not has_attended:
+        if outcome == "nothing":
             warn_once(f"No attention was seen in the function that replaces eager_attention_forward. {WAYS_OUT}")
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..attention.keys import LatestKeys
 from ..maps.expression.origins import LayerName
+from ..modules.hosts import Outcome
 from ..torch_compat import identity_of, is_replica, is_transforming
 from ..transforms import is_recomputing
 
@@ -48,7 +49,7 @@ class LayerState:
     edits: tuple[Any, ...] = ()  # each a `LayerEdit`, outermost block first
     patches: tuple[Any, ...] = ()  # each a `LayerPatch`, in the same order
     listeners: tuple[Listening, ...] = ()
-    witnesses: tuple[Callable[[bool, bool], None], ...] = ()  # told if a watched call attended, itself or within
+    witnesses: tuple[Callable[[Outcome], None], ...] = ()  # each is told how a watched call went
     seems_to_attend: bool | None = None  # by its code, once a watched call has not
     muted_in: tuple[int, ...] = ()  # threads in which the layer returns no map, even if attentions were asked for
     keys: LatestKeys = dataclasses.field(default_factory=LatestKeys)

@@ -39,7 +39,7 @@ def runs_our_function(module: nn.Module) -> bool:
 
 
 def is_attention(module: nn.Module) -> bool:
-    """Whether a module seems to attend, before it has run: by its code, or else by its name and its heads."""
+    """Whether a module seems to attend, before it has run: by its code, or by its name and some other sign."""
     if compat.class_routes_attention(type(module)):
         return True
     name = type(module).__name__.lower()
@@ -47,9 +47,9 @@ def is_attention(module: nn.Module) -> bool:
         "transformers."
     ):  # its other products, such as an indexer's, are not named so
         return "att" in name and signs_in(module).attends
-    if signs_in(module).attends:
+    if (signs := signs_in(module)).attends:
         return True
-    is_named = ("attention" in name or "attn" in name) and has_heads(module)
+    is_named = ("attention" in name or "attn" in name) and (has_heads(module) or signs.products > 0)
     return is_named and not any(is_attention(each) for each in module.modules() if each is not module)
 
 

@@ -59,19 +59,34 @@ class _Survey(NamedTuple):
     forwards: list[tuple[tuple[str, ...], int]]  # the steps to each, and the id of the function that it runs
 
 
+_HAS_CHOSEN_US = "_has_chosen_flash_scores"
 _surveys: dict[int, _Survey] = {}  # by the model's id
 
 
 def register() -> None:
-    for method in ("post_init", "__setstate__"):  # the second makes a copy, or opens a pickle
-        intercept(PreTrainedModel, method, _then_survey)
+    intercept(PreTrainedModel, "post_init", _then_survey)
+    intercept(PreTrainedModel, "__getstate__", _state_of_copy)
+    intercept(PreTrainedModel, "__setstate__", _restore_copy)
+
+
+def _state_of_copy(original: compat.Function, model: PreTrainedModel) -> dict[str, Any]:
+    """A pickle would turn the stand-in for our name into an ordinary "eager"."""
+    is_told_eager = compat.implementation_of(model) is compat.STAND_IN
+    return original(model) | {_HAS_CHOSEN_US: True} if is_told_eager else original(model)
+
+
+def _restore_copy(original: compat.Function, model: PreTrainedModel, state: dict[str, Any]) -> None:
+    if state.pop(_HAS_CHOSEN_US, False):
+        compat.give_stand_in(state["config"])
+    _then_survey(original, model, state)
 
 
 def _then_survey(original: compat.Function, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     result = original(model, *args, **kwargs)
     if compat.has_chosen_us(vars(model).get("config")):
         survey(model, str(compat.implementation_of(model)))
-        if not _surveys[id(model)].forwards and (unseen := next(filter(_is_named_attention, model.modules()), None)):
+        is_bare = compat.implementation_of(model) is compat.STAND_IN and not _surveys[id(model)].forwards
+        if is_bare and (unseen := next(filter(_is_named_attention, model.modules()), None)):
             warn_once(f"{why_unseen(unseen)} It runs as it was written, and gives no lazy maps. {WAYS_OUT}")
     return result
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import warn_once
 from ..maps.expression.origins import LateOrigin
-from ..modules.hosts import Shape
+from ..modules.hosts import Outcome, Shape
 from ..modules.source import signs_in
 from ..spec import Edits
 from .edits.layer_edits import edits_of
@@ -35,10 +35,11 @@ class WatchedLayer:
         listeners = active_listeners(module) if state.listeners else []
         self.keys, self.is_listened_to, self.is_patched = state.keys, bool(listeners), bool(state.patches)
         self.wants_values = any(each.takes_values for each in listeners)
-        self.is_observed = self.is_listened_to or self.is_patched or bool(state.edits)
+        self.is_edited = bool(state.edits)
+        self.is_observed = self.is_listened_to or self.is_patched or self.is_edited
 
     def edits(self, shape: Shape, device: torch.device) -> Edits | None:
-        return edits_of(self._module, shape, device, self._mask) if state_of(self._module).edits else None
+        return edits_of(self._module, shape, device, self._mask) if self.is_edited else None
 
     def origin(self, shape: Shape) -> LateOrigin:
         return origin_of_call(self._module, state_of(self._module), self._mask, shape, self._root)
@@ -73,11 +74,11 @@ class Watching:
     def sees_for_itself(self, module: nn.Module) -> bool:
         return runs_our_function(module)
 
-    def report(self, module: nn.Module, has_attended: bool, has_attended_within: bool) -> None:
+    def report(self, module: nn.Module, outcome: Outcome) -> None:
         state = state_of(module)
         for witness in state.witnesses:
-            witness(has_attended, has_attended_within)
-        if has_attended or has_attended_within:
+            witness(outcome)
+        if outcome != "nothing":
             self.has_seen_attention = True
             return
         if state.seems_to_attend is None:
@@ -90,4 +91,4 @@ class Watching:
 
 def why_unseen(module: nn.Module) -> str:
     name, package = type(module).__name__, signs_in(module).package
-    return f"{name} attends through {package}." if package else f"No attention was seen in {name}."
+    return f"No attention was seen in {name}{package and f', whose code can call {package}'}."

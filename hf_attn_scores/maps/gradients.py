@@ -29,8 +29,8 @@ from .tensor import LOST_GRADIENT, AttentionMap, account_for_history, as_held, s
 
 LOSS_ON_THE_MAP = (
     "The gradient with respect to an attention map was asked for, but the loss reads that same map, or the model "
-    "changes it before it meets the values. flash_scores gives only the part that comes straight through the layer's "
-    'output. Read a.detach() in the loss, or ask in a backward pass of its own, or use attn_implementation="eager".'
+    "changes it or uses it twice. flash_scores gives only the part that comes straight through one product with the "
+    'values. Read a.detach() in the loss, or ask in a backward pass of its own, or use attn_implementation="eager".'
 )
 _CHANGED_BY_A_HOOK = (
     "A hook changed the gradient of an attention map, which flash_scores cannot pass on to the model. Keep the "
@@ -59,7 +59,7 @@ class GradientChannel:
             return _Tap.apply(out, attention, self)
 
     def _release_unless_hooked(self) -> None:
-        if not self.hooks:
+        if not (self.hooks or self.requests):
             self._v = None
 
     @property

@@ -49,6 +49,7 @@ class AttentionMap(Tensor):
         ('AttentionMap', 'Tensor')
     """
 
+    has_no_memory = True
     _make: Callable[[], Lazy]  # builds the expression at the first read, if the map was made without one
     _picked: tuple[IndexedMap, Path, int] | None = None  # (parent, indices, offset), if this map is `parent[i, j]`
     _indexed: IndexedMap | None = None  # this map as such a parent
@@ -338,6 +339,15 @@ def _edge_of(attention: AttentionMap) -> Edge | None:
 def account_for_history(attention: AttentionMap) -> None:
     """Notes that the map's expression already depends on the function that has just returned the map."""
     attention._edge = _edge_of(attention)
+
+
+def pass_through(output: AttentionMap, given: AttentionMap) -> bool:
+    """If a custom function has just returned `output` for `given`, gives it that map's expression as it is."""
+    if output._input is None or output._input.edge != given._edge:
+        return False
+    output._held, output._history, output._writes = given._held, given._history, given._writes
+    output._input, output._edge = None, _edge_of(output)
+    return True
 
 
 def note_input(result: Any, given: AttentionMap, is_copy: bool) -> None:

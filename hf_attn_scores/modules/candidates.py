@@ -37,8 +37,11 @@ from .source import is_helper
 
 Function = Callable[..., Any]
 
-_ON_THE_WAY_TO_WEIGHTS = re.compile(r"(log_|special_)?softmax|dropout|a?max|new_\w+|\w+_like")
-_STREAMED = frozenset({"min", "amin", "sum", "mean", "logsumexp", "topk", "pad"})  # if the product is not cheap
+_ON_THE_WAY_TO_WEIGHTS = re.compile(r"(log_|special_)?softm(ax|in)|logsumexp|a?max|new_\w+|\w+_like")
+_STREAMED = frozenset(
+    {"min", "amin", "sum", "mean", "any", "all", "std", "var", "norm", "argmax", "topk", "pad"}
+)  # if the product is not cheap
+_CHOOSING = frozenset({"argmax", "argmin", "topk", "sort", "argsort", "kthvalue"})
 
 
 def may_be_scores(product: Multiplication) -> bool:
@@ -152,7 +155,8 @@ class Candidates:
         if any(each.custom_function is not _custom_function() for each in _candidates_in(tentative)):
             call.sizes.clear()  # its own backward pass is written for plain tensors, so nothing in it is attention
             return tree_map_only(AttentionMap, lambda each: as_plain(unwrap(each)).detach(), (args, kwargs))
-        if tentative and not _stays_lazy(function, tentative, args):
+        call.has_chosen_keys |= bool(tentative) and name in _CHOOSING
+        if tentative and not _stays_lazy(function, tentative, args, kwargs):
             plain = dict(zip(map(id, tentative), self.made_plain(tentative)))
             return tree_map_only(AttentionMap, lambda each: plain.get(id(each), each), (args, kwargs))
         if not maps or name not in unbuilt.KEEPING_LAZY:
@@ -209,16 +213,20 @@ class Candidates:
         call.candidates = []
 
 
-def _stays_lazy(function: Function, maps: list[AttentionMap], args: Any) -> bool:
+def _stays_lazy(function: Function, maps: list[AttentionMap], args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a call on products that have met no softmax should leave them lazy."""
     name, is_cheap = function.__name__, all(each.is_cheap for each in _candidates_in(maps))
+    if name == "dropout":  # of scores, it draws as it would have
+        return not is_cheap or not kwargs.get("training", True) or kwargs.get("p") == 0
+    if unbuilt.is_for_a_parameter(name):
+        return False
     if _ON_THE_WAY_TO_WEIGHTS.fullmatch(name) or (name == "sum" and is_exponential(as_held(maps[0]).node)):
         return True
     if name not in unbuilt.KEEPING_LAZY:
         return not is_cheap and (name in _STREAMED or function in PRODUCTS)
     if name in unbuilt.WRITES and type(args[0]) is not AttentionMap:
         return False
-    return not is_cheap or len({(each.shape, as_held(each).axes) for each in maps}) == 1
+    return not is_cheap or len({(name in unbuilt.JOINS or each.shape, as_held(each).axes) for each in maps}) == 1
 
 
 class _Differentiable(torch.autograd.Function):

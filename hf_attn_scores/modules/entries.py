@@ -73,15 +73,11 @@ def watch(roots: Iterable[nn.Module], host: Host) -> list[nn.Module]:
         for root in roots:
             for module in root.modules():
                 # torch's own leaves neither attend nor call anything that does.
-                if (
-                    module is root
-                    or next(module.children(), None) is not None
-                    or not type(module).__module__.startswith("torch.")
-                ):
-                    entry = _entry_of(module) or _Entry(module, vars(module).get(CALL_OVERRIDE))
-                    if host not in entry.hosts:
-                        entry.hosts, vars(module)[CALL_OVERRIDE] = (host, *entry.hosts), entry
-                        added.append(module)
+                is_leaf = type(module).__module__.startswith("torch.") and next(module.children(), None) is None
+                entry = _entry_of(module) or _Entry(module, vars(module).get(CALL_OVERRIDE))
+                if host not in entry.hosts and (module is root or not is_leaf):
+                    entry.hosts, vars(module)[CALL_OVERRIDE] = (host, *entry.hosts), entry
+                    added.append(module)
     return added
 
 
@@ -172,7 +168,9 @@ def _run_within(
     call.has_attended = call.has_attended or host.sees_for_itself(module)
     if parent is not None:
         parent.has_attended_within |= call.has_attended or call.has_attended_within
-    host.report(module, call.has_attended, call.has_attended_within)
+    host.report(
+        module, "attended" if call.has_attended else "attended within" if call.has_attended_within else "nothing"
+    )
     return result
 
 

@@ -19,14 +19,17 @@ from ..attention.autograd import attend
 from ..attention.inputs import follow_autocast, with_dense_mask
 from ..attention.results import Destination, hand_out
 from ..backends.interface import kernel_declines
+from ..maps.expression.nodes import Node
 from ..maps.reading.lazy import Lazy
-from ..maps.tensor import AttentionMap, unwrap
+from ..maps.reading.limits import is_small
+from ..maps.reading.products import Product
+from ..maps.tensor import AttentionMap, unwrap, wrap
 from ..spec import FLOAT_DTYPES, Logits, Mask, compute_dtype, is_capturing
 from .calls import Call
 from .hosts import Layer
 from .masks import ABSORBING, Step, UnusualError, with_masks
 from .unbuilt import map_behind
-from .weights import attend_patched, with_edits
+from .weights import Weights, attend_patched, streamed, with_dropout, with_edits
 
 
 def dot_product_attention(
@@ -58,7 +61,11 @@ def dot_product_attention(
     logits = Logits(q, k, q.shape[3] ** -0.5 if scale is None else float(scale))
     if not layer.is_observed and kernel_declines(logits, v.shape[3]):
         return None
-    if (masked := _masked(logits, leading, attn_mask, is_causal)) is None:
+    try:
+        masked = _masked(logits, leading, attn_mask, is_causal)
+    except _LazyBiasError as error:
+        return _streamed(layer, logits, v, error.args[0], float(dropout_p)).reshape(*leading, -1, v.shape[3])
+    if masked is None:
         return None
     if plan_key is not None and is_as_given:
         planned.plan_call(plan_key, masked, v)
@@ -90,6 +97,21 @@ def _attend(layer: Layer, logits: Logits, v: Tensor, dropout: float) -> Tensor:
         return attended.out
     destination = Destination(layer.keys, layer.origin(logits.shape), lambda weights: layer.show(weights, v), False)
     return hand_out(attended, v.dtype, False, destination)[0]
+
+
+class _LazyBiasError(Exception):
+    """Carries the node of a large mask or bias that was made on the spot, and that the kernels cannot take."""
+
+
+def _streamed(layer: Layer, logits: Logits, v: Tensor, mask: Node, dropout: float) -> Tensor:
+    (batch, heads, *_), q = logits.shape, logits.q
+    keys = logits.k.repeat_interleave(heads // logits.k.shape[1], 1)
+    factors = [Lazy.of_tensor(each, (2, 3), copy=True).node for each in (q * logits.scale, keys.mT)]
+    scores, added = (wrap(Lazy.of_planes(each, (batch, heads))) for each in (Product(factors), mask))
+    masked = scores.masked_fill(~added, -math.inf) if mask.dtype == torch.bool else scores + added
+    weights = Weights(layer, logits.shape, streamed(masked, layer.edits(logits.shape, q.device), q.dtype, True))
+    weights.as_map(logits.shape, (2, 3))
+    return weights.times(with_dropout(weights.node, dropout) if dropout else weights.node, v).contiguous()
 
 
 def _laid_out_as(out: Tensor, query: Tensor) -> Tensor:
@@ -134,11 +156,11 @@ def _masked(logits: Logits, leading: tuple[int, ...], mask: Tensor | None, is_ca
         fits = mask.dim() <= len(shape) and all(n in (1, m) for n, m in zip(mask.shape[::-1], shape[::-1]))
         if not fits or mask.dtype not in (torch.bool, torch.float32, *FLOAT_DTYPES) or mask.device != device:
             return None
-        logits = _with_mask(logits, mask, shape, batch)
+        logits = _with_mask(logits, mask, shape, batch, not is_causal)
     return logits if end is None else logits._replace(mask=logits.mask.narrowed(torch.zeros_like(end), end))
 
 
-def _with_mask(logits: Logits, mask: Tensor, shape: tuple[int, ...], batch: int) -> Logits:
+def _with_mask(logits: Logits, mask: Tensor, shape: tuple[int, ...], batch: int, may_stream: bool) -> Logits:
     """Reads the mask as intervals where it can, which lets the kernels skip hidden keys and the map keep no copy."""
     axes, lazy_mask = (len(shape) - 2, len(shape) - 1), mask if type(mask) is AttentionMap else map_behind(mask)
     lazy = None if lazy_mask is None else unwrap(lazy_mask)
@@ -152,7 +174,8 @@ def _with_mask(logits: Logits, mask: Tensor, shape: tuple[int, ...], batch: int)
                 logits, [Step("fill", node, -math.inf, False) if mask.dtype == torch.bool else Step("add", node)]
             )
     except UnusualError:
-        pass
+        if may_stream and lazy_mask is not None and not is_small(lazy.shape):
+            raise _LazyBiasError(node) from None
     dense = mask[(None,) * (len(shape) - mask.dim())] if lazy_mask is None else unwrap(lazy_mask).dense("this mask")
     if len(shape) != 4:
         dense = dense.expand(*shape[:-2], -1, -1).reshape(batch, -1, *dense.shape[-2:])

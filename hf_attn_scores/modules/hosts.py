@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from ..maps.expression.origins import LateOrigin
 from ..spec import Edits
 
 Shape = tuple[int, int, int, int]  # of a map: [B,H,Q,K]
+Outcome = Literal["attended", "attended within", "nothing", "met no values"]
 
 
 class Layer(Protocol):
@@ -20,6 +21,7 @@ class Layer(Protocol):
     keys: LatestKeys
     is_observed: bool  # it has a listener, an edit or a patch
     is_listened_to: bool
+    is_edited: bool
     is_patched: bool
     wants_values: bool
 
@@ -50,5 +52,5 @@ class Host(Protocol):
     def sees_for_itself(self, module: nn.Module) -> bool:
         """Whether a module hands its attention to this package, so that a watch has nothing to see."""
 
-    def report(self, module: nn.Module, has_attended: bool, has_attended_within: bool) -> None:
-        """Hears of each call that has returned."""
+    def report(self, module: nn.Module, outcome: Outcome) -> None:
+        """Hears of each call that has returned, and at the end, of each softmax whose weights met no values."""

@@ -52,6 +52,7 @@ class _Masking:
         self.logits = logits
         self.starts = torch.zeros((1, 1, 1, 1), dtype=torch.int64, device=logits.q.device)
         self.level, self.is_filled = self.starts.to(compute_dtype(logits.q.dtype)), self.starts.bool()
+        self.is_raised = False
         self.dense_filling = -math.inf  # the highest that a mask with too many runs has filled in
 
     def apply(self, step: Step) -> None:
@@ -62,20 +63,31 @@ class _Masking:
             softcap, bias = logits.softcap and logits.softcap * number, logits.bias
             self.logits = logits._replace(scale=logits.scale * number, softcap=softcap, bias=_times(bias, number))
             self.level, self.dense_filling = self.level * number, self.dense_filling * number
-        elif step.kind == "raise to" and number <= ABSORBING and logits.mask.allowed is None:
-            self.level = self.level.clamp(min=number)
-            self.logits = logits if logits.bias is None else logits._replace(bias=logits.bias.clamp(min=number))
+        elif step.kind == "raise to" and number <= torch.finfo(logits.q.dtype).min and logits.mask.allowed is None:
+            number = torch.finfo(self.level.dtype).min
+            self.level, self.is_raised = self.level.clamp(min=number), True
+            self.logits = (
+                logits
+                if logits.bias is None
+                else logits._replace(bias=logits.bias.clamp(min=torch.finfo(logits.bias.dtype).min))
+            )
         else:
             raise UnusualError
 
     def _add(self, operand: Node, step: Step) -> None:
         runs = self._runs(operand)
         if runs and ((values := runs.values * step.number) <= _LOW).logical_or_(values == 0).all():
+            if operand.dtype == torch.float16:  # its lowest number swallows a logit, as fp32's does
+                values = values.masked_fill(
+                    (values <= torch.finfo(torch.float16).min) & values.isfinite(), torch.finfo(values.dtype).min
+                )
             added = self._aligned(runs._replace(values=values))
             self.level = self.level + added
             return
         bias, earlier = _times(self._dense(operand), step.number), self.logits.bias
         assert bias is not None
+        if bias.shape[3] == 1 and bias.isfinite().all():  # the same for a whole row, as its maximum is
+            return
         bias = bias.to(self.level.dtype) if bias.dtype != self.logits.q.dtype or earlier is not None else bias
         self.logits = self.logits._replace(bias=bias if earlier is None else _combined(torch.add, earlier, bias))
 
@@ -141,7 +153,8 @@ class _Masking:
         is_shifted = (is_visible & (is_filled | (top != 0))).any(-1, keepdim=True)
         may_hide_rows = self.dense_filling > -math.inf or _hides_finitely(logits.bias)
         if is_shifted.any():
-            if may_hide_rows or logits.mask.allowed is not None:
+            # Where the lowest number meets a floor, each gets half of the gradient.
+            if may_hide_rows or logits.mask.allowed is not None or (self.is_raised and logits.q.requires_grad):
                 raise UnusualError
             return _with_shifted_rows(logits, is_shifted, top, is_visible, is_filled)
         if may_hide_rows and _has_hidden_rows(logits):

@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..maps.expression.cells import COLUMNS, as_array, is_sorted, take_each
+from ..maps.expression.cells import COLUMNS, as_array, found_in, is_sorted, take_each
 from ..maps.expression.nodes import Cast, Child, Concat, Dense, Elementwise, Node, View, is_half
 from ..maps.expression.operators import COMPARISONS, operation_of
+from ..maps.expression.patches import Patched
 from ..spec import BLOCK_CELLS, compute_dtype
 
 _MOST_RUNS = 32
@@ -75,7 +76,7 @@ def _find_runs(node: Node) -> Runs | None:
         return _runs_in(node.values)
     if isinstance(node, Elementwise) and node.function in COMPARISONS and (found := _compared_positions(node)):
         return found
-    if not isinstance(node, Elementwise | Cast | View | Concat):
+    if not isinstance(node, Elementwise | Cast | View | Concat | Patched):
         return None
     if len(parts := [part for child in node.children if (part := runs_of(child))]) < len(node.children):
         return None
@@ -88,11 +89,29 @@ def _find_runs(node: Node) -> Runs | None:
         starts, values = (take_each(each, node.cells[:2]) for each in parts[0])
         columns = torch.from_numpy(as_array(node.cells.columns)).to(node.device)
         return Runs(torch.searchsorted(columns, starts.contiguous()), values) if is_sorted(node.cells.columns) else None
+    if isinstance(node, Patched):
+        return _patched(node, *parts)
     if node.axis != COLUMNS:
         return None
     lead = np.broadcast_shapes(*(each.shape[:2] for part in parts for each in part))
     shifted = [(part.starts + offset, part.values) for part, offset in zip(parts, node.offsets)]
     return Runs(*(torch.cat([each.expand(*lead, -1) for each in field], -1) for field in zip(*shifted)))
+
+
+def _patched(node: Patched, base: Runs, patch: Runs) -> Runs | None:
+    """The runs after a write to a block, as in ``mask[:, :4] = True``."""
+    if not isinstance(columns := node.cells.columns, range):
+        return None
+    matches = [found_in(own, np.arange(size)) for own, size in zip(node.cells[:2], node.shape)]
+    places = [np.where(is_found, place, 0) for is_found, place in matches]
+    own_starts, own_values = (take_each(each, places) for each in patch)
+    is_written = torch.from_numpy(matches[0][0][:, None] & matches[1][0]).to(node.device)[..., None]
+    edges = torch.tensor([[[0, columns.start, columns.stop]]], device=node.device)
+    starts = merged_starts([base.starts, edges, F.pad(own_starts + columns.start, (1, 0))])
+    written = Runs(own_starts, own_values).at((starts - columns.start).clamp(min=0))
+    return Runs(
+        starts, torch.where(is_written & (starts >= columns.start) & (starts < columns.stop), written, base.at(starts))
+    )
 
 
 def _runs_in(values: Tensor) -> Runs | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ..maps.operations.rows import along_rows
 from ..maps.reading.lazy import Lazy
 from ..maps.tensor import AttentionMap, unwrap, wrap
 from ..spec import FLOAT_DTYPES
+from ..torch_compat import BackwardHookNode, DisableTorchFunctionSubclass, has_legacy_backward_hooks
 from .calls import Call
 from .candidates import Candidates, candidates_under, is_exponential, is_tentative
 from .products import Multiplication
@@ -29,7 +30,11 @@ Function = Callable[..., Any]
 
 BY_HAND = QUOTIENTS | {
     F.log_softmax,
-    *(getattr(x, name) for x in (torch, Tensor) for name in ("sum", "exp", "log_softmax")),
+    *(
+        getattr(x, name)
+        for x in (torch, Tensor)
+        for name in ("sum", "logsumexp", "sub", "subtract", "exp", "log_softmax")
+    ),
 }
 
 
@@ -39,7 +44,12 @@ class Softmaxes:
     def __init__(self, candidates: Candidates, on_laziness: Callable[[Call], None]) -> None:
         self._candidates, self._on_laziness = candidates, on_laziness
         self._waiting: list[tuple[Weights, Call]] = []  # for their values
-        self._row_sum: tuple[Any, Any, int] = None, None, 0  # the latest of an exponential, its node and its dimension
+        self._row_total: tuple[str, Any, Any, int] = (
+            "",
+            None,
+            None,
+            0,
+        )  # the latest: its kind, value, source and dimension
 
     def softmax(self, call: Call, function: Function, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         given = dict(zip(("input", "dim", "dtype"), args)) | kwargs
@@ -49,33 +59,48 @@ class Softmaxes:
         if scores.dtype not in FLOAT_DTYPES or "out" in given:
             return None
         dim, dtype = dim % scores.dim(), torch.softmax(sample(scores), 0, given.get("dtype")).dtype  # autocast's
+        if function is F.softmin:
+            if not is_tentative(scores):
+                return None
+            scores = -scores
         if type(scores) is AttentionMap:
-            if (weights := self._weights(unwrap(scores), dim, dtype)) is not None or not is_tentative(scores):
-                return weights
-            (scores,) = self._candidates.made_plain([scores])
+            lazy = unwrap(scores)
+            is_flat = lazy.merged is not None and dim == scores.dim() - 1 and scores.shape[-1] == lazy.shape[-1]
+            weights = (
+                self._weights(lazy.unmerged(), lazy.ndim - 1, dtype) if is_flat else self._weights(lazy, dim, dtype)
+            )
+            if weights is not None:
+                return weights.view(scores.shape) if is_flat else weights
+            scores = self._candidates.made_plain([scores])[0] if is_tentative(scores) else scores
         call = call.parent if call.parent and not call.sizes and is_helper(call.module) else call
-        if type(scores) is not Tensor or dim != scores.dim() - 1 or not call.has_made(scores.shape):
+        shape = call.shape_as_scores(scores.shape) if type(scores) is Tensor and dim == scores.dim() - 1 else None
+        if shape is None:
             return torch.softmax(scores, dim, given.get("dtype"))
-        return self._weights(Lazy.of_tensor(scores, (dim - 1, dim), copy=False), dim, dtype, call)
+        lazy = Lazy.of_tensor(scores.reshape(shape), (len(shape) - 2, len(shape) - 1), copy=False)
+        weights = self._weights(lazy, len(shape) - 1, dtype, call)
+        return weights if weights is None or shape == scores.shape else weights.view(scores.shape)
 
     def by_hand(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        """Recognises ``e / e.sum(-1, keepdim=True)`` of an exponential, and the exponential of a `log_softmax`."""
+        """Recognises an exponential over its rows' sums, and the exponential of any spelling of `log_softmax`."""
         lazy, name = unwrap(args[0]), function.__name__
-        node, (total, exponential, summed) = lazy.node, self._row_sum
-        if name == "sum":
+        node, (kind, total, source, summed) = lazy.node, self._row_total
+        if name in ("sum", "logsumexp"):
             total = function(*args, **kwargs)
             dims = [dim for dim in lazy.axes if total.shape == (*lazy.shape[:dim], 1, *lazy.shape[dim + 1 :])]
-            self._row_sum = (total, node, dims[-1]) if dims and is_exponential(node) else (None, None, 0)
+            is_noted = dims and (name == "logsumexp" or is_exponential(node))
+            self._row_total = (name, total, node, dims[-1]) if is_noted else ("", None, None, 0)
             return total
-        if name == "log_softmax":  # the map's own rule would make a small result plain
+        takes_total = len(args) == 2 and not kwargs and args[1] is total and node is source
+        if name == "log_softmax" or (name in ("sub", "subtract") and takes_total and kind == "logsumexp"):
             given = dict(zip(("input", "dim", "dtype"), args)) | kwargs
-            dim = given.get("dim")
+            dim = summed if takes_total else given.get("dim")
             if type(dim) is not int or given.get("dtype") or lazy.merged or lazy.dim(dim) not in lazy.axes:
                 return None
-            return along_rows("log_softmax", args[:1], dim, new_layout(lazy.shape, function(sample(lazy), 0).dtype))
+            # The map's own rule would make a small result plain.
+            return along_rows("log_softmax", args[:1], dim, new_layout(lazy.shape, sample(lazy).log_softmax(0).dtype))
         if name == "exp" and isinstance(node, Rowwise) and node.options["operator"] == "log_softmax":
             return self._weights(lazy.with_node(node.children[0]), lazy.axes[1], node.dtype)
-        if name != "exp" and len(args) == 2 and not kwargs and args[1] is total and node is exponential:
+        if function in QUOTIENTS and takes_total and kind == "sum":
             return self._weights(lazy.with_node(node.children[0]), summed, node.dtype)
         return None
 
@@ -88,6 +113,7 @@ class Softmaxes:
         for each in candidates:
             each.has_met_softmax = True
         self._on_laziness(call)
+        _check_that_weights_may_be_lazy(call)
         weights = Weights.of_scores(
             call.layer, (*call.batch_and_heads(lazy.leading), *lazy.node.shape[1:]), lazy.node, dtype
         )
@@ -99,6 +125,12 @@ class Softmaxes:
         """Hears of each map that the model makes, which may be some weights in another form."""
         for weights, _ in self._waiting if torch.is_grad_enabled() else ():
             weights.follow(attention)
+
+    def follow_backward_hooks(self, args: Sequence[Any]) -> None:
+        """Hears of a call's arguments, which may be some weights that a module's backward hooks are waiting for."""
+        for weights, _ in self._waiting if torch.is_grad_enabled() else ():
+            for each in filter(_awaits_backward_hooks, args):
+                weights.follow_hooked(each)
 
     def weighted(self, call: Call, attention: Any, values: Tensor) -> Tensor | None:
         """A map times a plain tensor."""
@@ -125,11 +157,34 @@ class Softmaxes:
         for weights, owner in self._waiting:
             if owner is call and not weights.layer.wants_values:
                 weights.show(None)
-            elif call.parent is None and weights.layer.wants_values:
+            if call.parent is None and not weights.layer.wants_values:
+                owner.host.report(owner.module, "met no values")
+            elif call.parent is None:
                 raise ValueError(
                     f"The weights of {type(owner.module).__name__} met no values in a matrix product, so `record` has "
                     "none to hand over. Leave out values=True, or name other `layers`."
                 )
+
+
+def _awaits_backward_hooks(value: Any) -> bool:
+    with DisableTorchFunctionSubclass():  # the map's own getter would first make its expression depend on the hooks
+        return type(value) is AttentionMap and isinstance(value.grad_fn, BackwardHookNode)
+
+
+def _check_that_weights_may_be_lazy(call: Call) -> None:
+    name = type(call.module).__name__
+    if call.has_chosen_keys and call.layer.is_edited:
+        raise ValueError(
+            f"{name} chooses keys by their scores before its softmax, which is where an edit applies, so it could "
+            "still choose a key that is hidden. Change its weights with `patch`, or give it a mask."
+        )
+    if torch.is_grad_enabled() and any(
+        is_helper(each) for each in filter(has_legacy_backward_hooks, call.module.children())
+    ):
+        raise RuntimeError(
+            f"A module in {name} has a hook from register_backward_hook, which lazy weights cannot serve. Use "
+            "register_full_backward_hook, or weights.register_hook in a forward hook."
+        )
 
 
 def dropout(

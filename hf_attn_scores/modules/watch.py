@@ -29,6 +29,10 @@ _PACKAGE = __name__.partition(".")[0] + "."
 # The frames of these lie between a call and a mode.
 _PASSING_ON = ("torch.overrides", "torch.functional", "torch.nn.functional", "torch._tensor")
 _MULTI_HEAD_CODE = F.multi_head_attention_forward.__code__
+_MAKING_WEIGHTS = tuple(
+    f"torch.nn.{name}"
+    for name in ("parameter", "init", "modules.linear", "modules.sparse", "modules.conv", "modules.rnn")
+)
 _FEW_CELLS = 1 << 20  # scores that nobody has asked for are quicker plain, up to so many
 
 
@@ -50,8 +54,10 @@ class Watch(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
-        if AttentionMap in types and not dispatch.is_metadata(function) and _is_the_models():
-            return self._on_maps(function, args, kwargs)
+        if AttentionMap in types or (args and type(args[0]) is AttentionMap):  # a property comes with no types
+            self._softmaxes.follow_backward_hooks(args)
+            if not dispatch.is_metadata(function) and _is_the_models():
+                return self._on_maps(function, args, kwargs)
         handler = _HANDLERS.get(function)
         if handler is not None and (result := handler(self, function, args, kwargs)) is not None:
             return result
@@ -64,6 +70,7 @@ class Watch(TorchFunctionMode):
         self._softmaxes.end(call)
 
     def _on_maps(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        function, args = _without_mask_as_index(function, args)
         args, kwargs = self._candidates.prepared(self.call, function, args, kwargs)
         result = None
         if args and function in softmaxes.BY_HAND and is_tentative(args[0]):
@@ -85,7 +92,7 @@ class Watch(TorchFunctionMode):
             return None
         left, right = product[:2]
         if function is Tensor.baddbmm_:  # it writes to memory that the model has built
-            self.call.sizes.add(product.shape[-2:])
+            self.call.sizes.add(product.shape)
             return None
         if (type(left) is AttentionMap) == (type(right) is AttentionMap):
             return self._scores(product)
@@ -97,14 +104,13 @@ class Watch(TorchFunctionMode):
 
     def _scores(self, product: Multiplication) -> Tensor | None:
         call, shape = self.call, product.shape
-        # Of two matrices, it is more often a similarity or a router.
-        if products.is_weight(product.right) or (len(shape) == 2 and not signs_in(call.module).attends):
+        if products.is_weight(product.right) or (product.right.dim() == 2 and not _may_share_keys(call, shape)):
             return None
         is_small = shape[-2] == 1 or (math.prod(shape) <= _FEW_CELLS and not call.wants_maps)
         if is_small and not (torch.is_grad_enabled() or call.module.training or _is_observed(call)):
             call.has_attended = True  # for all that anyone will ask
             return None
-        call.sizes.add(shape[-2:])
+        call.sizes.add(shape)
         if not may_be_scores(product):
             return None
         self._on_laziness(call)
@@ -150,9 +156,18 @@ class Watch(TorchFunctionMode):
             return None
         return unbuilt.outer(function, args[0], args[1], self._leaves_unbuilt)
 
+    def _set_data(self, function: Function, args: Any, kwargs: dict[str, Any]) -> None:
+        """A tensor that is to take over another's memory needs that to have some."""
+        self._candidates.made_plain([args[1]]) if is_tentative(args[1]) else unbuilt.built(args[1])
+
     def _leaves_unbuilt(self) -> bool:
         self.has_unbuilt = True
-        return _is_the_models()
+        return _is_the_models(besides=_MAKING_WEIGHTS)
+
+
+def _may_share_keys(call: Call, shape: tuple[int, ...]) -> bool:
+    """Whether a product with one matrix for the whole batch may be attention. More often it classifies or routes."""
+    return (len(shape) == 2 or shape[-1] == shape[-2]) and signs_in(call.module).attends
 
 
 def _is_observed(call: Call) -> bool:
@@ -160,7 +175,19 @@ def _is_observed(call: Call) -> bool:
     return call.layer.is_observed or (call.parent is not None and call.parent.layer.is_observed)
 
 
-def _is_the_models() -> bool:
+def _without_mask_as_index(function: Function, args: Any) -> tuple[Function, Any]:
+    """Reads ``scores[:, :, mask] = number`` as a `masked_fill_`."""
+    if function is not Tensor.__setitem__ or not isinstance(args[2], int | float):
+        return function, args
+    *others, mask = args[1] if isinstance(args[1], tuple) and args[1] else (args[1],)
+    if not (isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape == args[0].shape[-mask.dim() :]):
+        return function, args
+    are_whole = all(isinstance(each, slice) and each == slice(None) for each in others)
+    is_last = (are_whole and len(others) + mask.dim() == args[0].dim()) or (len(others) == 1 and others[0] is ...)
+    return (Tensor.masked_fill_, (args[0], mask, args[2])) if is_last else (function, args)
+
+
+def _is_the_models(besides: tuple[str, ...] = ()) -> bool:
     """Whether the torch call that is being handled comes from the model, and not from this package or a transform."""
     frame: Any = sys._getframe()
     while frame.f_code is not Watch.__torch_function__.__code__:
@@ -168,7 +195,7 @@ def _is_the_models() -> bool:
     frame = frame.f_back
     while (name := frame.f_globals.get("__name__", "")) in _PASSING_ON and frame.f_code is not _MULTI_HEAD_CODE:
         frame = frame.f_back
-    return not (name.startswith(_PACKAGE) or transforms.rules_out_lazy_maps())
+    return not (name.startswith((_PACKAGE, *besides)) or transforms.rules_out_lazy_maps())
 
 
 _HANDLED: list[tuple[Any, Function]] = [
@@ -176,7 +203,8 @@ _HANDLED: list[tuple[Any, Function]] = [
     (unbuilt.FACTORIES, Watch._factory),
     (products.PRODUCTS, Watch._product),
     ((Tensor.view, Tensor.reshape, Tensor.flatten, torch.reshape, torch.flatten), Watch._reshape),
-    ((F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax), Watch._softmax),
+    ((F.softmax, F.softmin, torch.softmax, Tensor.softmax, torch.special.softmax), Watch._softmax),
+    ((Tensor.data.__set__,), Watch._set_data),  # type: ignore[attr-defined]
     ((F.dropout, torch.dropout), Watch._dropout),
     ((F.scaled_dot_product_attention,), Watch._dot_product_attention),
     ((F.multi_head_attention_forward,), Watch._multi_head_attention),

@@ -22,7 +22,7 @@ from ..maps.expression.nodes import Child, Dense, Elementwise, Node
 from ..maps.gradients import GradientChannel, dropped_out, open_channel
 from ..maps.reading.lazy import Lazy
 from ..maps.reading.limits import format_bytes, is_small
-from ..maps.tensor import AttentionMap, as_held, unwrap, wrap
+from ..maps.tensor import AttentionMap, as_held, pass_through, unwrap, wrap
 from ..spec import Dropout, Edits, Logits
 from .hosts import Layer, Shape
 from .plain import plain_values
@@ -57,7 +57,7 @@ class Weights:
         if logits is None and (is_small(shape) or not scores.has_product):
             logits = _stored_logits(plain_values(scores).expand(scores.shape).unflatten(0, shape[:2]))
         if logits is None:
-            node = _streamed(wrap(Lazy.of_planes(scores, shape[:2])), edits, dtype)
+            node = streamed(wrap(Lazy.of_planes(scores, shape[:2])), edits, dtype)
         else:
             node = Softmax(with_edits(logits, edits), None, dtype)
         if keys == shape[3]:
@@ -100,7 +100,7 @@ class Weights:
             source is not self.node
             or lazy.merged
             or not attention.requires_grad
-            or hasattr(attention.grad_fn, "channel")
+            or any(each is attention for _, each, _ in self._channels)
         ):
             return
         channel, zero = open_channel(attention, self._own.gradient_source()[:0].sum())
@@ -109,6 +109,14 @@ class Weights:
             self._own.depend_on(zero)
         elif self._zero is not None:
             self._zero.values = self._zero.values + zero.to(self._zero.dtype)
+
+    def follow_hooked(self, attention: AttentionMap) -> None:
+        """Sends the gradient of one of these maps through the copy of it that torch has made for backward hooks."""
+        for place, (channel, earlier, follows_dropout) in enumerate(self._channels):
+            if pass_through(attention, earlier):
+                channel.requests = 1
+                self._channels[place] = channel, attention, follows_dropout
+                return
 
     def is_part_of(self, root: Node) -> bool:
         is_alike = root.shape[0] == self.node.shape[0]
@@ -184,10 +192,11 @@ def _stored_logits(scores: Tensor) -> Logits:
     return Logits(bias.new_zeros(batch, heads, queries, 1), bias.new_zeros(batch, 1, keys, 1), 1.0, bias=bias)
 
 
-def _streamed(scores: Tensor, edits: Edits | None, dtype: torch.dtype) -> Node:
-    if edits is None:
+def streamed(scores: Tensor, edits: Edits | None, dtype: torch.dtype, may_hide_rows: bool = False) -> Node:
+    """The softmax of lazy scores [B,H,Q,K], edited. Under an edit, or if `may_hide_rows`, a hidden row is zero."""
+    if edits is None and not may_hide_rows:
         return unwrap(cast(AttentionMap, scores.softmax(-1, dtype))).node
-    for rows, bias in zip(edits.rows.split(1, 3), edits.bias.split(1, 2)):
+    for rows, bias in zip(edits.rows.split(1, 3), edits.bias.split(1, 2)) if edits else ():
         scores = torch.where(rows, scores + bias, scores)
-    is_empty = scores.detach().amax(-1, keepdim=True) <= torch.finfo(dtype).min / 2
+    is_empty = scores.detach().amax(-1, keepdim=True) <= (torch.finfo(dtype).min / 2 if edits else -torch.inf)
     return unwrap(cast(AttentionMap, scores.masked_fill(is_empty, 0).softmax(-1, dtype).masked_fill(is_empty, 0))).node

@@ -88,10 +88,11 @@ def test_remote_code_that_was_asked_for_eager_gets_it_throughout(remote_code):
     [
         lambda model: model,
         copy.deepcopy,
+        lambda model: pickle.loads(pickle.dumps(model)),
         lambda model: get_peft_model(model, LoraConfig(target_modules=["query_key_value"])),
         lambda model: torch.compile(model, backend="eager"),
     ],
-    ids=["as built", "copied", "PEFT", "compiled"],
+    ids=["as built", "copied", "pickled", "PEFT", "compiled"],
 )
 def test_a_model_with_attention_of_its_own_has_lazy_maps_that_equal_eagers_in_every_row(changed):
     model, eager = pair("bloom")
@@ -101,11 +102,12 @@ def test_a_model_with_attention_of_its_own_has_lazy_maps_that_equal_eagers_in_ev
     assert type(theirs.attentions[0]) is torch.Tensor
 
 
-def test_such_a_model_can_be_pickled_exported_and_compiled_whole():
+def test_such_a_model_can_be_exported_and_compiled_whole():
+    torch.compiler.reset()  # torch 2.10 would reuse the pieces of an earlier compilation
     model, eager = pair("bloom")
     expected, inputs = eager(**batch()).logits, batch() | {"use_cache": False}
     exported = torch.export.export(model, (), inputs).module()
-    for each in (pickle.loads(pickle.dumps(model)), exported, torch.compile(model, backend="eager", fullgraph=True)):
+    for each in (exported, torch.compile(model, backend="eager", fullgraph=True)):
         assert_close(each(**inputs).logits, expected, 1e-4)
 
 
@@ -235,3 +237,12 @@ def test_a_replacement_in_which_no_attention_is_seen_cannot_be_recorded(monkeypa
         model(**batch())
     with pytest.warns(hfa.PerformanceWarning, match="No attention was seen in the function"):
         model(**batch())
+
+
+@pytest.mark.parametrize("kind", ["bloom", "xglm"])
+def test_rows_of_left_padding_are_eagers_in_fp16_and_in_their_gradient(kind):
+    model, eager = pair(kind, **({"ffn_dim": 32} if kind == "xglm" else {}))
+    gradients = (torch.autograd.grad(m(**batch()).logits.sin().sum(), list(m.parameters())) for m in (model, eager))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+    ours, theirs = (each.half()(**batch(), output_attentions=True).attentions for each in (model, eager))
+    assert_same_maps(ours, theirs, tolerance=5e-3)

@@ -21,6 +21,7 @@ from hf_attn_scores.torch_compat import function_modes
 from ..support import models
 from ..support.networks import GPT, Function, changed_by_hooks, tokens
 from ..support.oracle import assert_close
+from ..support.sizes import LargestTensor
 from ..support.spellings import Spelling, WrittenOut
 
 both_kinds = pytest.mark.parametrize("is_fused", [False, True])
@@ -49,6 +50,9 @@ class OwnSoftmax(torch.autograd.Function):
 OTHER_PRODUCTS = {
     "in a custom function": lambda a, b: OwnSoftmax.apply(a @ b.mT / 2) @ b,
     "in TorchScript": lambda a, b: torch.jit.CompilationUnit("def f(x):\n return x.sin() * 2\n").f(a @ b.mT),
+    "a classifier": lambda a, b: (a @ F.normalize(b[0, 0]).T).softmax(-1),
+    "dropped out": lambda a, b: (torch.manual_seed(0), F.dropout(a @ b.mT))[1],
+    "transposed": lambda a, b: (a @ b.mT).mT,
     "bare": lambda a, b: a @ b.mT,
     "scaled": lambda a, b: (a @ b.mT * 0.5 + 1).relu(),
     "chained": lambda a, b: (a @ b.mT) @ b,
@@ -338,7 +342,7 @@ def test_a_model_with_no_attention_says_so():
 
 def test_attention_through_a_package_that_cannot_be_seen_is_named():
     model, x = nn.Sequential(GPT().blocks[0], ThroughFlashAttn()), torch.randn(1, 5, 32)
-    with hfa.enable(model), pytest.warns(hfa.PerformanceWarning, match=r"attends through flash-attn.*SDPA"):
+    with hfa.enable(model), pytest.warns(hfa.PerformanceWarning, match=r"whose code can call flash-attn.*SDPA"):
         model(x)
     with pytest.raises(ValueError, match=r"`patch` cannot reach '1'.*flash-attn"), hfa.patch(model, torch.detach):
         model(x)
@@ -376,3 +380,122 @@ def test_enabling_a_model_that_runs_flash_scores_changes_nothing():
         output = models.generate(model, inputs, output_logits=True)
     assert torch.equal(torch.stack(output.logits), torch.stack(expected.logits))
     assert torch.equal(hfa.stitch(output)[1].dense(), hfa.stitch(expected)[1].dense())
+
+
+def _given_as_data(values):
+    holder = torch.zeros(1)
+    holder.data = values
+    return holder
+
+
+@pytest.mark.filterwarnings("ignore:No attention was seen")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: _given_as_data(torch.ones(1024, 1024).tril()),
+        lambda x: _given_as_data(x @ x.mT),
+        lambda x: nn.Parameter(torch.ones(1024, 1024)),
+        lambda x: nn.Parameter((x @ x.mT).detach()),
+        lambda x: nn.Embedding(1024, 1024).weight,
+        lambda x: nn.LazyLinear(1024)(torch.ones(1024)),
+    ],
+)
+def test_a_forward_may_make_parameters_and_hand_over_memory(make):
+    layer, x = Function(lambda: (torch.manual_seed(0), make(x))[1]), torch.randn(1, 2, 9, 4)
+    with hfa.enable(layer):
+        found = layer()
+    assert torch.equal(found, layer()) and isinstance(found, nn.Parameter) == isinstance(layer(), nn.Parameter)
+
+
+def test_a_mask_that_the_model_keeps_is_lazy_while_it_is_enabled_and_plain_afterwards():
+    def attend(x):
+        layer.seen = torch.ones(1100, 1100, dtype=torch.bool).tril() if layer.seen is None else layer.seen
+        return F.scaled_dot_product_attention(x, x, x, layer.seen)
+
+    layer, x = Function(attend), torch.randn(1, 1, 1100, 4)
+    layer.register_buffer("seen", None)
+    with hfa.enable(layer):
+        found = layer(x)
+        assert type(layer.seen) is not torch.Tensor
+        with pytest.raises(RuntimeError, match="no memory to give"):
+            _given_as_data(layer.seen)
+    assert type(layer.seen) is torch.Tensor
+    assert_close(found, layer(x), 1e-5)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_learned_bias_that_is_made_on_the_spot_is_streamed_with_its_gradient(is_fused, monkeypatch):
+    monkeypatch.setattr("hf_attn_scores.maps.reading.limits._LARGEST_PLAIN_RESULT", 0)
+    monkeypatch.setattr("hf_attn_scores.spec.BLOCK_CELLS", 1 << 17)
+    slope, x = nn.Parameter(torch.tensor([-0.1, -0.2]).view(2, 1, 1)), torch.randn(1, 2, 1100, 4)
+
+    def attend():
+        bias = slope * (torch.arange(1100)[:, None] - torch.arange(1100)).abs()
+        return F.scaled_dot_product_attention(x, x, x, bias) if is_fused else (x @ x.mT / 2 + bias).softmax(-1) @ x
+
+    with hfa.record(layer := Function(attend), hfa.entropy), LargestTensor() as largest:
+        found = layer()
+    assert largest.cells < 1100**2 / 4
+    assert_close(found, expected := layer(), 1e-5)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sin().mean(), slope) for each in (found, expected)))
+
+
+UNUSUAL_USES = {
+    "thresholded": lambda q, k: ((q @ k.mT).softmax(-1) > 0.05).float() @ k,
+    "with a memory": lambda q, k: torch.cat([q @ k.mT, q @ k[:, :, :3].mT], -1).softmax(-1)[..., :30] @ k,
+    "flattened": lambda q, k: (q @ k.mT).view(-1, 30).softmax(1).view(2, 3, 30, 30) @ k,
+}
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("name", UNUSUAL_USES)
+def test_an_unusual_use_is_seen(name, is_large, request):
+    if is_large:
+        request.getfixturevalue("nothing_is_small")
+    layer, (q, k) = Function(UNUSUAL_USES[name]), torch.randn(2, 2, 3, 30, 4)
+    with hfa.record(layer) as maps:
+        assert_close(layer(q, k), UNUSUAL_USES[name](q, k), 1e-5)
+    assert [each.shape[:3] for each in maps[""]] == [(2, 3, 30)]
+    with hfa.patch(layer, lambda a: a * 0, layers=[""]):
+        assert not layer(q, k).any()
+
+
+def test_a_change_that_may_not_be_meant_or_would_not_hold_is_refused():
+    class Attention(nn.Module):
+        def forward(self, x):
+            return (e := (x @ x.mT).exp()) / (e.sum(-1, True) + 1e-6) @ x
+
+    x = torch.randn(1, 9, 32)
+    matcher, hard = (
+        Function(lambda x: (x @ x.mT).softmax(-1)),
+        Function(lambda x: ((s := x @ x.mT).argmax(-1), s.softmax(-1) @ x)),
+    )
+    with (
+        pytest.raises(ValueError, match="softmax in '1' that met no values"),
+        hfa.patch(model := nn.Sequential(GPT().blocks[0], matcher), torch.detach),
+    ):
+        model(x)
+    with (
+        pytest.raises(ValueError, match="cannot reach '1'"),
+        hfa.patch(model := nn.Sequential(GPT().blocks[0], Attention()), torch.detach),
+    ):
+        model(x)
+    with pytest.raises(ValueError, match="chooses keys by their scores"), hfa.edit(hard, keys=[2]):
+        hard(x)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_a_backward_hook_on_the_dropout_of_the_weights_gets_their_gradient(dropout):
+    layer, x, seen = WrittenOut(Spelling(use="bmm"), dropout=dropout), torch.randn(2, 20, 16), []
+    layer.dropout.register_full_backward_hook(lambda _, inputs, outputs: seen.append((*inputs, *outputs)))
+    layer(x)[0].sum().backward()
+    with hfa.enable(layer):
+        layer(x)[0].sum().backward()
+    (_, expected), (before, after) = seen
+    assert_close(after.dense(), expected, 1e-5)
+    assert_close(before.dense(), expected * (before.dense() != 0) / (1 - dropout), 1e-5)
+    assert (before.dense() == 0).float().mean() == pytest.approx(dropout, abs=0.05)
+
+    (layer := WrittenOut()).dropout.register_backward_hook(print)
+    with hfa.enable(layer), pytest.raises(RuntimeError, match="Use register_full_backward_hook"):
+        layer(x)

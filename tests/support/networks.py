@@ -19,7 +19,7 @@ class CausalAttention(nn.Module):
         if self.is_fused:
             mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=self.drop.p * self.training, is_causal=True)
         else:
-            later = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
+            later = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
             weights = (q @ k.mT / math.sqrt(q.shape[-1])).masked_fill(later, -math.inf).softmax(-1)
             mixed = self.drop(weights) @ v
         return self.out(mixed.transpose(1, 2).flatten(2))

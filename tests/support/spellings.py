@@ -73,7 +73,23 @@ def _added_in_place(s, n):
     return s
 
 
+def _with_a_prefix(n):
+    seen = _ones(n).tril()
+    seen[:, :4] = True
+    seen[n // 2 :, 1:2] = False
+    return seen
+
+
+def _by_index(s, n):
+    s[:, :, _distance(n) < 0] = -math.inf
+    return s
+
+
 MASKS = {
+    "with a prefix": lambda s, n: s.masked_fill(~_with_a_prefix(n), -math.inf),
+    "by index": _by_index,
+    "not itself": lambda s, n: s.masked_fill(torch.eye(n, dtype=torch.bool), -math.inf),
+    "by size": lambda s, n: s + torch.full(size=(n, n), fill_value=-1e9).triu(1),
     "none": lambda s, n: s,
     "tril == 0": lambda s, n: s.masked_fill(torch.tril(torch.ones(n, n)).view(1, 1, n, n) == 0, -math.inf),
     "triu, in place": lambda s, n: s.masked_fill_(_ones(n).triu(1), -1e9),
@@ -117,6 +133,10 @@ SOFTMAXES = {
 UNUSUAL_SOFTMAXES = {
     "by hand": _by_hand,
     "by logarithm": lambda s: s.log_softmax(-1).exp(),
+    "by logsumexp": lambda s: (s - s.logsumexp(-1, True)).exp(),
+    "by softmin": lambda s: F.softmin(-s, -1),
+    "checked": lambda s: None if s.isnan().any() else s.softmax(-1),
+    "by distance": lambda s: (s - 0.1 * _distance(s.shape[-1]).abs()).softmax(-1),
     "boosted": _boosted,
     "with a sink": _with_sink,
     "of the top keys": lambda s: s.masked_fill(s < s.topk(3).values[..., -1:] - 1e-3, -math.inf).softmax(-1),
@@ -143,7 +163,9 @@ class Spelling(NamedTuple):
     def drawn(seed):
         choose = random.Random(seed).choice
         tables = PRODUCTS, SCALES, BIASES, MASKS, [*SOFTMAXES, *SOFTMAXES, *UNUSUAL_SOFTMAXES], USES
-        return Spelling(*(choose(list(table)) for table in tables))
+        drawn = Spelling(*(choose(list(table)) for table in tables))
+        # There the logsumexp of a wholly masked row is lost in rounding, and the plain run gives weights of 1.
+        return drawn._replace(mask="none") if drawn.softmax == "by logsumexp" and "left" in drawn.mask else drawn
 
 
 class WrittenOut(nn.Module):

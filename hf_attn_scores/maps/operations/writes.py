@@ -209,7 +209,7 @@ def _take_data(target: AttentionMap, source: Tensor) -> None:
 
 
 def _may_take_data(target: Tensor, source: Tensor) -> bool:
-    if isinstance(source, AttentionMap) and not isinstance(target, AttentionMap):
+    if getattr(source, "has_no_memory", False) and not isinstance(target, AttentionMap):
         raise RuntimeError("An attention map has no memory to give a plain tensor. Write `t.data = a.dense()`.")
     with torch_compat.DisableTorchFunction():
         return torch_compat.has_compatible_shallow_copy_type.decompose(target, source)
