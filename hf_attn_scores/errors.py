@@ -14,8 +14,8 @@ _already_said: set[str] = set()
 class PerformanceWarning(UserWarning):
     """Warns that a result is right, but takes a slow path or memory that is quadratic in length.
 
-    It is given when an operation makes a large map dense, when a model runs as eager, and when attention falls back
-    to plain torch. The message says how to avoid it.
+    It is given when an operation makes a large map dense, when a layer's attention cannot be seen, and when attention
+    falls back to plain torch. The message says how to avoid it.
 
     Example:
         >>> import warnings

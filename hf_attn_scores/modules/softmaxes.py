@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..attention.weighting import times_values
+from ..maps.expression.nodes import Node
 from ..maps.expression.operators import QUOTIENTS
 from ..maps.expression.row_nodes import Rowwise
 from ..maps.memory.layouts import new_layout
@@ -28,14 +29,17 @@ from .weights import Weights, with_dropout
 
 Function = Callable[..., Any]
 
-BY_HAND = QUOTIENTS | {
-    F.log_softmax,
-    *(
-        getattr(x, name)
-        for x in (torch, Tensor)
-        for name in ("sum", "logsumexp", "sub", "subtract", "exp", "log_softmax")
-    ),
-}
+_STEPS_BY_HAND = ("sum", "logsumexp", "sub", "subtract", "exp", "log_softmax")
+BY_HAND = QUOTIENTS | {F.log_softmax, *(getattr(owner, name) for owner in (torch, Tensor) for name in _STEPS_BY_HAND)}
+
+
+class _RowTotal(NamedTuple):
+    """A reduction of some scores that may be on its way into a softmax."""
+
+    kind: str = ""  # "logsumexp", or "sum" of an exponential
+    values: Tensor | None = None
+    source: Node | None = None
+    dim: int = 0
 
 
 class Softmaxes:
@@ -44,12 +48,7 @@ class Softmaxes:
     def __init__(self, candidates: Candidates, on_laziness: Callable[[Call], None]) -> None:
         self._candidates, self._on_laziness = candidates, on_laziness
         self._waiting: list[tuple[Weights, Call]] = []  # for their values
-        self._row_total: tuple[str, Any, Any, int] = (
-            "",
-            None,
-            None,
-            0,
-        )  # the latest: its kind, value, source and dimension
+        self._row_total = _RowTotal()  # the latest
 
     def softmax(self, call: Call, function: Function, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         given = dict(zip(("input", "dim", "dtype"), args)) | kwargs
@@ -88,7 +87,7 @@ class Softmaxes:
             total = function(*args, **kwargs)
             dims = [dim for dim in lazy.axes if total.shape == (*lazy.shape[:dim], 1, *lazy.shape[dim + 1 :])]
             is_noted = dims and (name == "logsumexp" or is_exponential(node))
-            self._row_total = (name, total, node, dims[-1]) if is_noted else ("", None, None, 0)
+            self._row_total = _RowTotal(name, total, node, dims[-1]) if is_noted else _RowTotal()
             return total
         takes_total = len(args) == 2 and not kwargs and args[1] is total and node is source
         if name == "log_softmax" or (name in ("sub", "subtract") and takes_total and kind == "logsumexp"):
@@ -109,7 +108,8 @@ class Softmaxes:
         candidates = candidates_under(lazy.node)
         if lazy.merged is not None or dim not in lazy.axes or not (candidates or call) or 0 in lazy.shape:
             return None
-        call, lazy = call or candidates[0].owner, lazy.with_columns_along(dim)
+        # Scores may include those of earlier layers.
+        call, lazy = call or min(candidates, key=lambda each: each.has_met_softmax).owner, lazy.with_columns_along(dim)
         for each in candidates:
             each.has_met_softmax = True
         self._on_laziness(call)

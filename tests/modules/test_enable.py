@@ -499,3 +499,20 @@ def test_a_backward_hook_on_the_dropout_of_the_weights_gets_their_gradient(dropo
     (layer := WrittenOut()).dropout.register_backward_hook(print)
     with hfa.enable(layer), pytest.raises(RuntimeError, match="Use register_full_backward_hook"):
         layer(x)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_scores_that_are_passed_from_layer_to_layer_belong_to_the_layer_that_adds_to_them(is_large, request):
+    def attend(x, earlier):
+        scores = earlier + x @ x.mT
+        return scores.softmax(-1) @ x, scores
+
+    if is_large:
+        request.getfixturevalue("nothing_is_small")
+    model, x = Function(lambda x: model.second(*model.first(x, 0))), torch.randn(1, 2, 30, 4)
+    model.first, model.second = Function(attend), Function(attend)
+    expected, scores = model(x)
+    with hfa.record(model) as maps:
+        assert_close(model(x)[0], expected, 1e-4)
+    assert [len(maps[path]) for path in ("first", "second")] == [1, 1]
+    assert_close(maps["second"][0].dense(), scores.softmax(-1), 1e-4)

@@ -1,1 +1,1 @@
-"""hf_attn_scores.edit: from positions in a sequence to the `Edits` that each layer gives its kernel."""
+"""What `edit` and `patch` do in each layer: positions become the kernel's `Edits`, and functions are applied."""
