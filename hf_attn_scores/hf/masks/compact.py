@@ -113,7 +113,7 @@ class CompactMask(Tensor):
             )
         return self._map
 
-    def _picked(self, indices: Sequence[Tensor | None]) -> Any:
+    def _of_tokens(self, indices: Sequence[Tensor | None]) -> Any:
         """Some rows, and some columns in their order, as when a model drops tokens between its layers."""
         given = {axis: index for axis, index in enumerate(indices) if index is not None}
         if not given or not given.keys() <= {2, 3} or type(self.start) is not Tensor:
@@ -161,7 +161,7 @@ class CompactMask(Tensor):
                 result = first._converted(**kwargs)
             elif function in (aten.index.Tensor, aten.index_select.default):
                 indices = args[1] if function is aten.index.Tensor else [None] * (args[1] % 4) + [args[2]]
-                if (picked := first._picked(indices)) is not None:
+                if (picked := first._of_tokens(indices)) is not None:
                     return picked
             if result is not None:
                 if first.offsets is not None and result.shape[2:] == first.shape[2:]:
