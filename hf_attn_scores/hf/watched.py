@@ -16,6 +16,7 @@ from ..modules.source import signs_in
 from ..spec import Edits
 from .edits.layer_edits import edits_of
 from .edits.patches import apply_patches
+from .edits.targets import head_count
 from .layer_state import active_listeners, show_to_listeners, state_of
 from .layers import is_attention, runs_our_function
 from .origins import origin_of_call
@@ -39,7 +40,15 @@ class WatchedLayer:
         self.is_observed = self.is_listened_to or self.is_patched or self.is_edited
 
     def edits(self, shape: Shape, device: torch.device) -> Edits | None:
-        return edits_of(self._module, shape, device, self._mask) if self.is_edited else None
+        if not self.is_edited:
+            return None
+        names_heads = any(each.heads is not None for each in state_of(self._module).edits)
+        if names_heads and (stated := head_count(self._module)) not in (None, shape[1]):
+            raise ValueError(
+                f"`edit` cannot tell the heads of {type(self._module).__name__} apart: it states {stated}, and its map "
+                f"is {list(shape)}. Leave out `heads`, or change the map's planes with `patch`."
+            )
+        return edits_of(self._module, shape, device, self._mask)
 
     def origin(self, shape: Shape) -> LateOrigin:
         return origin_of_call(self._module, state_of(self._module), self._mask, shape, self._root)

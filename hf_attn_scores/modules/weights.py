@@ -125,12 +125,17 @@ class Weights:
     def times(self, node: Node, v: Tensor, is_whole: bool = True) -> Tensor:
         """Multiplies `node`, which the model has made of these weights, by `v` [B,Hkv,K,Dv], and shows the weights.
 
-        Unless they are the whole of it, they are shown as the softmax left them.
+        Unless `node` is made from all of them and from no others, they are shown as the softmax left them.
         """
         (source, dropout), heads = before_dropout(node), self.shape[1]
         is_listened_to = self.layer.is_listened_to and not self.is_shown
-        shown = None
-        if is_listened_to and (source is self.node or not is_whole):
+        shown, is_part = None, node.shape != self.node.shape
+        if is_part and self.layer.wants_values:
+            raise ValueError(
+                "This model multiplies parts of its weights by different values, so `record` has no one tensor of them "
+                "to hand over. Leave out values=True."
+            )
+        if is_listened_to and (source is self.node or is_part or not is_whole):
             shown = self.as_map(self.shape, (2, 3))
         elif is_listened_to:
             shown = wrap(Lazy.of_planes(source, self.shape[:2]))

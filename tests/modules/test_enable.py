@@ -516,3 +516,23 @@ def test_scores_that_are_passed_from_layer_to_layer_belong_to_the_layer_that_add
         assert_close(model(x)[0], expected, 1e-4)
     assert [len(maps[path]) for path in ("first", "second")] == [1, 1]
     assert_close(maps["second"][0].dense(), scores.softmax(-1), 1e-4)
+
+
+def test_weights_that_meet_their_values_in_parts_are_shown_whole():
+    def attend(q, k):
+        weights = (q @ k.mT).softmax(-1)
+        return weights[..., :4] @ k[:, :, :4] + weights[..., 4:] @ k[:, :, 4:]
+
+    layer, (q, k) = Function(attend), torch.randn(2, 1, 2, 20, 4)
+    with hfa.record(layer) as maps:
+        assert_close(layer(q, k), attend(q, k), 1e-5)
+    assert_close(torch.cat(maps[""]).dense(), (q @ k.mT).softmax(-1), 1e-5)
+    with pytest.raises(ValueError, match="parts of its weights"), hfa.record(layer, values=True):
+        layer(q, k)
+
+
+def test_edit_refuses_to_name_heads_that_a_map_has_mixed_with_blocks():
+    layer = Function(lambda x: (x @ x.mT).softmax(-1) @ x)
+    layer.num_heads = 2
+    with pytest.raises(ValueError, match=r"states 2, and its map is \[1, 6, 9, 9\]"), hfa.edit(layer, heads=[0]):
+        layer(torch.randn(1, 2, 3, 9, 4))

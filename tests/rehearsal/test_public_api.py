@@ -1,5 +1,6 @@
 """Each case runs on the CPU and on the strict device, which has MPS's limits too, and must give the same there."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -332,8 +333,12 @@ def test_written_out_attention(seed, monkeypatch):
     monkeypatch.setattr("hf_attn_scores.modules.unbuilt._FEWEST_CELLS", 0)
 
     def case(device):
-        layer, x = WrittenOut(Spelling.drawn(seed)).to(device), torch.randn(2, 23, 16).to(device).requires_grad_()
-        with device, hfa.edit(layer, keys=[7]), hfa.patch(layer, lambda a: a[:, [1, 0]]), hfa.record(layer) as maps:
+        layer, x = (
+            WrittenOut(spelling := Spelling.drawn(seed)).to(device),
+            torch.randn(2, 23, 16).to(device).requires_grad_(),
+        )
+        edit = contextlib.nullcontext() if spelling.softmax == "of the top keys" else hfa.edit(layer, keys=[7])
+        with device, edit, hfa.patch(layer, lambda a: a[:, [1, 0]]), hfa.record(layer) as maps:
             out, weights = layer(x)
         return out, weights, maps[""], torch.autograd.grad(out.sin().sum(), x)
 

@@ -7,7 +7,7 @@ import torch
 
 import hf_attn_scores as hfa
 from hf_attn_scores.hf.edits.targets import head_count
-from hf_attn_scores.hf.layers import AttentionLayers
+from hf_attn_scores.hf.layers import AttentionLayers, is_routed
 
 from ..support.oracle import assert_close
 from .comparing import TOLERANCE, assert_recorded, assert_same_outputs, maps_of, named
@@ -55,7 +55,8 @@ def _compare_gradients(ours, eager):
 
 def _assert_no_head_would_be_refused(model, results):
     modules = AttentionLayers(model).modules
-    assert all((head_count(modules[path]) or a.shape[1]) >= a.shape[1] for path in results for a in results[path])
+    paths = [path for path in results if path in modules and is_routed(modules[path])]  # others are checked as they run
+    assert all((head_count(modules[path]) or a.shape[1]) >= a.shape[1] for path in paths for a in results[path])
 
 
 def compare_forward(subject, model, as_sdpa, routes_attention):

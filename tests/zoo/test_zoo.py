@@ -5,16 +5,17 @@ from .kinds import CASES
 from .verdicts import Verdict, outcome
 
 # One for each mechanism: latent attention, sparse indices, chunks, sinks, hybrids, windows both ways, compressed keys,
-# and each way to join towers.
+# attention in a model's own code, and each way to join towers.
 REPRESENTATIVE = {
     **{
         ("causal", name): Verdict.EXACT for name in ("deepseek_v3", "deepseek_v32", "llama4_text", "granite_swa", "opt")
     },
     **{("causal", name): Verdict.EXACT for name in ("gemma4_text", "qwen3_next", "diffllama", "doge", "deepseek_v4")},
-    **{("causal", name): Verdict.AS_EAGER for name in ("bloom", "mpt", "gpt_neo", "git")},
+    **{("causal", name): Verdict.EXACT for name in ("bloom", "mpt", "gpt_neo", "git")},
     ("causal", "recurrent_gemma"): Verdict.AS_SDPA,
     ("masked", "modernbert"): Verdict.EXACT,
-    ("masked", "deberta-v2"): Verdict.AS_EAGER,
+    ("masked", "deberta-v2"): Verdict.EXACT,
+    ("masked", "longformer"): Verdict.AS_EAGER,
     ("seq2seq", "bart"): Verdict.EXACT,
     ("seq2seq", "t5gemma"): Verdict.EXACT,
     **{("image-text", name): Verdict.EXACT for name in ("qwen2_5_vl", "mllama", "idefics", "florence2")},

@@ -48,6 +48,8 @@ class WrittenOut(TorchFunctionMode):
         result = function(*args, **kwargs)
         if name in ("matmul", "bmm", "baddbmm", "einsum") and result.dim() > 2:
             self.products.append((_calling_module(), set(result.shape[-2:]), _keys_of(name, args, kwargs)))
+        if name == "cat" and self.products and set(args[0][-1].shape[-2:]) == self.products[-1][1]:  # of products
+            self.products.append((_calling_module(), set(result.shape[-2:]), result.movedim(-1, 0)))
         if name == "softmax" and kwargs.get("dim", args[-1]) in (-1, result.dim() - 1):
             module = _calling_module()
             own = [keys for owner, shape, keys in self.products if owner is module and shape == set(result.shape[-2:])]
