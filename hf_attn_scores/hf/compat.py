@@ -247,8 +247,9 @@ def routes_attention(function: Any) -> bool:
     return ("getattr", "ALL_ATTENTION_FUNCTIONS") not in itertools.pairwise(names)
 
 
-def is_stock(function: Any) -> bool:
-    return getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers.")
+def is_stock(module_name: str) -> bool:
+    """Whether the Python module of that name is part of transformers."""
+    return module_name.startswith("transformers.")
 
 
 @functools.cache
@@ -259,7 +260,7 @@ def _class_routes_attention(module_class: Any) -> bool:
 
 def class_routes_attention(module_class: type) -> bool:
     """Whether such a module looks its attention function up in AttentionInterface."""
-    return _class_routes_attention(module_class)
+    return _class_routes_attention(module_class)  # mypy does not take a module's class for a cache's key
 
 
 def file_routes_attention(file: types.ModuleType) -> bool:

@@ -31,7 +31,8 @@ def is_routed(module: nn.Module) -> bool:
     if not compat.class_routes_attention(type(module)):
         return False
     forward = inspect.unwrap(getattr(module.forward, "__func__", module.forward))
-    return compat.is_stock(forward) or not attends_by_itself(module, compat.routes_attention)
+    home = getattr(forward, "__globals__", {}).get("__name__", "")
+    return compat.is_stock(home) or not attends_by_itself(module, compat.routes_attention)
 
 
 def runs_our_function(module: nn.Module) -> bool:
@@ -43,9 +44,7 @@ def is_attention(module: nn.Module) -> bool:
     if compat.class_routes_attention(type(module)):
         return True
     name = type(module).__name__.lower()
-    if type(module).__module__.startswith(
-        "transformers."
-    ):  # its other products, such as an indexer's, are not named so
+    if compat.is_stock(type(module).__module__):  # its other products, such as an indexer's, are not named so
         return "att" in name and signs_in(module).attends
     if (signs := signs_in(module)).attends:
         return True

@@ -38,10 +38,6 @@ def _files_of(classes: Any) -> list[ModuleType]:
     return [sys.modules[each.__module__] for each in classes if each.__module__ in sys.modules]
 
 
-def _is_stock(name: str) -> bool:
-    return name.startswith("transformers.")
-
-
 def _defines_attention(file: ModuleType) -> bool:
     return any(
         isinstance(value, type)
@@ -56,7 +52,7 @@ def _defines_attention(file: ModuleType) -> bool:
 def _may_read_the_name(file: ModuleType) -> bool:
     """Whether a file looks at the implementation's name. If not, its config can keep ours for any stock model."""
     try:
-        return _is_stock(file.__name__) or bool(re.search(r"_attn_impl|create_\w+_mask", inspect.getsource(file)))
+        return compat.is_stock(file.__name__) or bool(re.search(r"_attn_impl|create_\w+_mask", inspect.getsource(file)))
     except (OSError, TypeError):  # it was typed into a notebook
         return True
 
@@ -70,7 +66,7 @@ def has_replaced_eager(module_class: type) -> bool:
 def replaced_eager(module_class: type) -> compat.Function | None:
     for file, name in _eager_functions(module_class):
         home = getattr(file.get(name), "__globals__", {})
-        is_imported = not _is_stock(file["__name__"]) and home.get("__name__", "").startswith("transformers")
+        is_imported = not compat.is_stock(file["__name__"]) and home.get("__name__", "").startswith("transformers")
         if home is not file and not is_imported:
             return file[name]
     return None

@@ -11,15 +11,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..engines.overrides import intercept
-from ..errors import warn_once
 from ..modules import entries
 from ..torch_compat import submodule_at
 from . import compat
 from .layer_state import has_open_blocks
 from .layers import attention_modules, is_routed
 from .readers import has_hooks
-from .stacks import has_heads
-from .watched import WAYS_OUT, Watching, why_unseen
+from .stacks import is_named_attention
+from .watched import Watching, warn_of_unseen
 
 
 @dataclasses.dataclass(eq=False)
@@ -86,13 +85,9 @@ def _then_survey(original: compat.Function, model: PreTrainedModel, *args: Any, 
     if compat.has_chosen_us(vars(model).get("config")):
         survey(model, str(compat.implementation_of(model)))
         is_bare = compat.implementation_of(model) is compat.STAND_IN and not _surveys[id(model)].forwards
-        if is_bare and (unseen := next(filter(_is_named_attention, model.modules()), None)):
-            warn_once(f"{why_unseen(unseen)} It runs as it was written, and gives no lazy maps. {WAYS_OUT}")
+        if is_bare and (unseen := next(filter(is_named_attention, model.modules()), None)):
+            warn_of_unseen(unseen)
     return result
-
-
-def _is_named_attention(module: nn.Module) -> bool:
-    return "Attention" in type(module).__name__ and has_heads(module)
 
 
 def _forward_of(module: nn.Module | None) -> int:

@@ -31,6 +31,10 @@ class Structure(NamedTuple):
     why_unnumbered: str
 
 
+def is_named_attention(module: nn.Module) -> bool:
+    return "Attention" in type(module).__name__ and has_heads(module)
+
+
 def has_heads(module: nn.Module) -> bool:
     """Whether an attribute mentions heads. Attention without any is over something else, such as layers."""
     return any("head" in name for name in vars(module))
@@ -84,8 +88,8 @@ def _stacks_of(
         else:
             stacks.setdefault(owner, Stack(owner, [])).layers.append(path)
     for path, module in modules.items():
-        is_own_code = path not in visible and path not in containers and path and "Attention" in type(module).__name__
-        if is_own_code and has_heads(module) and not _is_cross(path, module):
+        is_own_code = path not in visible and path not in containers and path
+        if is_own_code and is_named_attention(module) and not _is_cross(path, module):
             stacks.setdefault(owner := _stack_and_block(path)[0], Stack(owner, []))
     # A module that stands alone, such as a pooling head, counts only if there is nothing else.
     lists = [stack for stack in stacks.values() if _is_a_list(modules[stack.path])]

@@ -93,9 +93,13 @@ class Watching:
         if state.seems_to_attend is None:
             state.seems_to_attend = is_attention(module)
         if state.seems_to_attend:
-            warn_once(f"{why_unseen(module)} It runs as it was written, and gives no lazy maps. {WAYS_OUT}")
+            warn_of_unseen(module)
         elif self.root is not None and self.root() is module and not (state.witnesses or self.has_seen_attention):
             warn_once(f"No attention was seen in {type(module).__name__}. {WAYS_OUT}", UserWarning)
+
+
+def warn_of_unseen(module: nn.Module) -> None:
+    warn_once(f"{why_unseen(module)} It runs as it was written, and gives no lazy maps. {WAYS_OUT}")
 
 
 def why_unseen(module: nn.Module) -> str:

@@ -38,9 +38,8 @@ from .source import is_helper
 Function = Callable[..., Any]
 
 _ON_THE_WAY_TO_WEIGHTS = re.compile(r"(log_|special_)?softm(ax|in)|logsumexp|a?max|new_\w+|\w+_like")
-_STREAMED = frozenset(
-    {"min", "amin", "sum", "mean", "any", "all", "std", "var", "norm", "argmax", "topk", "pad"}
-)  # if the product is not cheap
+# These are streamed if the product is not cheap.
+_STREAMED = frozenset({"min", "amin", "sum", "mean", "any", "all", "std", "var", "norm", "argmax", "topk", "pad"})
 _CHOOSING = frozenset({"argmax", "argmin", "topk", "sort", "argsort", "kthvalue"})
 
 

@@ -29,7 +29,7 @@ from .calls import Call
 from .hosts import Layer
 from .masks import ABSORBING, Step, UnusualError, with_masks
 from .unbuilt import map_behind
-from .weights import Weights, attend_patched, streamed, with_dropout, with_edits
+from .weights import Weights, attend_patched, streamed, with_edits
 
 
 def dot_product_attention(
@@ -110,8 +110,7 @@ def _streamed(layer: Layer, logits: Logits, v: Tensor, mask: Node, dropout: floa
     scores, added = (wrap(Lazy.of_planes(each, (batch, heads))) for each in (Product(factors), mask))
     masked = scores.masked_fill(~added, -math.inf) if mask.dtype == torch.bool else scores + added
     weights = Weights(layer, logits.shape, streamed(masked, layer.edits(logits.shape, q.device), q.dtype, True))
-    weights.as_map(logits.shape, (2, 3))
-    return weights.times(with_dropout(weights.node, dropout) if dropout else weights.node, v).contiguous()
+    return weights.attend(v, dropout)[0].contiguous()
 
 
 def _laid_out_as(out: Tensor, query: Tensor) -> Tensor:
@@ -154,7 +153,7 @@ def _masked(logits: Logits, leading: tuple[int, ...], mask: Tensor | None, is_ca
     if mask is not None:
         shape = (*leading, queries, keys)
         fits = mask.dim() <= len(shape) and all(n in (1, m) for n, m in zip(mask.shape[::-1], shape[::-1]))
-        if not fits or mask.dtype not in (torch.bool, torch.float32, *FLOAT_DTYPES) or mask.device != device:
+        if not fits or mask.dtype not in (torch.bool, *FLOAT_DTYPES) or mask.device != device:
             return None
         logits = _with_mask(logits, mask, shape, batch, not is_causal)
     return logits if end is None else logits._replace(mask=logits.mask.narrowed(torch.zeros_like(end), end))

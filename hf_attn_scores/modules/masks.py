@@ -94,8 +94,7 @@ class _Masking:
     def _fill(self, operand: Node, step: Step) -> None:
         if runs := self._runs(operand):
             is_filled = self._aligned(runs) == step.where
-            self.level, self.is_filled = self.level.masked_fill(is_filled, 0), self.is_filled | is_filled
-            self.level = torch.where(is_filled, step.number, self.level)
+            self.level, self.is_filled = torch.where(is_filled, step.number, self.level), self.is_filled | is_filled
             return
         allowed, mask = self._dense(operand), self.logits.mask
         allowed = ~allowed if step.where else allowed

@@ -152,6 +152,11 @@ class Weights:
         self._channels, self.is_shown = [], True
         return out
 
+    def attend(self, v: Tensor, dropout: float) -> tuple[Tensor, AttentionMap]:
+        """Does the rest of a fused call. Returns the output [B,H,Q,Dv] and the weights."""
+        attention = self.as_map(self.shape, (2, 3))
+        return self.times(with_dropout(self.node, dropout) if dropout else self.node, v), attention
+
     def show(self, v: Tensor | None) -> None:
         """Shows the weights as the softmax left them, unless they have been shown."""
         if self.layer.is_listened_to and not self.is_shown:
@@ -170,9 +175,7 @@ def attend_patched(
     layer: Layer, logits: Logits, v: Tensor, sinks: Tensor | None, dropout: float, dtype: torch.dtype
 ) -> tuple[Tensor, AttentionMap]:
     """Runs a fused call whose weights a user's function changes. Returns the output [B,H,Q,Dv] and those weights."""
-    weights = Weights.of_logits(layer, logits, sinks, dtype)
-    attention = weights.as_map(weights.shape, (2, 3))
-    return weights.times(with_dropout(weights.node, dropout) if dropout else weights.node, v), attention
+    return Weights.of_logits(layer, logits, sinks, dtype).attend(v, dropout)
 
 
 def with_dropout(node: Node, probability: float) -> Node:
