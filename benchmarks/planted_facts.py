@@ -5,7 +5,7 @@ import inspect
 import random
 from typing import Any, NamedTuple
 
-from hf_attn_scores.analysis.tracing.sentences import sentence_spans
+from hf_attn_scores.documents.passages import sentence_spans
 
 _MODULES = ("difflib", "doctest", "imaplib", "smtplib", "statistics", "mailbox", "optparse", "tarfile")
 # The fact, the question, and two sets of (subject, value): the one that is asked about, and a distractor.

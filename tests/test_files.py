@@ -8,9 +8,9 @@ from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 from PIL import Image
 
-from hf_attn_scores.analysis.tracing.sentences import sentence_spans
 from hf_attn_scores.cli.tables import read_rows
 from hf_attn_scores.cli.text_files import read_text
+from hf_attn_scores.documents.passages import sentence_spans
 
 ROWS = ["Café one, two, one, two.", 'He said "déjà vu".']
 

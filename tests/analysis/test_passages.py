@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_attn_scores.analysis.tracing.replies import token_texts
-from hf_attn_scores.analysis.tracing.sentences import sentence_spans
 from hf_attn_scores.analysis.tracing.statements import statement_spans
+from hf_attn_scores.documents.passages import sentence_spans
 
 PROSE = [
     "The harbour office, which opened under Governor Whitlock in 1911, keeps these hours: nine to five on weekdays.",

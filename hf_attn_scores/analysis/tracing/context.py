@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from ...documents.passages import Span, sentence_spans
 from .prompts import Prompt
 from .results import Source
-from .sentences import Span, sentence_spans
 
 
 def owners_of(offsets: Sequence[Span], spans: Sequence[Span]) -> list[int]:

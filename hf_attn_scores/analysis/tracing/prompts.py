@@ -7,9 +7,9 @@ import uuid
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from ...documents.passages import Span
 from .conversations import Chat, Document
 from .replies import THINKING_ENDS
-from .sentences import Span
 
 _CHARACTERS_AT_ONCE = 1 << 16
 

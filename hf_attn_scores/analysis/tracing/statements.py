@@ -7,7 +7,7 @@ import json
 import re
 from typing import NamedTuple
 
-from .sentences import sentence_spans
+from ...documents.passages import sentence_spans
 
 _STRING = r'"(?:[^"\\\n]|\\.)*'
 # An array counts only at the start of a line, where it cannot be a citation.
