@@ -1,0 +1,45 @@
+"""Tells what kind of file some bytes are, and says how to convert a kind that has no reader."""
+
+from __future__ import annotations
+
+import re
+from typing import Literal
+
+Kind = Literal["text", "html", "word", "rtf", "pdf"]
+
+_PAGE_START = re.compile(
+    rb"\s*(?:(?:<\?xml[^>]*>|<!--(?:(?!-->).)*-->)\s*)*<(?:!doctype\s+html|html|head|body|meta|title)[\s>]", re.I | re.S
+)
+_FRAGMENT_START = re.compile(rb"\s*<(?:p|div|table|h[1-6]|[uo]l|article|section|main|span|style|script)[\s>]", re.I)
+_SIGNATURES = {
+    rb"\xd0\xcf\x11\xe0": "is an old Office file (.doc, .xls, .ppt) or has a password. "
+    "Save it as .docx, PDF or CSV, with no password.",
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0\0\0\0|\0\0\0.ftyp(?:hei|avi|mif)": "is a "
+    "picture, so it is not text. Run OCR on it first, such as tesseract.",
+    rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a": "is compressed. Unpack it first.",
+    rb"PK\x03\x04.{26}mimetypeapplication/vnd\.oasis": "is an OpenDocument file. Save it as .docx, PDF or CSV.",
+    rb"PK\x03\x04.{26}mimetypeapplication/epub": "is an EPUB book. Convert it to .docx, PDF or HTML.",
+    rb"From: <Saved by|MIME-Version: 1\.0\s+Content-Type: multipart/related": "is a web archive (.mhtml). "
+    "Save the page as HTML or PDF.",
+}
+
+
+def kind_of(data: bytes, suffix: str) -> Kind:
+    """Goes by the first bytes, and by the name's `suffix` only where they leave it open."""
+    if not data:
+        raise ValueError("is empty, so it has no text in it.")
+    for signature, refusal in _SIGNATURES.items():
+        if re.match(signature, data, re.S):
+            raise ValueError(refusal)
+    start = data[:4096].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff \t\r\n")  # so that UTF-16 matches too
+    if start.startswith(b"%PDF-"):
+        return "pdf"
+    if data.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return "word"  # whose reader names any other kind of zip file
+    if start.startswith(rb"{\rtf"):
+        return "rtf"
+    if suffix in (".html", ".htm", ".xhtml") or _PAGE_START.match(start):
+        return "html"
+    if _FRAGMENT_START.match(start) and suffix not in (".txt", ".md", ".markdown", ".xml"):
+        return "html"
+    return "pdf" if suffix == ".pdf" else "word" if suffix == ".docx" else "text"

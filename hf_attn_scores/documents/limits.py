@@ -1,0 +1,33 @@
+"""Bounds what reading one file may cost. Each limit is far above real documents, and keeps memory under 2 GiB."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Limit(NamedTuple):
+    most: int
+    unit: str
+
+    def check(self, amount: int) -> None:
+        if amount > self.most:
+            raise self.refusal()
+
+    def refusal(self) -> ValueError:
+        """Like every reader's error, its message continues a sentence that begins with the file's name."""
+        return ValueError(f"is over the limit of {self.most:,} {self.unit}. Save the part that you need on its own.")
+
+
+FILE_BYTES = Limit(256_000_000, "bytes")
+TEXT_BYTES = Limit(64_000_000, "bytes of text and markup")
+UNPACKED_BYTES = Limit(64_000_000, "bytes of unpacked XML")
+CHARACTERS = Limit(64_000_000, "characters of text")
+HTML_TAGS = Limit(1_000_000, "tags")
+XML_NODES = Limit(5_000_000, "tags and attributes")
+RTF_CODES = Limit(5_000_000, "RTF codes")
+HTML_DEPTH = Limit(2_000, "levels of nesting")
+DEPTH = Limit(250, "levels of nesting")
+CELLS = Limit(2_000_000, "table cells, with each place that a merged cell covers")
+STYLE_BYTES = Limit(8_000_000, "characters of style sheets")
+STYLE_TESTS = Limit(20_000_000, "comparisons of a style rule with an element")
+ROW_CHARACTERS = Limit(16_000_000, "characters in one row")
