@@ -6,16 +6,13 @@ import itertools
 import re
 from collections.abc import Iterator
 
+from .document import blocks_of
+
 Span = tuple[int, int]
 
 _LONGEST = 500
 _NARROWEST_WRAP, _FULL_LINE = 40, 0.75  # a wrapped line fills this share of its paragraph's width, with the next word
-_ABBREVIATIONS = "Mr", "Mrs", "Ms", "Dr", "St", "No", "vs", "v", r"e\.g", r"i\.e", "[A-Z]"
-_NOT_AN_END = "".join(rf"(?<!\b{word}\.)" for word in _ABBREVIATIONS)
-_SENTENCE_END = re.compile(
-    rf"(?<=[.!?\u061f\u0964]){_NOT_AN_END}[\"'\u201d\u2019)\]]*\s+(?![a-z\s])"
-    r"|(?<=[\u3002\uff01\uff1f])"  # Chinese and Japanese put no space after it
-)
+_FOOTNOTE_MARKS = re.compile(r"(?<=[.!?])(?:[\u00b2\u00b3\u00b9\u2070-\u207e]|\^\([^()]{1,12}\)|\[[^][]{1,24}\])+(?= )")
 _PARAGRAPH = re.compile(r"(?:[^\S\n\f]*\S[^\n\f]*\n?)+")
 _LIST_MARK = re.compile(r"\s*(?:[-*+\u2022\u25e6\u25aa]|\(?(?:\d{1,3}(?:\.\d{1,2})*|[a-z]|[ivx]{2,4})[.)])\s+")
 _HEADING = re.compile(r"\s*(?:#{1,6}\s|[-=*_~`]{3,})")
@@ -36,21 +33,46 @@ def sentence_spans(text: str) -> list[Span]:
 
 
 def _sentences(text: str) -> Iterator[Span]:
+    for start, end, is_whole in _blocks(text):
+        yield from itertools.pairwise([start, *(() if is_whole else _sentence_starts(text, start, end)), end])
+
+
+def _blocks(text: str) -> Iterator[tuple[int, int, bool]]:
+    """Yields the blocks that a file had, or that plain text's lines make, and whether each is one piece."""
+    if blocks := blocks_of(text):
+        yield from (block[:3] for block in blocks)
+        return
     for start, end in (run for paragraph in _PARAGRAPH.finditer(text) for run in _runs_of_lines(paragraph)):
-        is_whole = text[start:end].lstrip().startswith(("|", "#")) or "\t" in text[start:end].strip()
-        mark = _LIST_MARK.match(text, start, end)
-        ends = () if is_whole else _SENTENCE_END.finditer(text, mark.end() + 1 if mark else start, end)
-        yield from itertools.pairwise([start, *(match.end() for match in ends), end])
+        yield start, end, text[start:end].lstrip().startswith(("|", "#")) or "\t" in text[start:end].strip()
+
+
+def _sentence_starts(text: str, start: int, end: int) -> Iterator[int]:
+    """Finds where each sentence of a block begins, apart from the first."""
+    import sentencex
+
+    start = mark.end() if (mark := _LIST_MARK.match(text, start, end)) else start
+    line = re.sub(r"[\s\ud800-\udfff]", " ", text[start:end])
+    line = _FOOTNOTE_MARKS.sub(lambda marks: " " * len(marks[0]), line)
+    # The language is unknown. English rules serve most scripts, and German's keep ordinals whole, as in "3. Mai".
+    english, german = (
+        {x["start_index"] for x in sentencex.get_sentence_boundaries(name, line)} for name in ("en", "de")
+    )
+    for cut in sorted(english - {0}):
+        following = line[cut : cut + 9].lstrip()[:1]
+        if following.isdigit() or (cut in german and not following.islower()):
+            yield start + cut
 
 
 def _runs_of_lines(paragraph: re.Match[str]) -> Iterator[Span]:
     """Cuts a paragraph at each end of a line that is not there only because the line was full."""
     lines = paragraph[0].removesuffix("\n").split("\n")
     width, is_prose = max(map(_width, lines)), bool(re.search(r"[.!?](?:\s|$)", paragraph[0]))
+    # Lines with no full stop among them, none of which goes on in lower case, are a list however full they are.
+    is_list = not re.search(r"[.!?,;\u3002\u0964]", paragraph[0]) and all(x.lstrip()[:1].isupper() for x in lines)
     start = position = paragraph.start()
     for line, following in itertools.pairwise(lines):
         position += len(line) + 1
-        if not _wraps(line[-_LONGEST:], following[:_LONGEST], width, is_prose):
+        if is_list or not _wraps(line[-_LONGEST:], following[:_LONGEST], width, is_prose):
             yield start, position
             start = position
     yield start, paragraph.end()

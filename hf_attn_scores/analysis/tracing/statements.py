@@ -10,10 +10,16 @@ from typing import NamedTuple
 from ...documents.passages import sentence_spans
 
 _STRING = r'"(?:[^"\\\n]|\\.)*'
-# An array counts only at the start of a line, where it cannot be a citation.
-_JSON_BEGINS = re.compile(rf'\{{(?=\s*{_STRING}"\s*:)|^[ \t]*\[(?=\s*(?:[{{\["]|-?[\d.]+\s*,))', re.MULTILINE)
+_PYTHON_STRING = r"'(?:[^'\\\n]|\\.|'(?![ \t]*(?:[],:}\n]|$)))*"  # an apostrophe does not end it
+_OBJECT_BEGINS = rf"""\{{(?=\s*(?:{_STRING}"|{_PYTHON_STRING}'|[^\W\d][\w-]*)\s*:)"""
+# An array after a word is an index, and one of numbers is a citation unless it follows a colon or begins a line.
+_ARRAY_BEGINS = r"""(?<![\w\])])\[(?=\s*[{"'])|(?:^|(?<=:))[ \t]*\[(?=\s*(?:\[|-?[\d.]+\s*,))"""
+_JSON_BEGINS = re.compile(f"{_OBJECT_BEGINS}|{_ARRAY_BEGINS}", re.MULTILINE)
 # Models write JSON loosely and are cut off in the middle of it, so a string may lack its end, or its quotes.
-_JSON_PART = re.compile(rf'\s*(?:(?P<mark>[][{{}}:,])|(?P<string>{_STRING})"?|//[^\n]*|(?P<bare>[^][{{}},"`\n]+))')
+_JSON_PART = re.compile(
+    rf"""\s*(?:(?P<mark>[][{{}}:,])|(?P<string>{_STRING}|{_PYTHON_STRING})["']?|//[^\n]*"""
+    r"""|(?P<key>[^\W\d][\w-]*(?=\s*:(?!//)))|(?P<bare>[^][{},"`\n]+))"""
+)
 _THOUSANDS = re.compile(r"(?:,\d{3})+[\d.]*")
 
 
@@ -55,7 +61,7 @@ def _json_values(answer: str, position: int) -> tuple[list[StatementSpan], int]:
                 break
         elif part["mark"] == ",":
             path[-1] = path[-1] + 1 if isinstance(path[-1], int) else None
-        elif kind in ("string", "bare"):
+        elif kind in ("string", "key", "bare"):
             start = part.start(kind) + (kind == "string")
             if kind == "bare" and isinstance(path[-1], str) and (rest := _THOUSANDS.match(answer, position)):
                 position = rest.end()

@@ -1,14 +1,12 @@
-"""How a context is cut into sources, and an answer into statements."""
+"""How a context is cut into sources."""
 
-import json
 import textwrap
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_attn_scores.analysis.tracing.replies import token_texts
-from hf_attn_scores.analysis.tracing.statements import statement_spans
+from hf_attn_scores.documents.document import Part, document_of
 from hf_attn_scores.documents.passages import sentence_spans
 
 PROSE = [
@@ -82,53 +80,32 @@ def test_sentences_are_short_and_lose_nothing(text):
     assert all(0 < len(each) <= 500 and each == each.strip() for each in pieces(text))
 
 
-def statements(answer):
-    return [(path, answer[start:end]) for start, end, path in statement_spans(answer)]
-
-
-def leaves(value, path=()):
-    if not isinstance(value, dict | list):
-        return [(".".join(map(str, path)), value)]
-    items = value.items() if isinstance(value, dict) else enumerate(value)
-    return [leaf for key, each in items for leaf in leaves(each, (*path, key))]
-
-
-_scalars = st.none() | st.booleans() | st.integers() | st.text('a ,:"{]\\é\n', max_size=6).map(str.strip)
-_keys = st.text('ab"é', min_size=1, max_size=3)
-_values = st.recursive(_scalars, lambda each: st.lists(each, max_size=3) | st.dictionaries(_keys, each, max_size=3))
-
-
-@given(st.dictionaries(_keys, _values, min_size=1, max_size=4), st.sampled_from([None, 2]), st.booleans())
-def test_every_json_value_is_a_statement_with_its_path(value, indent, is_fenced):
-    text = json.dumps(value, indent=indent)
-    found = statements(f"Sure:\n```json\n{text}\n```\nDone." if is_fenced else text)
-    expected = [
-        (path, json.dumps(leaf)[1:-1] if isinstance(leaf, str) else json.dumps(leaf)) for path, leaf in leaves(value)
-    ]
-    assert found == ([(None, "Sure:"), *expected, (None, "Done.")] if is_fenced else expected)
-
-
 @pytest.mark.parametrize(
-    ("answer", "expected"),
+    "sentences",
     [
-        ('{"a": [1, {"b": "cut of', [("a.0", "1"), ("a.1.b", "cut of")]),
-        ('{"total": 2,180.00, "n": [100,200]}', [("total", "2,180.00"), ("n.0", "100"), ("n.1", "200")]),
-        ('{"a": "x" // why\n "b": 3 euros,}', [("a", "x"), ("b", "3 euros")]),
-        ('[{"a": 1}, "b"]', [("0.a", "1"), ("1", "b")]),
-        ("It rains [1]. Use {braces}.", [(None, "It rains [1]."), (None, "Use {braces}.")]),
-        ("1. One\n2. Two\n\n---", [(None, "1. One"), (None, "2. Two")]),
+        ["Prof. Ng came on Jan. 5 with Lee et al. (2020) and left.", "See Fig. 3.", "The code is 4471.", "Type it."],
+        [
+            "Wir ziehen am 3. Mai um.",
+            "Das kostet ca. 90 €, z. B. in Haus Nr. 4.",
+            "Er sagt: „Das geht.“",
+            "Gut.",
+        ],
+        ["他说“钥匙在楼上。”", "每人可以借五本书。", "再见"],
+        ["هل المكتبة مفتوحة؟", "نعم."],
+        ["Он уехал в 2020 г. на юг.", "Всё."],  # noqa: RUF001
+        ["It was built in 1923.¹", "It holds ships.^(a)", "Dogs 🙂 stay out."],
+        ["He said so.", "1823 was the end.", "We ate.[1]", "Ask Max.", "Go."],
     ],
 )
-def test_answers_as_models_write_them(answer, expected):
-    assert statements(answer) == expected
+def test_abbreviations_ordinals_quotes_and_footnote_marks_stay_in_their_sentence(sentences):
+    assert pieces(" ".join(sentences)) == sentences
 
 
-@given(st.text('{}[]":, a1\n`', max_size=30))
-def test_any_answer_gives_statements_in_order(answer):
-    bounds = [bound for start, end, _ in statement_spans(answer) for bound in (start, end)]
-    assert bounds == sorted(bounds) and all(0 <= each <= len(answer) for each in bounds)
+def test_full_lines_with_no_stop_among_them_are_a_list():
+    lines = ["Hours", "The pool opens at seven on every day of the week", "The sauna closes at five on all weekdays"]
+    assert pieces("\n".join(lines)) == lines
 
 
-@given(st.text("aB .\n é你🙂👩‍", max_size=20))
-def test_a_reply_s_pieces_join_to_its_text(tokenizer, text):
-    assert "".join(token_texts(tokenizer, tokenizer(text).input_ids, False)) == text
+def test_a_file_s_own_blocks_are_not_guessed_again():
+    document = document_of([Part("St. Anne. Old", is_whole=True, ending=" "), Part("Name: A\nb: Cy. Next one.")])
+    assert pieces(document) == ["St. Anne. Old", "Name: A\nb: Cy.", "Next one."]
