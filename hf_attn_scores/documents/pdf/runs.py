@@ -1,0 +1,166 @@
+"""Puts glyphs together into words, and notes which are raised, lowered, struck out or typed into a field."""
+
+from __future__ import annotations
+
+import bisect
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+from ..document import Box
+from .annotations import Field
+from .geometry import Rule, Run, holds_middle, turned, union
+from .glyphs import Glyph, is_right_to_left
+from .wording import plain
+
+# TeX prints an accent as a glyph of its own, over or under the letter.
+_ACCENTS = dict(
+    zip(
+        "`\xb4\u02c6\u02dc¯˘˙¨˚˝ˇ\xb8\u02db",
+        "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327\u0328",
+    )
+)
+
+
+def runs_of(glyphs: Sequence[Glyph], level_rules: Sequence[Rule] = (), strikes: Sequence[Box] = ()) -> list[Run]:
+    """Joins glyphs of one angle. `strikes` are the boxes of strike-out annotations."""
+    glyphs = _with_accents(list(_without_copies(glyphs)))
+    struck = _ruled_through(glyphs, level_rules)
+    struck |= {glyph.index for box in strikes for glyph in glyphs if holds_middle(box, glyph.ink)}
+    groups: list[list[Glyph]] = []
+    for last, glyph in zip([None, *glyphs], glyphs):
+        if last and _continues(last, glyph) and (last.index in struck) == (glyph.index in struck):
+            groups[-1].append(glyph)
+        else:
+            groups.append([glyph])
+    runs = [_run(group, group[0].index in struck) for group in groups]
+    _attach_scripts(runs)
+    return runs
+
+
+def _without_copies(glyphs: Sequence[Glyph]) -> Iterator[Glyph]:
+    """Drops a glyph that is printed again almost in the same place, to look bold or cast a shadow."""
+    seen: dict[tuple[str, int, int], list[Glyph]] = {}
+    for glyph in glyphs:
+        column, row = int(glyph.left // 3), int(glyph.baseline // 3)
+        near = (
+            each for x in (-1, 0, 1) for y in (-1, 0, 1) for each in seen.get((glyph.text, column + x, row + y), ())
+        )
+        if not any(
+            abs(each.left - glyph.left) <= 0.35 * (glyph.right - glyph.left)
+            and abs(each.baseline - glyph.baseline) <= 0.15 * glyph.size
+            for each in near
+        ):
+            seen.setdefault((glyph.text, column, row), []).append(glyph)
+            yield glyph
+
+
+def _with_accents(glyphs: list[Glyph]) -> list[Glyph]:
+    kept = []
+    for number, glyph in enumerate(glyphs):
+        mark = _ACCENTS.get(glyph.text, glyph.text)
+        if unicodedata.category(mark[0]) == "Mn":
+            left, _, right, _ = turned(glyph.ink, glyph.angle)
+            middle, near = (left + right) / 2, glyphs[max(number - 2, 0) : number + 3]
+            letters = [
+                each
+                for each in near
+                if each.text[0].isalpha()
+                and each.text not in _ACCENTS
+                and each.left <= middle <= each.right
+                and abs(each.baseline - glyph.baseline) < each.size
+            ]
+            if letters:
+                letter = min(letters, key=lambda each: abs((each.left + each.right) / 2 - middle))
+                letter.text = unicodedata.normalize("NFC", letter.text.replace("\u0131", "i") + mark)
+                continue
+        kept.append(glyph)
+    return kept
+
+
+def _ruled_through(glyphs: Sequence[Glyph], rules: Sequence[Rule]) -> set[int]:
+    """Finds the glyphs that a rule strikes out. A chart's grid line, which runs on far past them, does not."""
+    crossed: dict[Rule, list[Glyph]] = {}
+    for glyph in glyphs if rules else ():
+        first, last = (bisect.bisect(rules, (glyph.baseline - share * glyph.size,)) for share in (0.5, 0.15))
+        for rule in rules[first:last]:
+            if rule.start <= (glyph.left + glyph.right) / 2 <= rule.end:
+                crossed.setdefault(rule, []).append(glyph)
+    return {
+        glyph.index
+        for rule, under in crossed.items()
+        if sum(each.right - each.left for each in under) >= 0.2 * (rule.end - rule.start)
+        for glyph in under
+    }
+
+
+def _continues(last: Glyph, glyph: Glyph) -> bool:
+    size = max(last.size, glyph.size)
+    return (
+        last.order == glyph.order
+        and abs(last.baseline - glyph.baseline) <= 0.08 * size
+        and max(glyph.left - last.right, last.left - glyph.right) <= 0.5 * size
+        and is_right_to_left(last.text) == is_right_to_left(glyph.text)
+        and (glyph.left >= last.left - 0.1 * size or is_right_to_left(glyph.text) or not glyph.text.isascii())
+    )
+
+
+def _run(glyphs: list[Glyph], is_struck: bool) -> Run:
+    first = glyphs[0]
+    if is_right_to_left(first.text):
+        glyphs.sort(key=lambda glyph: -glyph.left - glyph.right)
+    return Run(
+        "".join(glyph.text for glyph in glyphs),
+        union(glyph.box for glyph in glyphs),
+        min(glyph.left for glyph in glyphs),
+        max(glyph.right for glyph in glyphs),
+        first.baseline,
+        max(glyph.size for glyph in glyphs),
+        first.order,
+        first.angle,
+        is_struck=is_struck,
+        is_math=any(glyph.is_math for glyph in glyphs),
+    )
+
+
+def _attach_scripts(runs: list[Run]) -> None:
+    """Moves each superscript and subscript to the baseline of the text that it is drawn with."""
+    for is_backwards, ordered in enumerate((runs, runs[::-1])):  # a footnote's mark comes before its text
+        host, last = None, None
+        for run in ordered:
+            if host and last and not run.shift and _is_script(run, host, last, bool(is_backwards)):
+                run.shift, run.baseline = (1 if run.baseline < host.baseline else -1), host.baseline
+            elif not run.shift:
+                host = run
+            last = run
+
+
+def _is_script(run: Run, host: Run, last: Run, is_before: bool) -> bool:
+    rise, is_smaller = (host.baseline - run.baseline) / host.size, run.size < 0.92 * host.size
+    gap = max(run.left - last.right, last.left - run.right) / host.size
+    if is_smaller:
+        return run.size > 0.4 * host.size and gap < 0.45 and (0.15 < rise < 0.75 or -0.55 < rise < -0.08)
+    is_next = not is_before and run.size <= 1.01 * host.size and abs(run.left - last.right) < 0.15 * host.size
+    return is_next and 0.2 < abs(rise) < 0.6 and len(run.text) <= 4
+
+
+def value_of(field: Field, glyphs: Sequence[Glyph], labels: Sequence[Run], angle: int) -> Run | None:
+    """Makes one run of a field, on the line of the nearest text beside it. The field's box is as displayed."""
+    left, top, right, bottom = turned(field.box, angle)
+    box, text, size = field.box, " ".join((field.text or "").split()), min(10.0, max(bottom - top, 4.0))
+    baseline = min((top + bottom) / 2 + 0.3 * size, top + 1.5 * size)
+    if glyphs:
+        runs = runs_of(glyphs)
+        box, text, baseline, size = union(run.box for run in runs), plain(runs), runs[0].baseline, runs[0].size
+        text = text.replace(" ", "") if field.is_comb else text
+        left, _, right, _ = turned(box, angle)
+    if not text:
+        return None
+    beside = [run for run in labels if top <= run.baseline - 0.3 * run.size <= bottom]
+    nearest = min(
+        beside,
+        key=lambda run: max(left - run.right, run.left - right, 0) + 3 * abs(run.baseline - baseline),
+        default=None,
+    )
+    if nearest:
+        baseline, size = nearest.baseline, nearest.size
+    return Run(text, box, left, right, baseline, size, nearest.order if nearest else 0, angle, is_value=True)
