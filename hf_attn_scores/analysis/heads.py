@@ -23,6 +23,8 @@ from .adapters import lock_for
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_CHARACTERS_PER_TOKEN, _CHARACTERS_PAST_THE_CUT = 8, 4096
+
 
 class HeadScores(NamedTuple):
     """Describes one head by its means over every real token of a dataset.
@@ -147,7 +149,7 @@ def profile_heads(
     totals, texts = HeadTotals(), _texts(rows, column)
     with lock_for(model), torch.no_grad(), evaluating(model):
         while batch := list(itertools.islice(texts, batch_size)):
-            sequences = tokenizer(batch, truncation=True, max_length=limit)["input_ids"]
+            sequences = [_truncated_tokens(tokenizer, text, limit) for text in batch]
             ids, real, targets = (
                 pad_sequence([torch.as_tensor(each(tokens)) for tokens in sequences], batch_first=True).to(inner.device)
                 for each in (list, lambda tokens: [True] * len(tokens), induction_targets)
@@ -175,6 +177,20 @@ def _texts(rows: Iterable[Any], column: str) -> Iterator[str]:
             raise TypeError(f"Row {number} of `dataset` holds a {type(text).__name__}, where a text should be.")
         if text and not text.isspace():
             yield text
+
+
+def _truncated_tokens(tokenizer: Any, text: str, limit: int) -> list[int]:
+    """The tokens that truncation keeps, from as little of a long text as settles them.
+
+    A cut changes the tokens near it, so the piece is doubled until that no longer changes the result.
+    """
+    length, earlier = _CHARACTERS_PER_TOKEN * limit + _CHARACTERS_PAST_THE_CUT, None
+    while True:
+        piece = text[-length:] if tokenizer.truncation_side == "left" else text[:length]
+        tokens = tokenizer(piece, truncation=True, max_length=limit)["input_ids"]
+        if length >= len(text) or (len(tokens) >= limit and tokens == earlier):
+            return tokens
+        length, earlier = 2 * length, tokens
 
 
 def _measure(totals: HeadTotals, real: Tensor, targets: Tensor, layer: int, attention: AttentionMap) -> None:

@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> None:
     if arguments.plot:
         require_matplotlib()
     if path.is_file() or path.suffix.lower() in SUFFIXES:
-        rows = read_rows(path, arguments.limit, arguments.encoding)
+        rows = read_rows(path, arguments.limit, arguments.encoding, arguments.column)
     else:
         datasets = import_datasets()
         rows = datasets.load_dataset(arguments.dataset, arguments.config, split=arguments.split, streaming=True)

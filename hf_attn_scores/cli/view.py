@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..analysis.tracing.prompts import refuse_far_too_long, room_after
+from ..documents.files import read_document
 from ..hf.engine import context_length_of
 from ..maps.storage import load
 from ..viewer.explorer import Explorer
@@ -19,7 +20,7 @@ from ..viewer.server import PageServer
 from .devices import chosen_device
 from .models import load_model
 from .output_files import check_writable, write_page
-from .text_files import read_text
+from .unread import report_unread
 
 
 def run(arguments: Namespace) -> None:
@@ -36,7 +37,8 @@ def run(arguments: Namespace) -> None:
         device = chosen_device(arguments.device)
         explorer = Explorer(items_of(load(source), None, None, None), source.name, device=device)
     else:
-        text = read_text(source, arguments.encoding)
+        text = read_document(source, arguments.encoding)
+        report_unread(source, text.unread)
         explorer = explorer_of_text(*load_model(arguments, must_generate=False), text, source.name)
     if target is not None:
         write_page(target, explorer.to_html(arguments.heads))

@@ -10,7 +10,7 @@ from pathlib import Path
 from .decoding import decode
 from .document import Document
 from .kinds import Kind, kind_of
-from .limits import FILE_BYTES
+from .limits import DEPTH, FILE_BYTES
 
 
 def read_document(path: str | os.PathLike[str], encoding: str | None = None) -> Document:
@@ -57,6 +57,8 @@ def naming(path: Path) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{path} {error}") from None
+    except RecursionError:
+        raise ValueError(f"{path} {DEPTH.refusal()}") from None
     except ModuleNotFoundError as error:
         raise ImportError(f'{path} needs {error.name}: pip install "hf-attn-scores[documents]".') from None
 

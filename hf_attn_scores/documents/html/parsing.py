@@ -1,0 +1,57 @@
+"""Parses a page by the HTML standard, once a quick count shows that the parser's work is bounded."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+
+import webencodings
+from selectolax.lexbor import LexborDocumentOptions, LexborHTMLParser
+
+from ..limits import HTML_DEPTH, HTML_TAGS
+
+_DECLARATION = re.compile(rb"<(?:meta\s[^<>]{0,200}?charset|\?xml\s[^<>]{0,40}?encoding)\s*=[\s\"']*([\w:.-]+)", re.I)
+_TAG = re.compile(r"<!--.*?(?:-->|\Z)|<(script|style)\b.*?(?:</\1|\Z)|<(/?)([a-z][^\s/<>]*)[^<>]*", re.I | re.S)
+_CLOSED_BY_XML = re.compile(r"<(script|style|title|textarea|iframe)\b([^<>]*)/>")
+_NEVER_NESTED = {
+    *("area", "base", "br", "col", "embed", "hr", "img", "input", "link", "meta", "param", "source", "track", "wbr"),
+    *("a", "p", "li", "dt", "dd", "tr", "td", "th", "tbody", "option", "optgroup", "rt", "rp", "html", "head", "body"),
+}
+_FORMATTING = {"b", "big", "code", "em", "font", "i", "nobr", "s", "small", "strike", "strong", "tt", "u"}
+
+
+def declared_encoding(data: bytes) -> str | None:
+    """The codec for the page's own charset. As in a browser, "iso-8859-1" means Windows-1252."""
+    match = _DECLARATION.search(data, 0, 1 << 16)
+    encoding = webencodings.lookup(match[1].decode()) if match else None
+    # Editors leave "utf-8" in a page that they save otherwise, and true UTF-8 needs no declaration.
+    is_useful = encoding and not encoding.name.startswith(("utf", "replacement", "x-user"))
+    return encoding.codec_info.name if is_useful else None
+
+
+def parse(markup: str) -> LexborHTMLParser:
+    _check_size(markup)
+    if markup.startswith("<?xml") or "http://www.w3.org/1999/xhtml" in markup[:1000]:
+        markup = _CLOSED_BY_XML.sub(r"<\1\2></\1>", markup)  # in HTML, <script/> would swallow the page
+    return LexborHTMLParser(markup, options=LexborDocumentOptions.WO_EVENTS, scripting=True)
+
+
+def _check_size(markup: str) -> None:
+    """The parser searches its open tags at every tag, and copies unclosed formatting into every later paragraph."""
+    open_tags: Counter[str] = Counter()
+    unclosed: dict[str, set[str]] = {}  # the distinct formatting tags, by name
+    tags = depth = 0
+    for match in _TAG.finditer(markup):
+        is_end, name = match[2], (match[3] or "br").lower()
+        if name in ("td", "th"):  # a cell closes whatever the last one left open
+            depth -= sum(open_tags.pop(each, 0) for each in (*unclosed, "span"))
+            unclosed.clear()
+        elif name in ("p", "li", "div", "dd") and not is_end:
+            tags += sum(map(len, unclosed.values()))
+        if name in _FORMATTING:
+            unclosed.pop(name, None) if is_end else unclosed.setdefault(name, set()).add(match[0])
+        if name not in _NEVER_NESTED and not (match[0].endswith("/") and (open_tags["svg"] or open_tags["math"])):
+            step = -min(1, open_tags[name]) if is_end else 1
+            open_tags[name] += step
+            HTML_DEPTH.check(depth := depth + step)
+        HTML_TAGS.check(tags := tags + (not is_end))
