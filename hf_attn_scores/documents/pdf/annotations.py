@@ -45,28 +45,15 @@ def flatten(page: pdfium.PdfPage) -> Annotations:
     found = Annotations()
     for number in range(raw.FPDFPage_GetAnnotCount(page)):
         if annotation := raw.FPDFPage_GetAnnot(page, number):
-            is_drawn = _is_shown(page, annotation) and _note(page.formenv, annotation, found)
+            is_drawn = not raw.FPDFAnnot_GetFlags(annotation) & _HIDDEN and _note(page.formenv, annotation, found)
             raw.FPDFAnnot_SetFlags(annotation, 0 if is_drawn else raw.FPDF_ANNOT_FLAG_HIDDEN)
             raw.FPDFPage_CloseAnnot(annotation)
     box = page.get_bbox()
     page.set_mediabox(*box)  # flattening forgets the boxes that a page inherits
     page.set_cropbox(*box)
     if raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) == raw.FLATTEN_FAIL:
-        found.unread.add("Form fields and notes were not read")
+        found.unread.add("form fields and typed notes")
     return found
-
-
-def _is_shown(page: pdfium.PdfPage, annotation: Any) -> bool:
-    if raw.FPDFAnnot_GetFlags(annotation) & _HIDDEN:
-        return False
-    if not raw.FPDFAnnot_HasKey(annotation, b"OC"):
-        return True
-    # Only a rendering tells whether its layer is on.
-    scale, pictures = 800 / max(page.get_size()), []
-    for flags in (0, raw.FPDF_ANNOT_FLAG_HIDDEN):
-        raw.FPDFAnnot_SetFlags(annotation, flags)
-        pictures.append(page.render(scale).to_numpy().tobytes())
-    return pictures[0] != pictures[1]
 
 
 def _note(form: Any, annotation: Any, found: Annotations) -> bool:
@@ -76,6 +63,9 @@ def _note(form: Any, annotation: Any, found: Annotations) -> bool:
     box = rectangle.left, rectangle.bottom, rectangle.right, rectangle.top
     has_look = bool(_string(raw.FPDFAnnot_GetAP, annotation, raw.FPDF_ANNOT_APPEARANCEMODE_NORMAL).strip())
     contents = _string(raw.FPDFAnnot_GetStringValue, annotation, b"Contents")
+    if kind in _DRAWN and raw.FPDFAnnot_HasKey(annotation, b"OC"):  # PDFium does not tell whether its layer is on
+        found.unread.add("form fields and notes that are in a layer")
+        return False
     if kind == raw.FPDF_ANNOT_WIDGET:
         field = _field(form, annotation, box, has_look)
         found.fields.append(field)
@@ -85,9 +75,9 @@ def _note(form: Any, annotation: Any, found: Annotations) -> bool:
     elif kind == raw.FPDF_ANNOT_STRIKEOUT:
         found.strikes += _quadrilaterals(annotation) or [box]
     elif kind == raw.FPDF_ANNOT_INK:
-        found.unread.add("Handwriting was not read")
+        found.unread.add("handwriting")
     elif kind not in (raw.FPDF_ANNOT_LINK, raw.FPDF_ANNOT_POPUP) and contents:
-        found.unread.add("Comments that open on a click were not read")
+        found.unread.add("comments that open on a click")
     return kind in _DRAWN and has_look
 
 
@@ -98,8 +88,8 @@ def _field(form: Any, annotation: Any, box: Box, has_look: bool) -> Field:
             return Field(box, "[ ]" if state == "Off" else "[x]")
         return Field(box, None if has_look else _string(raw.FPDFAnnot_GetStringValue, annotation, b"V"))
     if kind in _TICKED:
-        state = _string(raw.FPDFAnnot_GetStringValue, annotation, b"AS")
-        is_ticked = state != "Off" if state else raw.FPDFAnnot_IsChecked(form, annotation)
+        keys = (b"AS", b"V") if kind == raw.FPDF_FORMFIELD_CHECKBOX else (b"AS",)  # some programs set only the value
+        is_ticked = any(_string(raw.FPDFAnnot_GetStringValue, annotation, key) not in ("", "Off") for key in keys)
         return Field(box, "[x]" if is_ticked else "[ ]")
     if kind == raw.FPDF_FORMFIELD_LISTBOX:  # its look has every option, and only a colour for the choice
         options = range(raw.FPDFAnnot_GetOptionCount(form, annotation))

@@ -11,6 +11,7 @@ from .geometry import Interval, Line, Phrase, flat, leading, merged
 from .phrases import has_label, is_label, is_number, is_wordy, starts_in_lower_case
 
 _LONGEST_ADDRESS, _MOST_GUTTERS = 8, 24
+_WIDEST_LEADING = 1.2
 
 
 class Gutter(NamedTuple):
@@ -29,10 +30,11 @@ def sides(lines: Sequence[Line], x: float) -> tuple[list[Line], list[Line]]:
 
 def prose_gutter(lines: Sequence[Line]) -> Gutter | None:
     """Finds the longest gutter that has a column of running text beside it."""
-    for gutter in sorted(_gutters(lines), key=lambda gutter: gutter.start - gutter.end)[:_MOST_GUTTERS]:
-        gutter = _trimmed(lines, gutter)
-        left, right = sides(lines[gutter.start : gutter.end], (gutter.left + gutter.right) / 2)
-        if not left or not right:
+    longest = sorted(_gutters(lines), key=lambda gutter: gutter.start - gutter.end)[:_MOST_GUTTERS]
+    for gutter in sorted((_fitted(lines, each) for each in longest), key=lambda gutter: gutter.start - gutter.end):
+        beside, x = lines[gutter.start : gutter.end], (gutter.left + gutter.right) / 2
+        left, right = sides(beside, x)
+        if not left or not right or _has_numbers_beside(beside, x):
             continue
         prose = _is_prose([line[-1] for line in left]), _is_prose([line[0] for line in right])
         if all(prose) and (_are_drawn_apart(left, right) or min(len(left), len(right)) > 2):
@@ -40,6 +42,19 @@ def prose_gutter(lines: Sequence[Line]) -> Gutter | None:
         if any(prose) and len(left if prose[0] else right) > 3 and _are_drawn_apart(left, right):
             return gutter
     return None
+
+
+def _has_numbers_beside(lines: Sequence[Line], x: float) -> bool:
+    """Whether the gutter is one of a table, or follows the numbers of the lines."""
+    left, right = sides(lines, x)
+    return 2 * sum(is_number(line[0]) for line in right) > len(right) or 2 * sum(
+        is_number(before) for before, _ in _pairs(lines, x)
+    ) > len(left)
+
+
+def _pairs(lines: Sequence[Line], x: float) -> list[tuple[Phrase, Phrase]]:
+    """Gives the phrases that face each other across `x`."""
+    return [(left[0][-1], right[0][0]) for left, right in (sides([line], x) for line in lines) if left and right]
 
 
 def _gutters(lines: Sequence[Line]) -> Iterator[Gutter]:
@@ -61,14 +76,22 @@ def _gutters(lines: Sequence[Line]) -> Iterator[Gutter]:
     yield from (Gutter(start, len(lines), a, b) for (a, b), start in running.items() if left < a and b < right)
 
 
-def _trimmed(lines: Sequence[Line], gutter: Gutter) -> Gutter:
-    """Leaves out of the columns a running head or foot, and a table that happens to share their gutter."""
-    cuts = [n for n in range(gutter.start + 1, gutter.end) if leading(lines[n - 1], lines[n]) > 1.2]
-    slabs = list(itertools.pairwise([gutter.start, *cuts, gutter.end]))
+def _fitted(lines: Sequence[Line], gutter: Gutter) -> Gutter:
+    """Starts the columns at the top of their text, and leaves out a running head or a table that shares the gutter."""
+    first, x = gutter.start, (gutter.left + gutter.right) / 2
+    while (
+        first
+        and leading(lines[first - 1], lines[first]) <= _WIDEST_LEADING
+        and not any(each.left < x < each.right for each in lines[first - 1])
+    ):
+        first -= 1
+    cuts = [n for n in range(first + 1, gutter.end) if leading(lines[n - 1], lines[n]) > _WIDEST_LEADING]
     wordy = [
         (start, end)
-        for start, end in slabs
-        if end - start > 1 and 4 * sum(map(is_wordy, flat(lines[start:end]))) > len(flat(lines[start:end]))
+        for start, end in itertools.pairwise([first, *cuts, gutter.end])
+        if end - start > 1
+        and 4 * sum(map(is_wordy, flat(lines[start:end]))) > len(flat(lines[start:end]))
+        and not _has_numbers_beside(lines[start:end], x)
     ]
     return gutter._replace(start=wordy[0][0], end=wordy[-1][1]) if wordy else gutter
 
@@ -89,7 +112,7 @@ def _are_drawn_apart(left: Sequence[Line], right: Sequence[Line]) -> bool:
 def are_independent(lines: Sequence[Line], x: float) -> bool:
     """Whether what stands on the two sides of `x` are blocks of their own, such as two addresses."""
     left, right = sides(lines, x)
-    pairs = [(a[0][-1], b[0][0]) for a, b in (sides([line], x) for line in lines) if a and b]
+    pairs = _pairs(lines, x)
     if not left or not right:
         return False
 
@@ -107,18 +130,11 @@ def are_independent(lines: Sequence[Line], x: float) -> bool:
     if min(len(left), len(right)) > 1 and _are_drawn_apart(left, right):
         return len(pairs) <= _LONGEST_ADDRESS or len(pairs) < 0.7 * min(len(left), len(right))
     is_two_columns = all(len(line) == 1 for line in left + right)
-    return is_two_columns and 2 < len(lines) <= _LONGEST_ADDRESS and _look_like_addresses(left, right)
+    return is_two_columns and 2 < len(lines) <= _LONGEST_ADDRESS and _is_address(left) and _is_address(right)
 
 
-def _look_like_addresses(*blocks: Sequence[Line]) -> bool:
-    """Whether each starts with a name, and has a line with both a number and words, as a street or a postcode has."""
-
-    def is_address(texts: list[str]) -> bool:
-        numbered = [any(map(str.isdigit, text)) and " " in text for text in texts]
-        return (not numbered[0] and any(numbered) and not all(numbered[1:-1] or [False])) or (
-            len(texts) <= 4 and numbered == [False, True, True]
-        )
-
-    return all(
-        is_address([line[0].text for line in block]) and not any(map(is_number, flat(block)[:3])) for block in blocks
-    )
+def _is_address(block: Sequence[Line]) -> bool:
+    """Whether a name comes first, and then a line with both a number and words, as a street or a postcode has."""
+    numbered = [any(map(str.isdigit, line[0].text)) and " " in line[0].text for line in block]
+    is_list = len(block) > 4 and all(numbered[1:-1])
+    return not numbered[0] and any(numbered) and not is_list and not any(map(is_number, flat(block[:3])))

@@ -55,6 +55,11 @@ class Drawing:
         x1, y1 = a * box[2] + c * box[3] + e, b * box[2] + d * box[3] + f
         return min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1)
 
+    def show_only(self, owners: set[int]) -> None:
+        """Hides from PDFium's renderings and text every text object but these."""
+        for owner, (handle, _) in self.texts.items():
+            raw.FPDFPageObj_SetIsActive(handle, owner in owners)
+
     def rules(self, angle: int) -> Rules:
         """Gives the rules as text at `angle` meets them, with the pieces of each joined."""
         boxes = [turned(box, angle) for box in self.strokes] if angle % 90 == 0 else []

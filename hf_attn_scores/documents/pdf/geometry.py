@@ -22,12 +22,11 @@ class Run:
     right: float
     baseline: float
     size: float
-    order: int  # in which the file draws. The runs of a word share a number, and a space adds 1
+    order: int  # in which the file draws. The runs of a word share a number, a space adds 1, and a jump adds 2
     angle: int = 0
     shift: int = 0  # 1 in a superscript, and -1 in a subscript
     is_struck: bool = False
     is_value: bool = False  # of a form field
-    is_math: bool = False
 
 
 class Phrase:

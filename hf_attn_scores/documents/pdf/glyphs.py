@@ -19,9 +19,10 @@ from .geometry import turned
 
 UNKNOWN = "\ufffd"
 _LIGATURE = re.compile("[\ufb00-\ufdff\ufe70-\ufefc\u2e80-\u2fd5]")  # and other shapes that stand for plain letters
-_MATH_FONT = re.compile(r"CMEX|MathExtension|[TPL]XEX|MTEX|MT-?Extra|Math(?!ilde)|Size\d", re.IGNORECASE)
+_MATH_FONT = re.compile(r"CMEX|CMMI|MTMI|MathExtension|[TPL]XEX|MTEX|MT-?Extra|Math(?!ilde)|Size\d", re.IGNORECASE)
 # Word gives its bullets and ticks the private codes of the Symbol and Wingdings fonts.
 _BULLETS = dict(zip("\uf0b7\uf0a7\uf0d8\uf076\uf0fc\uf0fe\uf0a8", "•▪➢❖✓☑☐"))
+_SIGN_FONT = re.compile(r"Pi(?![a-z])|\bAdv")
 _STEEPEST_SKEW = 4
 
 
@@ -57,12 +58,14 @@ def glyphs_of(drawing: Drawing, text_page: pdfium.PdfTextPage) -> list[Glyph]:
     glyphs: list[Glyph] = []
     styles: dict[int, _Style] = {}
     handle, order, loose = text_page.raw, 0, raw.FS_RECTF()
+    is_spaced = is_jump = False  # since the last glyph. PDFium makes up a space or a line break at a jump
     left, right, bottom, top, x, y = (ctypes.c_double() for _ in range(6))
     for index in range(text_page.count_chars()):
         character = chr(min(raw.FPDFText_GetUnicode(handle, index), 0x10FFFF))
         is_unknown = raw.FPDFText_HasUnicodeMapError(handle, index) == 1
         if character.isspace() and (not is_unknown or character == " "):
-            order += 2 if character in "\r\n" else not glyphs or order == glyphs[-1].order
+            is_spaced |= character == " " or raw.FPDFText_IsGenerated(handle, index) != 1
+            is_jump |= raw.FPDFText_IsGenerated(handle, index) == 1
             continue
         text_object = raw.FPDFText_GetTextObject(handle, index)
         if (owner := address(text_object)) not in drawing.texts:
@@ -84,9 +87,14 @@ def glyphs_of(drawing: Drawing, text_page: pdfium.PdfTextPage) -> list[Glyph]:
         if glyphs and (last := glyphs[-1]).ink == ink and last.owner == owner:
             last.text += character
             continue
+        if glyphs and (is_spaced or is_jump):
+            order += 1 if is_spaced and (not is_jump or glyphs[-1].owner == owner) else 2
+        is_spaced = is_jump = False
+        if character.isdigit():
+            character = _digit_or_sign(character, turned(ink, angle), font)
         start, _, end, _ = turned(box, angle)
         baseline = turned(drawing.displayed((x.value, y.value, x.value, y.value)), angle)[1]
-        is_math = bool(_MATH_FONT.search(font))
+        is_math = bool(_MATH_FONT.search(font)) and character not in ".,"
         glyphs.append(
             Glyph(character, index, order, owner, box, ink, start, end, baseline, size, angle, is_math, is_unknown)
         )
@@ -109,6 +117,14 @@ def _style(drawing: Drawing, handle: Any, index: int, text_object: Any) -> _Styl
         (square if abs(angle - square) <= _STEEPEST_SKEW or not math.isfinite(angle) else round(angle)) % 360,
         name.value.decode("latin-1"),
     )
+
+
+def _digit_or_sign(digit: str, ink: Box, font: str) -> str:
+    """Journals' fonts of signs call their minus "2" and their plus "1", so that -5.4 would read 25.4."""
+    width, height = ink[2] - ink[0], ink[3] - ink[1]
+    if 0 < height < 0.45 * width:
+        return "\u2212"
+    return UNKNOWN if digit != "0" and 0 < height < 1.05 * width and _SIGN_FONT.search(font) else digit
 
 
 def _measure_bitmap_fonts(glyphs: list[Glyph]) -> None:

@@ -29,8 +29,15 @@ class Grid(NamedTuple):
 
 def grids_of(rules: Rules) -> list[Grid]:
     """Gives the grids of two or more columns, the smallest first."""
-    grids = [grid for level, upright in _networks(rules) if len((grid := _grid(level, upright)).xs) > 2]
-    return sorted(grids, key=lambda grid: (grid.xs[-1] - grid.xs[0]) * (grid.ys[-1] - grid.ys[0]))
+    grids = [_grid(*network) for network in _networks(rules) if _is_a_table(network)]
+    wide = (grid for grid in grids if len(grid.xs) > 2)
+    return sorted(wide, key=lambda grid: (grid.xs[-1] - grid.xs[0]) * (grid.ys[-1] - grid.ys[0]))
+
+
+def _is_a_table(network: Rules) -> bool:
+    """Whether two rules run right across. The boxes of a form may touch, and have none that do."""
+    width = max(rule.end for rule in network.level) - min(rule.start for rule in network.level)
+    return width > 4 * _SLACK and sum(rule.end - rule.start >= 0.8 * width for rule in network.level) > 1
 
 
 def _networks(rules: Rules) -> Iterator[Rules]:
@@ -49,21 +56,21 @@ def _networks(rules: Rules) -> Iterator[Rules]:
             upright |= reached
             new = crosses[:, reached].any(1) & ~level
         waiting &= ~level
-        if level.sum() > 1:
-            yield Rules(list(itertools.compress(rules.level, level)), list(itertools.compress(rules.upright, upright)))
+        yield Rules(list(itertools.compress(rules.level, level)), list(itertools.compress(rules.upright, upright)))
 
 
 def _grid(level: list[Rule], upright: list[Rule]) -> Grid:
     xs, ys = _edges(upright, level), _edges(level, upright)
     walls, floors = _drawn(upright, xs, ys), _drawn(level, ys, xs)
     cells: dict[Place, Place] = {}
-    for row, column in itertools.product(range(len(ys) - 1), range(len(xs) - 1)):
-        if column and (column, row) not in walls:
-            cells[row, column] = cells[row, column - 1]
-        elif row and (row, column) not in floors:
-            cells[row, column] = cells[row - 1, column]
-        else:
-            cells[row, column] = row, column
+    above: set[tuple[int, int]] = set()
+    for row in range(len(ys) - 1):
+        spans = set(itertools.pairwise([0, *(n for n in range(1, len(xs) - 1) if (n, row) in walls), len(xs) - 1]))
+        for start, end in spans if len(xs) > 1 else ():
+            is_open = (start, end) in above and not any((row, column) in floors for column in range(start, end))
+            first = cells[row - 1, start] if is_open else (row, start)
+            cells |= {(row, column): first for column in range(start, end)}
+        above = spans
     return Grid(xs, ys, cells)
 
 

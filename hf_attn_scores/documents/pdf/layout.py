@@ -15,6 +15,7 @@ from .wording import Passage, reads_leftwards
 
 _DEEPEST = 12  # of columns within columns
 _TALLEST_CELL = 12  # in lines
+_LONGEST_HEADING = 40  # a longer text, or a number other than a year, is not repeated in each column that it spans
 
 
 class _Table(Phrase):
@@ -41,20 +42,36 @@ def passages_of(phrases: list[Phrase], rules: Rules) -> list[Passage]:
 
 def _ruled_rows(grid: Grid, filled: dict[Place, list[Phrase]]) -> Iterator[Passage]:
     columns = sorted({column for _, column in filled}, reverse=reads_leftwards(flat(filled.values())))
-    for row in sorted({row for row, _ in filled}):
-        places = [grid.cells[row, column] for column in columns]
-        cells = [lines_of(filled.get(place, ())) if place[1] == n else [] for n, place in zip(columns, places)]
-        repeated = frozenset(n for n, place in enumerate(places) if place[0] < row)
-        own = [cell for n, cell in enumerate(cells) if cell and n not in repeated]
-        if any(isinstance(each, _Table) for cell in own for each in flat(cell)) or _are_panels(own):
+    contents = {place: lines_of(phrases) for place, phrases in filled.items()}
+    rows = {row: [grid.cells[row, column] for column in columns] for row in sorted({row for row, _ in filled})}
+    # Otherwise the columns are only where a form's boxes happen to begin, and a wide box is one value.
+    has_true_columns = any(len(set(places)) == len(columns) for places in rows.values())
+    for row, places in rows.items():
+        own = [contents[row, column] for column in columns if (row, column) in contents]
+        if (
+            len(set(places)) == 1
+            or any(isinstance(each, _Table) for cell in own for each in flat(cell))
+            or _are_panels(own)
+        ):
             yield from (passage for cell in own for passage in _region(cell, 1))
-        elif sum(len(cell) > 1 for cell in own) > 1 and any(_is_list_of_numbers(cell) for cell in own):
+        elif sum(len(cell) > 1 for cell in own) > 1 and any(map(_is_list_of_numbers, own)):
             lines = lines_of(flat(line for cell in own for line in cell))  # no rules part these rows
-            yield from rows_of(lines, [(grid.xs[n], grid.xs[n + 1] - 0.01) for n in sorted(columns)])
+            starts = [grid.xs[column] - 1 for column in sorted(columns)]
+            yield from rows_of(lines, [(start, end - 0.01) for start, end in zip(starts, [*starts[1:], grid.xs[-1]])])
         else:
-            yield row_from(
-                [[] if n in repeated and len(cell) > _TALLEST_CELL else cell for n, cell in enumerate(cells)], repeated
-            )
+            cells = [contents.get(place, []) for place in places]
+            repeated = frozenset(n for n, place in enumerate(places) if place != (row, columns[n]))
+            for n in repeated:
+                is_across = places[n][1] != columns[n]
+                if len(cells[n]) > _TALLEST_CELL or (is_across and not (has_true_columns and _is_heading(cells[n]))):
+                    cells[n] = []
+            yield row_from(cells, repeated)
+
+
+def _is_heading(cell: list[Line]) -> bool:
+    return sum(len(each.text) for each in flat(cell)) <= _LONGEST_HEADING and not any(
+        is_number(each) and len(each.text) != 4 for each in flat(cell)
+    )
 
 
 def _is_list_of_numbers(cell: list[Line]) -> bool:
@@ -115,16 +132,32 @@ def _belongs(lines: list[Line], start: int, number: int, columns: list[Interval]
         return gap < -0.1 and not all(under)
     spans = any(len(each) > 1 for each in under)
     splits = any(a and b and a[-1] == b[0] for a, b in itertools.pairwise(under))
+    if len(line) == 1 and widest > 2 and all(under) and not spans and gap < 2 and _leads_into_a_row(lines, number):
+        return True
     if number == start + 1:
         if len(line) == 1:
             return gap < 0.9 and not spans
         return gap < 1.5 or (gap < 3 and len(line) == widest and not spans and not splits)
     before = max(leading(*pair) for pair in itertools.pairwise(lines[max(start, number - 6) : number]))
+    if spans and len(line) == 1:  # a note or a heading across the table, if the rows go on below it
+        following = [columns_under(each, columns) for each in flat(lines[number + 1 : number + 2])]
+        goes_on = len(set(following)) == len(following) >= max(widest - 1, 3) and all(
+            len(each) == 1 for each in following
+        )
+        return goes_on and max(gap, leading(line, lines[number + 1])) < before + 0.3
     if spans or splits:
         return widest > 2 and 1 < len(line) <= widest and gap < before + 0.3
     if widest > 2 and len(line) > 1 and all(under):
         return gap < before + 0.3 or (gap < 3 and any(map(is_number, line)))
     return gap < before + (0.3 if len(line) > widest else 0.6) or (gap < 1 and len(line) <= widest)
+
+
+def _leads_into_a_row(lines: list[Line], number: int) -> bool:
+    """Whether a line is the top of a wrapped cell, whose row is set level with its last line."""
+    for above, below in itertools.pairwise(lines[number : number + 4]):
+        if leading(above, below) > 0.6 or len(below) > 1:
+            return leading(above, below) <= 0.6 and len(below) > 2
+    return False
 
 
 def _section(lines: list[Line], depth: int) -> Iterator[Passage]:

@@ -11,6 +11,7 @@ import pypdfium2 as pdfium
 import pypdfium2.raw as raw
 
 from ..document import Document, Part, document_of
+from ..limits import Limit
 from .annotations import Annotations, flatten
 from .drawing import Drawing
 from .geometry import flat, holds_middle, merged
@@ -18,10 +19,12 @@ from .glyphs import UNKNOWN, Glyph, glyphs_of
 from .layout import passages_of
 from .phrases import phrases_of
 from .runs import runs_of, value_of
-from .visibility import visible
+from .visibility import sight_of
 from .wording import WORD, Passage, part_of
 
-MOST_PAGES, MOST_CHARACTERS, MOST_CHARACTERS_A_PAGE = 2_000, 5_000_000, 100_000
+PAGES = Limit(2_000, "pages")
+CHARACTERS = Limit(4_000_000, "characters of text")
+PAGE_CHARACTERS = Limit(100_000, "characters on one page")
 _SMALLEST_PICTURE = 8  # in points. Smaller ones are bullets and rules
 _MOST_RANGES_IN_A_NOTE = 8
 
@@ -34,45 +37,54 @@ def read_pages(data: bytes, on_page: Callable[[], object] = lambda: None) -> Doc
     """Reads a PDF in this process, and calls `on_page` as a sign of life."""
     pages: list[list[Passage]] = []
     notes: dict[str, list[int]] = collections.defaultdict(list)
-    try:
-        with pdfium.PdfDocument(data) as pdf:
-            _check(len(pdf), MOST_PAGES, "pages")
-            if pdf.get_formtype() == raw.FORMTYPE_XFA_FULL:
-                raise RefusalError("is an XFA form, which only Adobe's programs show. Print it to a new PDF there.")
-            pdf.init_forms()
-            characters = 0
-            for number in range(len(pdf)):
+    characters = 0
+    with _opened(data) as pdf:
+        for number in range(len(pdf)):
+            try:
                 passages, unread, count = _read_page(pdf, number)
-                _check(characters := characters + count, MOST_CHARACTERS, "characters")
-                pages.append(passages)
-                for note in sorted(unread):
-                    notes[note].append(number + 1)
-                on_page()
-    except pdfium.PdfiumError as error:
-        raise RefusalError(f"could not be read as a PDF: {error} Save it again, with no password.") from None
+            except pdfium.PdfiumError:
+                passages, unread, count = [], {"damaged pages"}, 0
+            _check(characters := characters + count, CHARACTERS)
+            pages.append(passages)
+            for note in sorted(unread):
+                notes[note].append(number + 1)
+            on_page()
     texts = [each.text for page in pages for passage in page for cell in passage.cells for each in flat(cell)]
+    if not texts and "damaged pages" in notes:
+        raise RefusalError("could not be read as a PDF: its pages are damaged. Save it again.")
     if not any(text.strip(f"{UNKNOWN} ") for text in texts):
-        cause = (
-            "has fonts that do not say which letters they draw"
-            if texts
-            else "has no text in it, so it is probably a scan"
-        )
+        cause = "has fonts that name no letters" if texts else "has no text in it, so it is probably a scan"
         raise RefusalError(f"{cause}. Run OCR on it first, such as ocrmypdf.")
     vocabulary = {word for text in texts for word in WORD.findall(text.lower())}
     parts = []
-    for page in pages:
-        own = [part_of(passage, vocabulary) for passage in page] or [Part("")]
-        for number, (passage, following) in enumerate(itertools.pairwise(page)):
-            if passage.is_whole and following.is_whole and len(passage.cells) == len(following.cells):
-                own[number] = own[number]._replace(ending="\n")
-        parts += [*own[:-1], own[-1]._replace(ending="\n\f" if page else "\f")]
+    while pages:  # frees each page as it is spelled
+        parts += _parts(pages.pop(0), vocabulary)
         on_page()
     return document_of(parts, (f"{note} ({_page_list(numbers)})" for note, numbers in notes.items()))
 
 
-def _check(count: int, limit: int, what: str) -> None:
-    if count > limit:
-        raise RefusalError(f"has more than {limit:,} {what}, which is the limit. Split it, and give the part you need.")
+def _opened(data: bytes) -> pdfium.PdfDocument:
+    try:
+        pdf = pdfium.PdfDocument(data)
+        pdf.init_forms()
+    except pdfium.PdfiumError as error:
+        raise RefusalError(f"could not be read as a PDF: {error} Save it again, with no password.") from None
+    _check(len(pdf), PAGES)
+    return pdf
+
+
+def _parts(page: list[Passage], vocabulary: set[str]) -> list[Part]:
+    """Spells a page. Rows of one table, and lone lines, follow each other with no blank line."""
+    parts = []
+    for passage, following in itertools.pairwise(page):
+        is_run = passage.is_whole and following.is_whole and len(passage.cells) == len(following.cells)
+        parts.append(part_of(passage, vocabulary)._replace(ending="\n" if is_run else "\n\n"))
+    return [*parts, part_of(page[-1], vocabulary)._replace(ending="\n\f") if page else Part("", ending="\f")]
+
+
+def _check(count: int, limit: Limit) -> None:
+    if count > limit.most:
+        raise RefusalError(*limit.refusal().args)
 
 
 def _read_page(pdf: pdfium.PdfDocument, number: int) -> tuple[list[Passage], set[str], int]:
@@ -85,24 +97,29 @@ def _read_page(pdf: pdfium.PdfDocument, number: int) -> tuple[list[Passage], set
         page = pdf[number]
     with contextlib.closing(page):
         text_page = page.get_textpage()
-        _check(count := text_page.count_chars(), MOST_CHARACTERS_A_PAGE, "characters on one page")
+        _check(count := text_page.count_chars(), PAGE_CHARACTERS)
         drawing = Drawing(page, own_objects)
-        glyphs, is_scan = visible(drawing, glyphs_of(drawing, text_page))
+        glyphs, hidden, is_scan = sight_of(drawing, glyphs_of(drawing, text_page))
         passages = _passages(drawing, glyphs, annotations)
         width, height = page.get_size()
     has_pictures = any(
         min(min(right, width) - max(left, 0), min(bottom, height) - max(top, 0)) >= _SMALLEST_PICTURE
         for left, top, right, bottom in drawing.pictures
     )
+    words = {(glyph.owner, glyph.order) for glyph in glyphs}
     notes = {
-        "The text of a scan is as its OCR read it, and may differ from the picture": is_scan,
-        "Pictures were not read": has_pictures and not is_scan,
-        "Drawings were not read": drawing.has_curves,
-        "No text was found": not passages,
-        f"Some glyphs name no letter, and are guessed or shown as {UNKNOWN}": any(
+        "the hidden ends of words or numbers that are cut off": any(
+            glyph.text.isalnum() and (glyph.owner, glyph.order) in words for glyph in hidden
+        ),
+        "the fields of an XFA form": pdf.get_formtype() == raw.FORMTYPE_XFA_FULL,
+        "scans, which are given as their own OCR layer has them": is_scan,
+        "pictures": has_pictures and not is_scan,
+        "drawings": drawing.has_curves,
+        "pages with no text": not passages,
+        f"glyphs that name no letter, guessed or shown as {UNKNOWN}": any(
             glyph.is_unknown or UNKNOWN in glyph.text for glyph in glyphs
         ),
-        "Equations have lost their layout": any(glyph.is_math for glyph in glyphs),
+        "the layout of equations": any(glyph.is_math for glyph in glyphs),
     }
     return passages, annotations.unread | {note for note, applies in notes.items() if applies}, count
 

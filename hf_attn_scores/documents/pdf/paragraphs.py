@@ -10,20 +10,28 @@ from .geometry import Line, Phrase, leading
 from .phrases import LIST_MARK, has_label, has_leader, is_wordy, starts_in_lower_case
 from .wording import WIDE, Passage, reads_leftwards
 
-_SENTENCE_END = re.compile(r"[.!?\u3002\u061f]\W?$|[a-z]{3}[.!?] [A-Z]")
-_WIDEST_ADDRESS = 24  # in font sizes
+_SENTENCE_END = re.compile(r"[.!?\u061f]\W?$|[^\W\dA-Z]{2}[.!?\u061f] [^\W\da-z]|\u3002")
+_NARROWEST_PROSE, _WIDEST_ADDRESS = 9, 24  # in font sizes
 
 
 def paragraphs_of(phrases: Sequence[Phrase]) -> Iterator[Passage]:
     """Groups phrases that lie one under the other."""
+    is_running_text = 4 * sum(map(starts_in_lower_case, phrases)) >= max(len(phrases), 20)
     for stack in _stacks(phrases):
         left, right = min(each.left for each in stack), max(each.right for each in stack)
-        is_prose = 3 * sum(map(starts_in_lower_case, stack)) >= len(stack) or any(
-            is_wordy(each) and _SENTENCE_END.search(each.text) and len(each.runs) > 5 for each in stack
+        is_prose = (
+            is_running_text
+            or 3 * sum(map(starts_in_lower_case, stack)) >= len(stack)
+            or any(is_wordy(each) and _SENTENCE_END.search(each.text) and len(each.runs) > 5 for each in stack)
         )
+        is_list = bool(LIST_MARK.match(stack[0].text)) or sum(bool(LIST_MARK.match(each.text)) for each in stack) > 1
         paragraphs: list[list[Line]] = [[[stack[0]]]]
         for above, below in itertools.pairwise(stack):
-            if _wraps(above, below, left, right, is_prose):
+            # A sentence may end in a number at the start of a line, which looks like the mark of an item.
+            ends_sentence = is_prose and not is_list and above.text[-1].isalpha() and below.text[0].isdigit()
+            if (ends_sentence or not LIST_MARK.match(below.text) or _ends_in_hyphen(above)) and _wraps(
+                above, below, left, right, is_prose
+            ):
                 paragraphs[-1].append([below])
             else:
                 paragraphs.append([[below]])
@@ -50,22 +58,25 @@ def _stacks(phrases: Sequence[Phrase]) -> Iterator[Sequence[Phrase]]:
         yield phrases[start:]
 
 
+def _ends_in_hyphen(phrase: Phrase) -> bool:
+    return phrase.text[-1] in "-\u2010" and phrase.text[-2:-1].isalnum()
+
+
 def _wraps(above: Phrase, below: Phrase, left: float, right: float, is_prose: bool) -> bool:
-    if LIST_MARK.match(below.text) and not (
-        is_prose and below.text[0].isdigit() and above.text[-1].isalpha() and not LIST_MARK.match(above.text)
-    ):
+    """Whether a line ends only because the next word did not fit between the margins."""
+    if has_leader(above) or above.runs[-1].is_value or below.runs[-1].is_value:
         return False
-    if (has_label(above) and has_label(below) and not starts_in_lower_case(below)) or has_leader(above):
-        return False
-    if above.runs[-1].is_value or below.runs[-1].is_value:
-        return False
+    if _ends_in_hyphen(above):
+        return True
     leftwards, is_wide = reads_leftwards([above]), bool(WIDE.match(below.text))
     word = below.runs[-1 if leftwards else 0]
     room = above.left - left if leftwards else right - above.right
-    is_full = room < (0 if is_wide else word.right - word.left) + max(above.size, 0.08 * (right - left))
-    if above.text[-1] in "-\u2010" and above.text[-2:-1].isalnum():
-        return True
+    if room > (0 if is_wide else word.right - word.left) + max(above.size, 0.08 * (right - left)):
+        return False
     if starts_in_lower_case(below):
-        return is_full and (is_wordy(above) or (is_prose and len(above.runs) > 1))
-    is_long = above.right - above.left >= (12 if is_wide else _WIDEST_ADDRESS) * above.size
-    return is_full and (is_long or (is_prose and is_wordy(above)))
+        return is_wordy(above) or (is_prose and len(above.runs) > 1)
+    width = (above.right - above.left) / above.size
+    is_long = width >= (_WIDEST_ADDRESS / 2 if is_wide else _WIDEST_ADDRESS)
+    if has_label(below) and (has_label(above) or not (is_long or (is_prose and above.text[-1].isalpha()))):
+        return False
+    return is_long or (is_prose and width >= _NARROWEST_PROSE)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import re
 from collections.abc import Callable, Sequence
 
-from .geometry import Line, Phrase, Rule, Run, flat, leading, lines_of
+from .geometry import Line, Phrase, Rule, Run, leading, lines_of
 from .wording import WIDE
 
-_WIDEST_SPACE, _WIDEST_STRETCHED_SPACE = 0.75, 2.5  # in font sizes
+_NARROWEST_GAP, _WIDEST_SPACE, _WIDEST_STRETCHED_SPACE = 0.45, 0.75, 2.5  # in font sizes
 LIST_MARK = re.compile(
     r"(?:[-*\u2013•◦▪‣●○■➢❖\ufffd]|\(?(?:\d{1,2}(?:\.\d{1,2})*|[a-z]|[ivx]{2,4})[.)]|\[\d+\])(?= |$)"
 )
+_TICKS = "[x]", "[ ]"
 _NUMBER = re.compile(r"(?:[A-Z]{3} ?)?[^\w]{0,4}\d[\d\W]*(?:[^\W\d]{1,3}\.?)?")
 _LABELLED = re.compile(r"[^\W\d][^:\uff1a,;]{0,40}(?:: |\uff1a)\s*\S")
 _LEADER = re.compile(r"(?:[._\u2026\xb7] ?){4}")
@@ -24,7 +26,7 @@ def is_number(phrase: Phrase) -> bool:
 
 
 def is_label(phrase: Phrase) -> bool:
-    return phrase.text.endswith((":", "\uff1a")) or (phrase.text.startswith(":") and len(phrase.text) > 1)
+    return phrase.text.endswith((":", "\uff1a"))
 
 
 def has_label(phrase: Phrase) -> bool:
@@ -46,24 +48,23 @@ def starts_in_lower_case(phrase: Phrase) -> bool:
 
 
 def phrases_of(runs: Sequence[Run], upright_rules: Sequence[Rule]) -> list[Phrase]:
-    by_word = lines_of(Phrase([run]) for run in _without_blanks(runs))
-    lines = [_joined(line, lambda a, b: _are_close(a, b, upright_rules)) for line in by_word]
-    result = []
+    """Cuts at each gap that may part two cells, and then closes those that the lines round them do not bear out."""
+    lines = [_cut(_without_blanks(line), upright_rules) for line in lines_of(Phrase([run]) for run in runs)]
+    phrases = []
     for number, line in enumerate(lines):
-        nearby = lines[max(number - 4, 0) : number] + lines[number + 1 : number + 5]
-        near = [other for other in nearby if max(leading(other, line), leading(line, other)) < 2]
-        result.append(_with_stretched_spaces(line, near, upright_rules))
-    return flat(result)
+        above = [each for each in lines[max(number - 4, 0) : number][::-1] if leading(each, line) < 3]
+        below = [each for each in lines[number + 1 : number + 5] if leading(line, each) < 3]
+        phrases += _joined(line, functools.partial(_is_space, line, (above, below), upright_rules))
+    return phrases
 
 
-def _without_blanks(runs: Sequence[Run]) -> list[Run]:
+def _without_blanks(words: Line) -> Line:
     """Drops the line of underscores that a value is typed over."""
-    values = [run for run in runs if run.is_value]
+    values = [word for word in words if word.runs[0].is_value and word.text.strip("_")]
     return [
-        run
-        for run in runs
-        if run.text.strip("_")
-        or not any(each.baseline == run.baseline and each.left < run.right and run.left < each.right for each in values)
+        word
+        for word in words
+        if word.text.strip("_") or not any(each.left < word.right and word.left < each.right for each in values)
     ]
 
 
@@ -79,47 +80,57 @@ def _joined(line: Line, belong_together: Callable[[Phrase, Phrase], bool]) -> Li
 
 def _is_ruled_off(left: Phrase, right: Phrase, rules: Sequence[Rule]) -> bool:
     between = rules[bisect.bisect(rules, (left.right - 1,)) : bisect.bisect(rules, (right.left + 1,))]
-    return any(rule.start <= left.top + 1 and left.baseline <= rule.end for rule in between)
+    shortest = 2 * left.size if left.text in _TICKS else 0  # a check box has sides of its own
+    return any(
+        rule.start <= left.top + 1 and left.baseline <= rule.end and rule.end - rule.start > shortest
+        for rule in between
+    )
 
 
-def _are_close(left: Phrase, right: Phrase, rules: Sequence[Rule]) -> bool:
-    size = max(left.size, right.size) if left.runs[0].shift or right.runs[0].shift else min(left.size, right.size)
-    return right.left - left.right <= _WIDEST_SPACE * size and not _is_ruled_off(left, right, rules)
+def _cut(words: Line, rules: Sequence[Rule]) -> Line:
+    is_tabular = sum(b.left - a.right > 1.5 * a.size for a, b in itertools.pairwise(words)) > 1
+
+    def are_close(left: Phrase, right: Phrase) -> bool:
+        size = max(left.size, right.size) if left.runs[0].shift or right.runs[0].shift else min(left.size, right.size)
+        gap, letter = right.left - left.right, (left.right - left.left) / len(left.text)
+        # Cells may be little more than a space apart, but the file jumps from one to the next.
+        is_jump = is_tabular and abs(right.order - left.order) > 1 and abs(gap - letter) > 0.02 * size
+        is_narrow = is_jump and left.text[-1] not in "$€£:" and not starts_in_lower_case(right)
+        return gap <= (_NARROWEST_GAP if is_narrow else _WIDEST_SPACE) * size and not _is_ruled_off(left, right, rules)
+
+    return _joined(words, are_close)
 
 
-def _with_stretched_spaces(line: Line, near: list[Line], rules: Sequence[Rule]) -> Line:
-    """Closes the gaps of a justified line, and those after a bullet and round a row of dots."""
-    gaps = [(a.right, b.left) for other in near for a, b in itertools.pairwise(other)]
-    gaps.sort()
-
-    def is_space(left: Phrase, right: Phrase) -> bool:
-        width = right.left - left.right
-        if width > _WIDEST_STRETCHED_SPACE * left.size or _is_ruled_off(left, right, rules):
-            return False
-        if LIST_MARK.fullmatch(left.text) and not is_number(right) and left.text not in "-\u2013":
-            return True
-        if (
-            _LEADER.match(right.text)
-            or _LEADER.match(left.text[::-1])
-            or (left.text[0] == "[" and left.runs[-1].is_value)
-        ):
-            return True
-        if is_number(left) and is_number(right):
-            return False
-        others = [b.left - a.right for a, b in itertools.pairwise(line) if a is not left]
-        if starts_in_lower_case(right) and len(right.runs) == 1 and any(abs(each - width) < 0.1 for each in others):
-            return not any(abs(end - right.left) < 0.1 for _, end in gaps)
-        return (
-            not any(min(end, right.left) - max(start, left.right) > 0.5 * left.size for start, end in gaps)
-            and (width < 1.5 * left.size or not (is_wordy(left) and is_wordy(right)))
-            and not _faces_a_margin(left, right, near)
-        )
-
-    return _joined(line, is_space)
+def _is_space(line: Line, near: Sequence[list[Line]], rules: Sequence[Rule], left: Phrase, right: Phrase) -> bool:
+    """Whether a gap is inside a phrase: in a justified line, after a bullet, round dots or before a field's value."""
+    width = (right.left - left.right) / left.size
+    if width > _WIDEST_STRETCHED_SPACE or _is_ruled_off(left, right, rules):
+        return False
+    if left.text in _TICKS or right.runs[0].is_value:
+        return left.runs[-1].is_value != right.runs[0].is_value and right.runs[0].text not in _TICKS
+    if LIST_MARK.fullmatch(left.text) and not is_number(right) and left.text not in "-\u2013":
+        return True
+    if _LEADER.match(right.text) or _LEADER.match(left.text[::-1]):
+        return True
+    if left.runs[-1].is_value or (is_number(left) and is_number(right)):
+        return False
+    sharing, crossings = zip(*(_lines_sharing(left, right, lines) for lines in near))
+    others = (b.left - a.right for a, b in itertools.pairwise(line) if a is not left)
+    is_even = starts_in_lower_case(right) and any(abs(each - width * left.size) < 0.1 for each in others)
+    if (all(crossings) and width < 1.5 and (is_wordy(left) or is_wordy(right))) or (is_even and any(crossings)):
+        return sum(sharing) < 2
+    return not any(sharing) and (width < 1.5 or any(crossings) or not (is_wordy(left) and is_wordy(right)))
 
 
-def _faces_a_margin(left: Phrase, right: Phrase, near: list[Line]) -> bool:
-    """Whether a gap is a gutter, beside which the lines of the two columns are not level."""
-    phrases, middle = flat(near), (left.right + right.left) / 2
-    is_crossed = any(each.left < middle < each.right for each in phrases)
-    return not is_crossed and any(abs(each.left - right.left) < 0.5 for each in phrases)
+def _lines_sharing(left: Phrase, right: Phrase, lines: list[Line]) -> tuple[int, bool]:
+    """Follows a gap up or down: how many lines have it too, and whether one then runs across it."""
+    count = 0
+    for line in lines:
+        first = bisect.bisect(line, left.right, key=lambda phrase: phrase.right)
+        last = bisect.bisect_left(line, right.left, key=lambda phrase: phrase.left)
+        edges = [left.right, *(x for each in line[first:last] for x in (each.left, each.right)), right.left]
+        if max(end - start for start, end in zip(edges[::2], edges[1::2])) < 0.4 * left.size:
+            return count, True
+        is_in_line = any(abs(each.left - right.left) < 0.5 for each in line[max(last - 1, 0) : last + 1])
+        count += is_in_line or (last > 0 and first < len(line) and len(line) > 1)
+    return count, False

@@ -36,7 +36,8 @@ def read_pdf(data: bytes) -> Document:
         source.write(data)
         source.seek(0)
         command = [sys.executable, "-c", _CHILD, *arguments]
-        with subprocess.Popen(command, stdin=source, stdout=result, stderr=log) as child:
+        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # numpy reserves memory for each thread
+        with subprocess.Popen(command, stdin=source, stdout=result, stderr=log, env=environment) as child:
             try:
                 _watch(child, lambda: os.fstat(result.fileno()).st_size)
             finally:

@@ -98,7 +98,7 @@ def _continues(last: Glyph, glyph: Glyph) -> bool:
     return (
         last.order == glyph.order
         and abs(last.baseline - glyph.baseline) <= 0.08 * size
-        and max(glyph.left - last.right, last.left - glyph.right) <= 0.5 * size
+        and max(glyph.left - last.right, last.left - glyph.right) <= 0.12 * size
         and is_right_to_left(last.text) == is_right_to_left(glyph.text)
         and (glyph.left >= last.left - 0.1 * size or is_right_to_left(glyph.text) or not glyph.text.isascii())
     )
@@ -118,17 +118,19 @@ def _run(glyphs: list[Glyph], is_struck: bool) -> Run:
         first.order,
         first.angle,
         is_struck=is_struck,
-        is_math=any(glyph.is_math for glyph in glyphs),
     )
 
 
 def _attach_scripts(runs: list[Run]) -> None:
     """Moves each superscript and subscript to the baseline of the text that it is drawn with."""
-    for is_backwards, ordered in enumerate((runs, runs[::-1])):  # a footnote's mark comes before its text
+    for is_before, ordered in ((False, runs), (True, runs[::-1])):  # a footnote's mark comes before its text
         host, last = None, None
         for run in ordered:
-            if host and last and not run.shift and _is_script(run, host, last, bool(is_backwards)):
-                run.shift, run.baseline = (1 if run.baseline < host.baseline else -1), host.baseline
+            if host and last and not run.shift and _is_script(run, host, last, is_before):
+                is_mark = len(run.text) == 1 or run.text.isdigit() or not is_before
+                if is_mark and unicodedata.category(run.text[0]) != "Sc":  # a price tag raises its currency
+                    run.shift = 1 if run.baseline < host.baseline else -1
+                run.baseline = host.baseline
             elif not run.shift:
                 host = run
             last = run
@@ -138,7 +140,9 @@ def _is_script(run: Run, host: Run, last: Run, is_before: bool) -> bool:
     rise, is_smaller = (host.baseline - run.baseline) / host.size, run.size < 0.92 * host.size
     gap = max(run.left - last.right, last.left - run.right) / host.size
     if is_smaller:
-        return run.size > 0.4 * host.size and gap < 0.45 and (0.15 < rise < 0.75 or -0.55 < rise < -0.08)
+        if gap > 0.2 and not last.shift:  # small print may be centred on the large, but then it keeps its distance
+            return gap < 0.45 and 0.25 < rise < 0.75 and len(run.text) <= 4
+        return run.size > 0.3 * host.size and gap < 0.45 and (0.15 < rise < 0.75 or -0.55 < rise < -0.08)
     is_next = not is_before and run.size <= 1.01 * host.size and abs(run.left - last.right) < 0.15 * host.size
     return is_next and 0.2 < abs(rise) < 0.6 and len(run.text) <= 4
 

@@ -8,8 +8,9 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from .geometry import Interval, Line, Phrase, flat, leading, lines_of, merged
-from .phrases import has_label, is_label, is_number, starts_in_lower_case
-from .wording import Passage, reads_leftwards
+from .paragraphs import paragraphs_of
+from .phrases import has_label, has_leader, is_label, is_number, is_wordy, starts_in_lower_case
+from .wording import Passage, reads_leftwards, touch
 
 Row = dict[int, list[Phrase]]  # by column
 
@@ -50,7 +51,7 @@ def rows_of(lines: Sequence[Line], columns: Sequence[Interval]) -> Iterator[Pass
     usual = statistics.median_low(between_rows or [0])
     rows = by_line[:1]
     for row, gap in zip(by_line[1:], gaps):
-        if _continues(rows[-1], row, most, gap, usual):
+        if _continues(rows[-1], row, columns, most, gap, usual):
             for column, phrases in row.items():
                 rows[-1].setdefault(column, []).extend(phrases)
         else:
@@ -58,7 +59,11 @@ def rows_of(lines: Sequence[Line], columns: Sequence[Interval]) -> Iterator[Pass
     leftwards = reads_leftwards(flat(lines))
     for row in rows:
         cells = [lines_of(row.get(column, ())) for column in range(len(columns))]
-        yield row_from(cells[::-1] if leftwards else cells)
+        first = next(iter(row.values()))[0]
+        if len(row) == 1 and (0 in row or has_label(first) or has_leader(first)):
+            yield from paragraphs_of([Phrase([run for each in line for run in each.runs]) for line in cells[min(row)]])
+        else:
+            yield row_from(cells[::-1] if leftwards else cells)
 
 
 def row_from(cells: list[list[Line]], repeated: frozenset[int] = frozenset()) -> Passage:
@@ -71,22 +76,44 @@ def row_from(cells: list[list[Line]], repeated: frozenset[int] = frozenset()) ->
 
 def _by_column(line: Line, columns: Sequence[Interval]) -> Row:
     row: Row = {}
-    for phrase in line:
-        row.setdefault(min(columns_under(phrase, columns).start, len(columns) - 1), []).append(phrase)
+    for phrase in (piece for whole in line for piece in _pieces(whole, columns)):
+        under = columns_under(phrase, columns)
+        row.setdefault(min(under.start, len(columns) - 1), []).append(phrase)
     return row
 
 
-def _continues(row: Row, line: Row, most: int, gap: float, usual: float) -> bool:
-    shared = row.keys() & line.keys()
-    if any(is_number(row[column][-1]) and is_number(line[column][0]) for column in shared):
+def _pieces(phrase: Phrase, columns: Sequence[Interval]) -> list[Phrase]:
+    """Parts cells that nearly touch: the file jumps from one to the next, and each is over a column of its own."""
+    groups = [[phrase.runs[0]]]
+    for last, run in itertools.pairwise(phrase.runs):
+        before, after = (columns_under(Phrase([each]), columns) for each in (last, run))
+        if abs(run.order - last.order) > 1 and before and after and before[-1] < after[0] and not touch(last, run):
+            groups.append([])
+        groups[-1].append(run)
+    return list(map(Phrase, groups))
+
+
+def _continues(row: Row, line: Row, columns: Sequence[Interval], most: int, gap: float, usual: float) -> bool:
+    """Whether a line belongs to the row above. `most` is the cells in a full line, and `usual` the gap between rows."""
+    pairs = {column: (row[column][-1], line[column][0]) for column in row.keys() & line.keys()}
+    if any(is_number(above) and is_number(below) for above, below in pairs.values()):
         return False
     if gap < -0.1:  # a cell is centred beside two lines
         return True
     phrases = flat(line.values())
-    if gap > 0.7 or any(is_label(each) or has_label(each) for each in phrases if min(line) == 0 and len(line) > 1):
+    if gap > 1 or (is_label(phrases[0]) and len(line) > 1):
         return False
-    if gap < usual - 0.15:
+    if gap < min(usual - 0.15, 0.7):
         return len(line) < most or len(row) < most
-    is_rest = len(line) < most and len(shared) == len(line) and not any(map(is_number, phrases))
-    is_hyphenated = any(row[column][-1].text.endswith(("-", ",")) for column in shared)
-    return is_rest and (is_hyphenated or all(map(starts_in_lower_case, phrases)) or (len(line) == 1 and 0 not in line))
+    if len(line) == most or len(pairs) < len(line):
+        return False
+    if len(line) == 1 and 0 not in line:
+        return not is_number(row[min(line)][-1])
+    if any(map(is_number, phrases)) or gap > 0.7:
+        return False
+    return (gap < 0.35 and 1 < len(line) <= most / 2) or all(
+        above.text.endswith(("-", ","))
+        or starts_in_lower_case(below)
+        or (gap < 0.35 and is_wordy(above) and above.right + below.runs[0].right - below.left > columns[column][1])
+        for column, (above, below) in pairs.items()
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import re
 import unicodedata
@@ -24,7 +25,7 @@ class Passage(NamedTuple):
 
     cells: Sequence[Sequence[Line]]
     is_whole: bool = True
-    repeated: Set[int] = frozenset()  # the cells that are printed in an earlier row, and span this one
+    repeated: Set[int] = frozenset()  # the cells that span this place, and are printed in an earlier row or column
 
 
 class _Token(NamedTuple):
@@ -37,7 +38,7 @@ _SPACE = _Token(" ")
 
 def part_of(passage: Passage, vocabulary: Set[str]) -> Part:
     """Spells a passage. `vocabulary` has the document's words, which tell a word break from a word's own hyphen."""
-    cells = [_cell(lines, vocabulary) for lines in passage.cells]
+    cells = [_cell(lines, vocabulary, in_row=len(passage.cells) > 1) for lines in passage.cells]
     texts = ["".join(token.text for token in cell) for cell in cells]
     text, words = row_of(texts) if len(cells) > 1 else texts[0], []
     end = 0
@@ -67,37 +68,54 @@ def touch(left: Run, right: Run) -> bool:
     if left.shift or right.shift:
         return gap < 0.2
     is_level = abs(left.baseline - right.baseline) <= 0.25 * max(left.size, right.size)
-    widest = {0: 0.3, 1: 0.02}.get(abs(left.order - right.order), 0.12)
+    # Some programs put a space of no width after a ligature. An italic f leans over a real one.
+    widest = {0: 0.5, 1: -0.1 if left.text[-1] == "f" else 0.02}.get(abs(left.order - right.order), 0.12)
     are_numbers = left.text[-1].isdigit() and right.text[0].isdigit()
     if are_numbers and (abs(left.order - right.order) == 1 or abs(left.size - right.size) > 0.1 * left.size):
         return False
     return is_level and -0.3 < gap < widest
 
 
-def _cell(lines: Sequence[Line], vocabulary: Set[str]) -> list[_Token]:
+def _cell(lines: Sequence[Line], vocabulary: Set[str], in_row: bool = False) -> list[_Token]:
     tokens: list[_Token] = []
     leftwards = reads_leftwards(flat(lines))
     for line in lines:
-        following = list(_line([run for phrase in line for run in phrase.runs], leftwards))
+        following = list(_line(_with_short_leaders([run for phrase in line for run in phrase.runs]), leftwards))
         if tokens:
             last, first = tokens[-1].text, following[0].text
             if _is_word_break(last, first, vocabulary):
                 tokens[-1] = tokens[-1]._replace(text=last[:-1])
-            elif not _ends_in_hyphen(last, first) and not (WIDE.match(last[-1]) and WIDE.match(first)):
+            elif in_row and last[-1].isdigit() and first[0].isdigit():
+                tokens.append(_Token("; "))  # lest 12 over 500 read as 12 500
+            elif not _runs_on(last, first):
                 tokens.append(_SPACE)
         tokens += following
-    return tokens
+    return [token._replace(text=token.text.replace("|", "\\|")) for token in tokens] if in_row else tokens
 
 
-def _ends_in_hyphen(last: str, first: str) -> bool:
-    return last[-1] in "-\u2010\u2013" and last[-2:-1].isalnum() and first not in ("and", "or", "und", "oder")
+def _with_short_leaders(runs: list[Run]) -> list[Run]:
+    """Makes one run of a row of spaced dots."""
+    result: list[Run] = []
+    for is_dot, group in itertools.groupby(runs, lambda run: run.text == "."):
+        alike = list(group)
+        if is_dot and len(alike) > 4:
+            alike = [dataclasses.replace(alike[1], text="...", order=-2)]
+        result += alike
+    return result
+
+
+def _runs_on(last: str, first: str) -> bool:
+    """Whether a line was broken where there is no space: after a hyphen, in a web address, or in Chinese."""
+    if last[-1] in "-\u2010\u2013" and last[-2:-1].isalnum():
+        return first not in ("and", "or", "und", "oder")
+    return last.endswith("://") or bool(WIDE.match(last[-1]) and WIDE.match(first))
 
 
 def _is_word_break(last: str, first: str, vocabulary: Set[str]) -> bool:
     """Whether a hyphen can go, because the document also has the word whole and never with the hyphen."""
     if last[-1] not in "-\u2010" or not last[-2:-1].isalpha() or not (tail := WORD.match(first)):
         return False
-    head, rest = WORD.findall(last)[-1].lower(), tail[0].lower()
+    head, rest = WORD.findall(last[-100:])[-1].lower(), tail[0].lower()
     return head + rest in vocabulary and f"{head}{last[-1]}{rest}" not in vocabulary
 
 
