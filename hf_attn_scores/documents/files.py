@@ -46,7 +46,8 @@ def read_document(path: str | os.PathLike[str], encoding: str | None = None) -> 
         FILE_BYTES.check(len(data))
         document = _read(kind_of(data, path.suffix.lower()), data, encoding)
         if not document or document.isspace():
-            raise ValueError(f"has no text in it{''.join(f'; {note}' for note in document.unread)}.")
+            unread = f" Not read: {'; '.join(document.unread)}." if document.unread else ""
+            raise ValueError(f"has no text in it.{unread}")
     return document
 
 

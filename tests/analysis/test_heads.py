@@ -74,3 +74,23 @@ def test_gpt2_s_known_heads_come_out_of_real_text(tokenizer):
 def test_bad_input_is_named(tokenizer, dataset, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         hfa.profile_heads(small(), tokenizer, dataset, progress=False, **options)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "google-bert/bert-base-uncased"])
+def test_a_long_row_is_tokenised_only_as_far_as_it_is_read(name, side):
+    tokenizer, lengths = AutoTokenizer.from_pretrained(name, truncation_side=side), []
+
+    class Watched:
+        model_max_length, truncation_side = tokenizer.model_max_length, side
+
+        def __call__(self, text, **options):
+            lengths.append(len(text))
+            return tokenizer(text, **options)
+
+    model, seen = small(vocab_size=len(tokenizer)), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0].tolist()))
+    for text in (manual()[:100_000], f"a{' ' * 20_000}{manual()[:80_000]}{' ' * 20_000}z"):
+        hfa.profile_heads(model, Watched(), [text], max_length=32, progress=False)
+        assert seen[-1] == tokenizer(text, truncation=True, max_length=32).input_ids
+    assert max(lengths) < 100_000

@@ -88,7 +88,7 @@ def read_html(data: bytes, encoding: str | None = None) -> Document:
     tree = parse(str(markup))
     flow = _Page(tree, tally).read()
     if flow.paragraphs:
-        tally.skip("linked style sheet, so text that is hidden there is kept", len(tree.css("link[rel~=stylesheet i]")))
+        tally.skip("linked style sheet, which may hide some of the text", len(tree.css("link[rel~=stylesheet i]")))
     return outlined(flow.paragraphs, [*tally.notes(), *markup.unread])
 
 
@@ -109,6 +109,8 @@ class _Page:
         if node.tag in _NEVER_SHOWN:
             return None
         style = self._cascade.style_of(node, attributes.get("style"))
+        if node.tag in ("html", "body"):  # a page that hides itself does so only until its script has run
+            return {name: value for name, value in style.items() if name != "visibility"}
         is_closed = "popover" in attributes or (node.tag == "dialog" and "open" not in attributes)
         is_unlisted = ("hidden" in attributes and attributes["hidden"] != "until-found") or is_closed
         return None if is_hidden(style) or (is_unlisted and "display" not in style) else style
@@ -159,7 +161,7 @@ class _Page:
             flow.gap()
 
     def _contents(self, node: LexborNode, context: _Context) -> Visit:
-        opening, closing = {"q": "“”", "rt": "()"}.get(node.tag or "", ("", ""))
+        opening, closing = {"q": ("“", "”"), "rt": ("(", ")")}.get(node.tag or "", ("", ""))
         self._write(self._generated(node, "before") + opening, context)
         previous = None
         for child in node.iter(include_text=True):

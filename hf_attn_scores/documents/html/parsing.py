@@ -25,8 +25,9 @@ def declared_encoding(data: bytes) -> str | None:
     match = _DECLARATION.search(data, 0, 1 << 16)
     encoding = webencodings.lookup(match[1].decode()) if match else None
     # Editors leave "utf-8" in a page that they save otherwise, and true UTF-8 needs no declaration.
-    is_useful = encoding and not encoding.name.startswith(("utf", "replacement", "x-user"))
-    return encoding.codec_info.name if is_useful else None
+    if encoding is None or encoding.name.startswith(("utf", "replacement", "x-user")):
+        return None
+    return encoding.codec_info.name
 
 
 def parse(markup: str) -> LexborHTMLParser:

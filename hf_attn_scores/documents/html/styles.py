@@ -9,10 +9,11 @@ from ..flow import Marks
 Style = dict[str, str]
 
 _SIDES = [f"{box}{side}" for box in ("margin", "padding") for side in ("", "-left", "-right", "-inline")]
+_PADDING = "padding", "padding-top", "padding-bottom"
 PROPERTIES = {
     *("display", "visibility", "opacity", "animation", "animation-name", "transition", "font-size", "overflow", "clip"),
     *("width", "height", "max-height", "position", "left", "top", "bottom", "text-indent", "float", "vertical-align"),
-    *("text-decoration", "white-space", "list-style", "content", *_SIDES),
+    *("text-decoration", "white-space", "list-style", "content", *_SIDES, *_PADDING),
 }
 _LENGTH = re.compile(r"([-+]?(?:\d{1,9}(?:\.\d{0,20})?|\.\d{1,20}))([a-z%]*)")
 _PIXELS = {"pt": 4 / 3, "em": 16, "rem": 16, "ex": 8, "%": 0.16, "in": 96, "cm": 38, "mm": 3.8}
@@ -31,12 +32,13 @@ def is_hidden(style: Style) -> bool:
     is_placed = style.get("position") in ("absolute", "fixed")
     offsets = ("text-indent", "left", "top") if is_placed else ("text-indent",)
     sizes = (pixels(style.get(name)) for name in ("width", "height", "max-height"))
+    is_padded = any(pixels(length) for name in _PADDING for length in style.get(name, "").split())
     return bool(
         style.get("display") == "none"
         or (pixels(style.get("opacity")) == 0 and not style.keys() & {"animation", "animation-name", "transition"})
         or (is_placed and re.fullmatch(r"rect\((?:[01](?:px)?[ ,]*){4}\)", style.get("clip", "")))
         or any((pixels(style.get(name)) or 0) <= _OFF_THE_PAGE for name in offsets)
-        or (style.get("overflow") == "hidden" and any(size in (0, 1) for size in sizes) and "padding" not in style)
+        or (style.get("overflow") == "hidden" and any(size in (0, 1) for size in sizes) and not is_padded)
     )
 
 

@@ -23,7 +23,7 @@ _SIGNS = {
 }
 _SKIPPED = {
     *("colortbl", "stylesheet", "info", "listtable", "revtbl", "nonshppict", "shprslt", "nonesttables", "pn"),
-    *("xe", "tc", "txe", "rxe", "ftnsep", "ftnsepc", "aftnsep", "aftnsepc", "template", "filetbl"),
+    *("xe", "tc", "txe", "rxe", "ftnsep", "ftnsepc", "aftnsep", "aftnsepc", "generator", "filetbl"),
 }
 _UNREAD = {
     **{"pict": "picture", "NeXTGraphic": "picture", "object": "embedded object"},

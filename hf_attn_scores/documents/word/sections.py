@@ -19,7 +19,8 @@ class Sections:
 
     def margins(self, kind: str) -> Iterator[Element]:
         """Yields each "header" or "footer" that some page shows. Word keeps those that were switched off, too."""
-        inherited, shown = {}, {}
+        inherited: dict[str, str] = {}
+        shown: dict[str, bool] = {}
         has_even_pages = is_on(value(self._settings, "evenAndOddHeaders"))
         for section in self._sections:
             for reference in section.iterchildren(f"{W}{kind}Reference"):
