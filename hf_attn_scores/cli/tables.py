@@ -52,7 +52,11 @@ def _rows_of_text(
             if suffix in (".csv", ".tsv"):
                 found: Iterator[Any] = _csv_rows(file, column, is_tsv=suffix == ".tsv")
             else:
-                found = _json_rows(file, suffix == ".json") if suffix in _TABLES else _paragraphs(_lines(file))
+                found = (
+                    _json_rows(file, suffix == ".json" or start.lstrip().startswith(b"["))
+                    if suffix in _TABLES
+                    else _paragraphs(_lines(file))
+                )
             rows = list(itertools.islice(found, limit))
         except UnicodeError as error:
             raise undecodable(error) from None
@@ -78,9 +82,9 @@ def _paragraphs(lines: Iterable[str]) -> Iterator[str]:
             yield paragraph.getvalue().strip()
 
 
-def _json_rows(file: TextIO, may_be_array: bool) -> Iterator[Any]:
-    """Reads an object from each line. A .json file whose first line is no object is one array, and is read whole."""
-    if may_be_array:
+def _json_rows(file: TextIO, may_be_one_value: bool) -> Iterator[Any]:
+    """Reads an object from each line. A file whose first line is no object may be one array, which is read whole."""
+    if may_be_one_value:
         first = file.read(SAMPLE_BYTES).lstrip("\ufeff \t\n").partition("\n")[0].rstrip()
         file.seek(0)
         if not (first.startswith("{") and (first.endswith("}") or len(first) > SAMPLE_BYTES // 2)):
@@ -114,6 +118,7 @@ def _csv_rows(file: TextIO, column: str, is_tsv: bool) -> Iterator[dict[str, str
     )
     try:
         names = [name.strip() for name in next(rows)]
+        names = names if column in names else [column if name.lower() == column.lower() else name for name in names]
         for row in rows:
             if any(map(str.strip, row[len(names) :])):
                 raise ValueError(
@@ -132,7 +137,7 @@ def _csv_rows(file: TextIO, column: str, is_tsv: bool) -> Iterator[dict[str, str
 
 def _header(lines: Iterator[str], column: str) -> tuple[int, str, str]:
     """Reads up to the header, past any title. Gives the number of lines above it, the header and its delimiter."""
-    name = re.compile(rf'(?:^|([,;\t|])) *"?{re.escape(column)}"? *(?:([,;\t|])|$)')
+    name = re.compile(rf'(?:^|([,;\t|])) *"?{re.escape(column)}"? *(?:([,;\t|])|$)', re.IGNORECASE)
     above: list[str] = []
     for line in itertools.islice(lines, _MOST_TITLE_LINES):
         if match := name.search(line):

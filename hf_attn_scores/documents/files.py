@@ -36,7 +36,7 @@ def read_document(path: str | os.PathLike[str], encoding: str | None = None) -> 
     Example:
         >>> path = pathlib.Path(tempfile.mkdtemp(), "rent.html")
         >>> _ = path.write_text("<p>Rent is <del>940</del><ins>990</ins> for 25 m<sup>2</sup>.<p hidden>Draft")
-        >>> hfa.read_document(path).strip()
+        >>> hfa.read_document(path)
         'Rent is ~~940~~ 990 for 25 m².'
     """
     path = Path(path)
@@ -60,6 +60,8 @@ def naming(path: Path) -> Iterator[None]:
         raise ValueError(f"{path} {error}") from None
     except RecursionError:
         raise ValueError(f"{path} {DEPTH.refusal()}") from None
+    except MemoryError:
+        raise MemoryError(f"{path} needs more memory than is free. Save the part that you need on its own.") from None
     except ModuleNotFoundError as error:
         raise ImportError(f'{path} needs {error.name}: pip install "hf-attn-scores[documents]".') from None
 

@@ -36,7 +36,8 @@ def _parts(paragraphs: Sequence[Paragraph]) -> Iterator[Part]:
             following and following.kind == kind and (kind == "item" or (kind == "row" and following.number > 1))
         )
         text = f"{'#' * min(number, 6)} {' '.join(text.split())}" if kind == "heading" else text
-        yield Part(text, kind in ("heading", "row"), place, ending="\n" if is_run_on or not following else "\n\n")
+        ending = "\n" if is_run_on else "\n\n" if following else ""
+        yield Part(text, kind in ("heading", "row"), place, ending=ending)
 
 
 def _title(heading: str) -> str:

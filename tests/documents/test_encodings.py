@@ -61,8 +61,8 @@ def test_accents_after_much_ascii_are_found():
     ],
 )
 def test_a_page_is_read_by_its_charset_unless_its_bytes_rule_that_out(charset, encoding, text):
-    assert read("a.html", f'<meta charset="{charset}"><p>{text}'.encode(encoding)).strip() == text
+    assert read("a.html", f'<meta charset="{charset}"><p>{text}'.encode(encoding)) == text
 
 
 def test_the_named_encoding_overrules_a_page_s_charset():
-    assert read("a.html", "<meta charset=gbk>Łódź".encode("cp1250"), "cp1250") == "Łódź\n"
+    assert read("a.html", "<meta charset=gbk>Łódź".encode("cp1250"), "cp1250") == "Łódź"

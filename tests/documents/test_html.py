@@ -62,7 +62,7 @@ def test_text_reads_as_it_is_shown(markup, expected):
 @pytest.mark.parametrize("markup", HIDDEN)
 def test_hidden_text_is_left_out(markup):
     document = read("a.html", f"{markup}<p>Seen")
-    assert (document, document.unread) == ("Seen\n", ())
+    assert (document, document.unread) == ("Seen", ())
 
 
 @pytest.mark.parametrize(
@@ -139,6 +139,6 @@ def test_what_is_not_text_is_reported_and_nothing_is_fetched():
             f"<iframe src={url}>x</iframe><embed src={url}>",
         )
         server.shutdown()
-    assert (document, requests) == ("4 2\n", [])
+    assert (document, requests) == ("4 2", [])
     assert document.unread[:4] == ("1 equation", "2 pictures", "1 frame", "1 embedded object")
     assert document.unread[4].startswith("1 linked style sheet")

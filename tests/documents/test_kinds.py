@@ -21,7 +21,7 @@ from .making import docx, paragraph, read, rtf, zipped
     ids=lambda value: value if len(value) < 12 else "",
 )
 def test_content_tells_the_kind(name, content):
-    assert read(name, content) == "Open\n"
+    assert read(name, content) == "Open"
 
 
 @pytest.mark.parametrize("text", ["<p align=center>Logo</p>\n\n# Title", "BMW sales rose.", "Use <html> tags."])

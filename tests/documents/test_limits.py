@@ -30,6 +30,7 @@ TOO_MUCH = {
         lambda: docx('<w:tbl><w:tr><w:tc><w:tcPr><w:gridSpan w:val="999999999"/></w:tcPr></w:tc></w:tr></w:tbl>'),
         "2,000,000 table",
     ),
+    "paragraphs": ("a.rtf", lambda: rtf(r"\par" * 1_000_001), "1,000,000 paragraphs"),
     "nested groups": ("a.rtf", lambda: rtf("{" * 9999), "256 levels"),
 }
 REPEATED = {
@@ -53,7 +54,7 @@ def test_a_huge_file_is_refused_unread(tmp_path):
 
 
 def test_old_pages_with_unclosed_tags_are_read():
-    assert read("a.html", "<font size=2>A line.<br>" * 1500) == "A line.\n" * 1500
+    assert read("a.html", "<font size=2>A line.<br>" * 1500) == "\n".join(["A line."] * 1500)
     assert len(blocks(read("a.html", "<table>" + "<tr><td><font size=2>a<td><b>1" * 3000))) == 3000
 
 

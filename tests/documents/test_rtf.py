@@ -16,6 +16,8 @@ SEEN = {
     "a drop-down": (r"{\field{\*\fldinst{\*\formfield{\fftype2\ffres1{\*\ffl Red}{\*\ffl Blue}}}}}", "Blue"),
     "symbols": (r"5 {\f2 m}m", "5 μm"),
     "a numbered item": (r"{\listtext 4.\tab}Keys", "4. Keys"),
+    "bare UTF-8": ("Łódź 5 µm 🙂", "Łódź 5 µm 🙂"),
+    "a heading by style": (r"{\stylesheet{\s2 heading 2;}{\*\cs3 Link;}}\pard\s2 Fees\par", "## Fees"),
     "a bullet": (r"{\pntext\f2\'b7\tab}Keys", "- Keys"),
 }
 
@@ -23,6 +25,11 @@ SEEN = {
 @pytest.mark.parametrize(("body", "expected"), SEEN.values(), ids=SEEN)
 def test_text_reads_as_it_is_shown(body, expected):
     assert blocks(read("a.rtf", rtf(body))) == [expected]
+
+
+def test_footnotes_and_endnotes_are_counted_apart():
+    body = r"\aftnnrlc a{\chftn{\footnote\ftnalt\chftn  End.}} b{\chftn{\footnote\chftn  Foot.}}"
+    assert blocks(read("a.rtf", rtf(body))) == ["a[i] b[1]", "[i] End.", "[1] Foot."]
 
 
 def test_merged_cells_give_each_row_whole():

@@ -44,6 +44,8 @@ def test_a_table_as_people_save_it_reads_like_a_clean_one(texts, encoding, newli
         ("semicolons.csv", "text;price, EUR\nDogs, on a lead;2,5\n"),
         ("title.csv", 'Reviews 2026\nid,text\n1,"Dogs, on a lead"\n'),
         ("padded title.csv", 'Reviews,,\n,,\n"id","text",note\n1,"Dogs, on a lead"\n'),
+        ("capitals.csv", "ID;Text\n1;Dogs, on a lead\n"),
+        ("array.jsonl", '[\n{"text": "Dogs, on a lead"}]'),
         ("[a]*.csv", "id|text\n1|Dogs, on a lead\n"),
         ("page.html", "<p>Dogs, on a lead"),
     ],

@@ -124,7 +124,7 @@ def test_what_is_not_text_is_reported():
     document = read(
         "a.docx", docx(paragraph("4", "<m:oMath><m:r><m:t>1</m:t></m:r></m:oMath>", "2", f"<w:r>{drawings}</w:r>"))
     )
-    assert (document, document.unread) == ("4 2\n", ("1 equation", "1 picture", "1 chart", "1 embedded object"))
+    assert (document, document.unread) == ("4 2", ("1 equation", "1 picture", "1 chart", "1 embedded object"))
 
 
 def test_an_entity_reads_no_other_file(tmp_path):

@@ -8,10 +8,11 @@ from collections import Counter
 import webencodings
 from selectolax.lexbor import LexborDocumentOptions, LexborHTMLParser
 
-from ..limits import HTML_DEPTH, HTML_TAGS
+from ..limits import HTML_DEPTH, HTML_TAGS, MARKUP_NODES
 
 _DECLARATION = re.compile(rb"<(?:meta\s[^<>]{0,200}?charset|\?xml\s[^<>]{0,40}?encoding)\s*=[\s\"']*([\w:.-]+)", re.I)
 _TAG = re.compile(r"<!--.*?(?:-->|\Z)|<(script|style)\b.*?(?:</\1|\Z)|<(/?)([a-z][^\s/<>]*)[^<>]*", re.I | re.S)
+_VALUE = re.compile(r"""="[^"]*"?|='[^']*'?""")
 _CLOSED_BY_XML = re.compile(r"<(script|style|title|textarea|iframe)\b([^<>]*)/>")
 _NEVER_NESTED = {
     *("area", "base", "br", "col", "embed", "hr", "img", "input", "link", "meta", "param", "source", "track", "wbr"),
@@ -41,7 +42,7 @@ def _check_size(markup: str) -> None:
     """The parser searches its open tags at every tag, and copies unclosed formatting into every later paragraph."""
     open_tags: Counter[str] = Counter()
     unclosed: dict[str, set[str]] = {}  # the distinct formatting tags, by name
-    tags = depth = 0
+    tags = nodes = depth = 0
     for match in _TAG.finditer(markup):
         is_end, name = match[2], (match[3] or "br").lower()
         if name in ("td", "th"):  # a cell closes whatever the last one left open
@@ -55,4 +56,6 @@ def _check_size(markup: str) -> None:
             step = -min(1, open_tags[name]) if is_end else 1
             open_tags[name] += step
             HTML_DEPTH.check(depth := depth + step)
-        HTML_TAGS.check(tags := tags + (not is_end))
+        if not is_end or name in ("p", "br"):  # even a stray end tag of these two makes an element
+            HTML_TAGS.check(tags := tags + 1)
+            MARKUP_NODES.check(nodes := nodes + (len(_VALUE.sub(" ", match[0]).split()) if match[3] else 1))

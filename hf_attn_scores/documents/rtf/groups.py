@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from ..decoding import notes_on_stray_bytes
 from ..document import Document
 from ..flow import Marks, Paragraph, in_region
 from ..limits import DEPTH
+from ..numerals import numeral
 from ..outline import outlined
 from ..symbols import TICKED, UNTICKED, as_printed, is_symbol_font
 from ..tally import Tally
@@ -22,7 +24,7 @@ _SIGNS = {
     **{"lquote": "\u2018", "rquote": "\u2019", "ldblquote": "\u201c", "rdblquote": "\u201d", "zwj": "\u200d"},
 }
 _SKIPPED = {
-    *("colortbl", "stylesheet", "info", "listtable", "revtbl", "nonshppict", "shprslt", "nonesttables", "pn"),
+    *("colortbl", "info", "listtable", "revtbl", "nonshppict", "shprslt", "nonesttables", "pn"),
     *("xe", "tc", "txe", "rxe", "ftnsep", "ftnsepc", "aftnsep", "aftnsepc", "generator", "filetbl"),
 }
 _UNREAD = {
@@ -33,6 +35,15 @@ _UNREAD = {
 _ENTERED = {"shpinst", "shppict", "nesttableprops", "do"}
 _MARGINS = {f"{kind}{page}": kind for kind in ("header", "footer") for page in ("", "l", "r", "f")}
 _SWITCHES = {"v": "is_hidden", "deleted": "is_deleted", "strike": "is_struck", "striked": "is_struck"}
+_NOTE_STYLES = {
+    "nalc": "lowerLetter",
+    "nauc": "upperLetter",
+    "nrlc": "lowerRoman",
+    "nruc": "upperRoman",
+    "nchi": "chicago",
+}
+_NOTE_SETTINGS = [prefix + code for prefix in ("ftn", "aftn") for code in ("start", *_NOTE_STYLES)]
+_SETTINGS = {"rtf", "deff", "titlepg", "facingp", "fftype", "ffres", "ffdefres", *_NOTE_SETTINGS}
 _LEAST_SHIFT, _DEFAULT_CHOICE = 4, 25
 
 
@@ -41,7 +52,7 @@ class _Group:
     """The state that a group inherits, and that its closing brace restores."""
 
     story: Story
-    destination: str = "text"  # or "fonts", "captured", "muted" or "skipped"
+    destination: str = "text"  # or "fonts", "styles", "captured", "muted" or "skipped"
     captured: list[str] = field(default_factory=list)
     on_close: Callable[[], None] | None = None
     font: int | None = None
@@ -67,11 +78,16 @@ def read_rtf(data: bytes) -> Document:
 class _Reader:
     def __init__(self, tally: Tally) -> None:
         self._tally, self._groups = tally, [_Group(Story(tally))]
-        self._code_page, self._font_pages, self._font_names = 1252, dict[int | None, int](), dict[int | None, str]()
+        self._code_page = 1252
+        self._font_pages: dict[int | None, int] = {}
+        self._font_names: dict[int | None, str] = {}
+        self._heading_levels: dict[int | None, int] = {}  # by style
         self._settings: dict[str, int | None] = {}  # the latest number of each word that sets no group's state
         self._margins: dict[str, dict[tuple[Paragraph, ...], None]] = {"header": {}, "footer": {}}
         self._notes: list[Paragraph] = []
-        self._note_count, self._choices = 0, list[str]()
+        self._note_counts = {"footnote": 0, "endnote": 0}
+        self._note_kind, self._note_mark = "footnote", ""  # of the latest note
+        self._choices: list[str] = []  # of the latest drop-down
         self._bytes_to_skip, self._high_surrogate = 0, ""
 
     def read(self, data: bytes) -> list[Paragraph]:
@@ -91,7 +107,7 @@ class _Reader:
             elif not word:
                 self._text(text, group)
             elif not self._begins_destination(word, group):
-                if is_optional and word not in _ENTERED and not word.startswith("cs"):
+                if is_optional and word not in _ENTERED and (word != "cs" or group.destination == "styles"):
                     group.destination = "skipped"
                 else:
                     self._control(word, number, group)
@@ -111,6 +127,9 @@ class _Reader:
         font = self._font_names.get(group.font, "")
         if group.destination == "fonts":
             self._font_names[group.font] = font or text[:100].decode("latin-1").partition(";")[0].strip()
+        elif group.destination == "styles":
+            if heading := re.match(rb" *heading ([1-9])", text, re.I):
+                self._heading_levels[self._settings.get("s")] = int(heading[1])
         elif is_symbol_font(font):
             self._write(text.decode("latin-1"), group, font)
         else:
@@ -132,8 +151,8 @@ class _Reader:
             if word in _UNREAD and is_shown:
                 self._tally.skip(_UNREAD[word])
                 flow.gap()
-        elif word == "fonttbl":
-            group.destination = "fonts"
+        elif word in ("fonttbl", "stylesheet"):
+            group.destination = "fonts" if word == "fonttbl" else "styles"
         elif word == "sp":  # a shape's property, which may be its picture
             group.destination = "muted"
         elif word == "fldinst":
@@ -172,7 +191,7 @@ class _Reader:
         if is_unused or group.is_hidden or group.is_deleted:
             group.destination = "skipped"
             return
-        outer, story, note = group.story, Story(self._tally), f"footnote {self._note_count or ''}".strip()
+        outer, story, note = group.story, Story(self._tally), f"{self._note_kind} {self._note_mark}".strip()
         group.story, group.destination, group.rise, group.table_depth, group.heading_level = story, "text", 0, 0, 0
 
         def file_story() -> None:
@@ -191,17 +210,27 @@ class _Reader:
         elif word == "u":
             self._unicode(chr((number or 0) % 0x10000), group)
         elif word == "chftn":
-            self._note_count += group.story is self._groups[0].story and not (group.is_hidden or group.is_deleted)
-            self._write(f"[{self._note_count}]", group)
+            if group.story is self._groups[0].story and not (group.is_hidden or group.is_deleted):
+                self._count_note("endnote" if number else "footnote")
+            self._write(f"[{self._note_mark}]", group)
+        elif word == "s":
+            self._settings[word], group.heading_level = number, self._heading_levels.get(number, 0)
         elif word == "fcharset" and number in CODE_PAGES:
             self._font_pages[group.font] = CODE_PAGES[number]
         elif word in ("ansicpg", "mac", "pc", "pca"):
             self._code_page = {"mac": 10000, "pc": 437, "pca": 850}.get(word) or number or 1252
-        elif word in ("rtf", "deff", "titlepg", "facingp", "fftype", "ffres", "ffdefres"):
+        elif word in _SETTINGS:
             self._settings[word] = number
             group.font = number if word == "deff" else group.font
         elif not self._formats(word, number, group) and group.destination == "text":
             _arrange(word, number or 0, group)
+
+    def _count_note(self, kind: str) -> None:
+        prefix = "ftn" if kind == "footnote" else "aftn"
+        style = next((name for code, name in _NOTE_STYLES.items() if prefix + code in self._settings), "decimal")
+        number = (self._settings.get(f"{prefix}start") or 1) + self._note_counts[kind]
+        self._note_counts[kind] += 1
+        self._note_kind, self._note_mark = kind, numeral(number, style, self._tally)
 
     def _unicode(self, unit: str, group: _Group) -> None:
         """Takes one UTF-16 unit. An emoji comes as two."""

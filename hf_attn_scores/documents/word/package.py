@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from lxml import etree
 
-from ..limits import DEPTH, PACKED_FILES, UNPACKED_BYTES, XML_NODES
+from ..limits import DEPTH, MARKUP_NODES, PACKED_FILES, UNPACKED_BYTES
 from ..tally import Tally
 
 Element = Any
@@ -75,7 +75,7 @@ class Package:
                 xml = file.read(entry.file_size)
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
             raise _damaged(error) from None
-        self._tally.spend(XML_NODES, xml.count(b"<") - xml.count(b"</") + xml.count(b"="))
+        self._tally.spend(MARKUP_NODES, xml.count(b"<") - xml.count(b"</") + xml.count(b"="))
         parser = etree.XMLParser(resolve_entities=False, no_network=True, remove_comments=True, remove_pis=True)
         try:
             root = etree.fromstring(xml.replace(_STRICT, W[1:-1].encode()), parser)
