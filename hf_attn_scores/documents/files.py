@@ -34,6 +34,7 @@ def read_document(path: str | os.PathLike[str], encoding: str | None = None) -> 
         ImportError: This kind of file needs ``pip install "hf-attn-scores[documents]"``.
 
     Example:
+        >>> import pathlib, tempfile
         >>> path = pathlib.Path(tempfile.mkdtemp(), "rent.html")
         >>> _ = path.write_text("<p>Rent is <del>940</del><ins>990</ins> for 25 m<sup>2</sup>.<p hidden>Draft")
         >>> hfa.read_document(path)
