@@ -36,9 +36,19 @@ def test_each_row_is_a_source_and_an_empty_cell_keeps_its_place(rules):
     assert [document[start:end] for start, end in sentence_spans(document)] == ROWS
 
 
+def test_a_first_row_with_empty_cells_keeps_its_columns():
+    content = across([20, 150, 250], 30, [("Delivery", "", "45.90"), ("Lamp", "6", "34.50")], 28)
+    assert blocks(pdf(content)) == ["| Delivery |  | 45.90 |", "| Lamp | 6 | 34.50 |"]
+
+
 def test_a_rule_parts_cells_that_nearly_touch():
     content = across([20, 40], 30, [("120", "500"), ("340", "600")], 18) + grid([18, 38.5, 60], [18, 36, 54])
     assert blocks(pdf(content)) == ["| 120 | 500 |", "| 340 | 600 |"]
+
+
+def test_cells_a_space_apart_are_told_by_the_other_rows():
+    rows = [("Name", "Age", "Town"), ("Ada Byrne", "134", "Leeds"), ("Bo", "5", "York")]
+    assert blocks(pdf(across([20, 110, 131], 30, rows))) == [f"| {' | '.join(row)} |" for row in rows]
 
 
 def test_a_cell_that_spans_rows_or_columns_is_in_each():

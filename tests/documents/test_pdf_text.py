@@ -50,9 +50,17 @@ def test_numbers_read_as_they_are_printed(operators, text):
     assert blocks(pdf(shown(operators))) == [text]
 
 
+def test_letters_that_are_placed_one_by_one_and_wide_apart_are_one_number():
+    assert blocks(pdf("".join(at(20 + 8.5 * n, 100, digit) for n, digit in enumerate("2024")))) == ["2024"]
+
+
 def test_a_rule_through_text_marks_it_and_an_underline_does_not():
     content = at(20, 100, "4032") + rule(20, 97, 31, 97) + at(20, 140, "Paid") + rule(20, 141.5, 42, 141.5)
     assert blocks(pdf(content)) == ["~~40~~ 32", "Paid"]
+
+
+def test_the_outline_of_a_letter_does_not_strike_it_out():
+    assert blocks(pdf(at(20, 100, "e") + "20 203 m 25 203 l 25 207 20 207 20 203 c S")) == ["e"]
 
 
 def test_a_strike_out_annotation_marks_text():

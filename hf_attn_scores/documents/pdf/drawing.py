@@ -14,6 +14,7 @@ from ..document import Box
 from .geometry import Rule, Rules, bounds, merged, turned
 
 _THICKEST_RULE, _SHORTEST_RULE = 2.5, 3.0
+_SHORTEST_SIDE = 20.0  # of a shape with curves. The bar of an outlined e is not a rule
 _FEWEST_CURVES_IN_A_DRAWING = 60  # a rounded box has 12 points on curves
 
 
@@ -89,9 +90,11 @@ class Drawing:
         is_stroked = stroke.value and _is_inked(raw.FPDFPageObj_GetStrokeColor, handle)
         if not is_stroked and not (fill.value and _is_inked(raw.FPDFPageObj_GetFillColor, handle)):
             return
-        for outline in self._outlines(handle, matrix):
+        curves, outlines = self._curves, list(self._outlines(handle, matrix))
+        shortest = _SHORTEST_RULE if self._curves == curves else _SHORTEST_SIDE
+        for outline in outlines:
             for points in itertools.pairwise(outline) if is_stroked else [outline]:
-                self._add_stroke(bounds(points))
+                self._add_stroke(bounds(points), shortest)
 
     def _outlines(self, handle: Any, matrix: pdfium.PdfMatrix) -> Iterator[list[tuple[float, float]]]:
         """Gives each stretch of a path that is made of straight lines."""
@@ -109,9 +112,9 @@ class Drawing:
         if len(points) > 1:
             yield points
 
-    def _add_stroke(self, box: Box) -> None:
+    def _add_stroke(self, box: Box, shortest: float = _SHORTEST_RULE) -> None:
         thickness, length = sorted((box[2] - box[0], box[3] - box[1]))
-        if thickness <= _THICKEST_RULE and length >= max(_SHORTEST_RULE, 3 * thickness):
+        if thickness <= _THICKEST_RULE and length >= max(shortest, 3 * thickness):
             self.strokes.append(box)
 
 

@@ -41,6 +41,7 @@ class Glyph:
     angle: int
     is_math: bool
     is_unknown: bool
+    follows_a_space: bool  # one that the file prints
 
 
 class _Style(NamedTuple):
@@ -58,14 +59,13 @@ def glyphs_of(drawing: Drawing, text_page: pdfium.PdfTextPage) -> list[Glyph]:
     glyphs: list[Glyph] = []
     styles: dict[int, _Style] = {}
     handle, order, loose = text_page.raw, 0, raw.FS_RECTF()
-    is_spaced = is_jump = False  # since the last glyph. PDFium makes up a space or a line break at a jump
+    gap: set[str] = set()  # since the last glyph. At a jump, PDFium makes up a space or a line break
     left, right, bottom, top, x, y = (ctypes.c_double() for _ in range(6))
     for index in range(text_page.count_chars()):
         character = chr(min(raw.FPDFText_GetUnicode(handle, index), 0x10FFFF))
         is_unknown = raw.FPDFText_HasUnicodeMapError(handle, index) == 1
         if character.isspace() and (not is_unknown or character == " "):
-            is_spaced |= character == " " or raw.FPDFText_IsGenerated(handle, index) != 1
-            is_jump |= raw.FPDFText_IsGenerated(handle, index) == 1
+            gap.add("jump" if raw.FPDFText_IsGenerated(handle, index) == 1 else "space")
             continue
         text_object = raw.FPDFText_GetTextObject(handle, index)
         if (owner := address(text_object)) not in drawing.texts:
@@ -87,16 +87,31 @@ def glyphs_of(drawing: Drawing, text_page: pdfium.PdfTextPage) -> list[Glyph]:
         if glyphs and (last := glyphs[-1]).ink == ink and last.owner == owner:
             last.text += character
             continue
-        if glyphs and (is_spaced or is_jump):
-            order += 1 if is_spaced and (not is_jump or glyphs[-1].owner == owner) else 2
-        is_spaced = is_jump = False
+        if glyphs and gap:
+            order += 2 if "jump" in gap and glyphs[-1].owner != owner else 1
+        follows_a_space, gap = "space" in gap, set()
         if character.isdigit():
             character = _digit_or_sign(character, turned(ink, angle), font)
         start, _, end, _ = turned(box, angle)
         baseline = turned(drawing.displayed((x.value, y.value, x.value, y.value)), angle)[1]
         is_math = bool(_MATH_FONT.search(font)) and character not in ".,"
         glyphs.append(
-            Glyph(character, index, order, owner, box, ink, start, end, baseline, size, angle, is_math, is_unknown)
+            Glyph(
+                character,
+                index,
+                order,
+                owner,
+                box,
+                ink,
+                start,
+                end,
+                baseline,
+                size,
+                angle,
+                is_math,
+                is_unknown,
+                follows_a_space,
+            )
         )
     _measure_bitmap_fonts([glyph for glyph in glyphs if not styles[glyph.owner].font])
     for glyph in glyphs:

@@ -24,7 +24,7 @@ class Grid(NamedTuple):
     def place_of(self, phrase: Phrase) -> Place | None:
         row = bisect.bisect(self.ys, (phrase.top + phrase.bottom) / 2) - 1
         column = bisect.bisect(self.xs, min(phrase.left + phrase.size, (phrase.left + phrase.right) / 2)) - 1
-        return self.cells.get((row, column))
+        return self.cells.get((row, column)) if (phrase.left + phrase.right) / 2 < self.xs[-1] else None
 
 
 def grids_of(rules: Rules) -> list[Grid]:

@@ -9,8 +9,8 @@ from .columns import are_independent, prose_gutter, sides
 from .geometry import Interval, Line, Phrase, Rules, Run, flat, leading, lines_of, merged
 from .grids import Grid, Place, grids_of
 from .paragraphs import paragraphs_of
-from .phrases import has_label, is_number
-from .tables import columns_of, columns_under, row_from, rows_of
+from .phrases import has_label, is_number, jumps_in
+from .tables import columns_of, columns_under, row_from, rows_of, widened
 from .wording import Passage, reads_leftwards
 
 _DEEPEST = 12  # of columns within columns
@@ -115,9 +115,8 @@ def _sections(lines: list[Line]) -> Iterator[list[Line]]:
         end, columns = start + 1, merged((each.left, each.right) for each in lines[start])
         widest = len(columns)
         while end < len(lines) and _belongs(lines, start, end, columns, widest):
-            fitting = [(each.left, each.right) for each in lines[end] if len(columns_under(each, columns)) < 2]
-            is_finer = end == start + 1 and len(lines[end]) > widest
-            columns = columns_of(lines[start : end + 1]) if is_finer else merged(columns + fitting)
+            is_finer = len(lines[end]) > widest
+            columns = columns_of(lines[start : end + 1]) if is_finer else widened(columns, lines[end])
             widest, end = max(widest, len(lines[end])), end + 1
         yield lines[start:end]
         start = end
@@ -136,8 +135,11 @@ def _belongs(lines: list[Line], start: int, number: int, columns: list[Interval]
         return True
     if number == start + 1:
         if len(line) == 1:
-            return gap < 0.9 and not spans
-        return gap < 1.5 or (gap < 3 and len(line) == widest and not spans and not splits)
+            is_subheading = widest > 2 and any(len(each) >= widest for each in lines[number + 1 : number + 2])
+            return gap < (1.5 if is_subheading else 0.9) and not spans
+        end = lines[start][-1]  # the first row may have empty cells
+        ends_alike = is_number(end) and is_number(line[-1]) and abs(end.right - line[-1].right) < 1
+        return gap < 1.5 or (gap < 3 and not spans and not splits and (len(line) == widest or ends_alike))
     before = max(leading(*pair) for pair in itertools.pairwise(lines[max(start, number - 6) : number]))
     if spans and len(line) == 1:  # a note or a heading across the table, if the rows go on below it
         following = [columns_under(each, columns) for each in flat(lines[number + 1 : number + 2])]
@@ -145,6 +147,8 @@ def _belongs(lines: list[Line], start: int, number: int, columns: list[Interval]
             len(each) == 1 for each in following
         )
         return goes_on and max(gap, leading(line, lines[number + 1])) < before + 0.3
+    if splits and not spans and len(line) > widest:  # the cells above may have been too close to tell apart
+        return gap < before + 0.1 and any(map(jumps_in, lines[number - 1]))
     if spans or splits:
         return widest > 2 and 1 < len(line) <= widest and gap < before + 0.3
     if widest > 2 and len(line) > 1 and all(under):

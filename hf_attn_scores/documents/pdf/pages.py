@@ -37,14 +37,13 @@ def read_pages(data: bytes, on_page: Callable[[], object] = lambda: None) -> Doc
     """Reads a PDF in this process, and calls `on_page` as a sign of life."""
     pages: list[list[Passage]] = []
     notes: dict[str, list[int]] = collections.defaultdict(list)
-    characters = 0
     with _opened(data) as pdf:
+        _count_characters(pdf, on_page)
         for number in range(len(pdf)):
             try:
-                passages, unread, count = _read_page(pdf, number)
+                passages, unread = _read_page(pdf, number)
             except pdfium.PdfiumError:
-                passages, unread, count = [], {"damaged pages"}, 0
-            _check(characters := characters + count, CHARACTERS)
+                passages, unread = [], {"damaged pages"}
             pages.append(passages)
             for note in sorted(unread):
                 notes[note].append(number + 1)
@@ -73,6 +72,16 @@ def _opened(data: bytes) -> pdfium.PdfDocument:
     return pdf
 
 
+def _count_characters(pdf: pdfium.PdfDocument, on_page: Callable[[], object]) -> None:
+    """Refuses too much text before the slow work starts."""
+    total = 0
+    for number in range(len(pdf)):
+        with contextlib.suppress(pdfium.PdfiumError), contextlib.closing(pdf[number]) as page:
+            _check(count := page.get_textpage().count_chars(), PAGE_CHARACTERS)
+            _check(total := total + count, CHARACTERS)
+        on_page()
+
+
 def _parts(page: list[Passage], vocabulary: set[str]) -> list[Part]:
     """Spells a page. Rows of one table, and lone lines, follow each other with no blank line."""
     parts = []
@@ -87,8 +96,8 @@ def _check(count: int, limit: Limit) -> None:
         raise RefusalError(*limit.refusal().args)
 
 
-def _read_page(pdf: pdfium.PdfDocument, number: int) -> tuple[list[Passage], set[str], int]:
-    """Gives a page's passages, notes on what they lack, and its count of characters."""
+def _read_page(pdf: pdfium.PdfDocument, number: int) -> tuple[list[Passage], set[str]]:
+    """Gives a page's passages, and notes on what they lack."""
     page, annotations = pdf[number], Annotations()
     own_objects = raw.FPDFPage_CountObjects(page)
     if raw.FPDFPage_GetAnnotCount(page):
@@ -97,7 +106,7 @@ def _read_page(pdf: pdfium.PdfDocument, number: int) -> tuple[list[Passage], set
         page = pdf[number]
     with contextlib.closing(page):
         text_page = page.get_textpage()
-        _check(count := text_page.count_chars(), PAGE_CHARACTERS)
+        _check(text_page.count_chars(), PAGE_CHARACTERS)  # now with its fields
         drawing = Drawing(page, own_objects)
         glyphs, hidden, is_scan = sight_of(drawing, glyphs_of(drawing, text_page))
         passages = _passages(drawing, glyphs, annotations)
@@ -121,7 +130,7 @@ def _read_page(pdf: pdfium.PdfDocument, number: int) -> tuple[list[Passage], set
         ),
         "the layout of equations": any(glyph.is_math for glyph in glyphs),
     }
-    return passages, annotations.unread | {note for note, applies in notes.items() if applies}, count
+    return passages, annotations.unread | {note for note, applies in notes.items() if applies}
 
 
 def _passages(drawing: Drawing, glyphs: list[Glyph], annotations: Annotations) -> list[Passage]:

@@ -47,6 +47,11 @@ def starts_in_lower_case(phrase: Phrase) -> bool:
     return word.isalpha() and word[0].islower()
 
 
+def jumps_in(phrase: Phrase) -> list[float]:
+    """Gives the places inside a phrase to which the file jumps, where it would otherwise print a space."""
+    return [run.left for last, run in itertools.pairwise(phrase.runs) if abs(run.order - last.order) > 1]
+
+
 def phrases_of(runs: Sequence[Run], upright_rules: Sequence[Rule]) -> list[Phrase]:
     """Cuts at each gap that may part two cells, and then closes those that the lines round them do not bear out."""
     lines = [_cut(_without_blanks(line), upright_rules) for line in lines_of(Phrase([run]) for run in runs)]
@@ -94,8 +99,11 @@ def _cut(words: Line, rules: Sequence[Rule]) -> Line:
         size = max(left.size, right.size) if left.runs[0].shift or right.runs[0].shift else min(left.size, right.size)
         gap, letter = right.left - left.right, (left.right - left.left) / len(left.text)
         # Cells may be little more than a space apart, but the file jumps from one to the next.
-        is_jump = is_tabular and abs(right.order - left.order) > 1 and abs(gap - letter) > 0.02 * size
-        is_narrow = is_jump and left.text[-1] not in "$€£:" and not starts_in_lower_case(right)
+        is_jump = abs(right.order - left.order) > 1 or (is_number(left) and is_number(right))
+        is_typewritten = abs(gap - letter) < 0.02 * size and gap > 0.58 * size
+        is_narrow = (
+            is_tabular and is_jump and not (is_typewritten or left.text[-1] in "$€£:" or starts_in_lower_case(right))
+        )
         return gap <= (_NARROWEST_GAP if is_narrow else _WIDEST_SPACE) * size and not _is_ruled_off(left, right, rules)
 
     return _joined(words, are_close)
@@ -104,7 +112,9 @@ def _cut(words: Line, rules: Sequence[Rule]) -> Line:
 def _is_space(line: Line, near: Sequence[list[Line]], rules: Sequence[Rule], left: Phrase, right: Phrase) -> bool:
     """Whether a gap is inside a phrase: in a justified line, after a bullet, round dots or before a field's value."""
     width = (right.left - left.right) / left.size
-    if width > _WIDEST_STRETCHED_SPACE or _is_ruled_off(left, right, rules):
+    is_flush = any(len(other) == 1 and abs(other[0].right - line[-1].right) < 0.5 for side in near for other in side)
+    is_justified = is_flush and starts_in_lower_case(right)
+    if width > _WIDEST_STRETCHED_SPACE * (1 + is_justified) or _is_ruled_off(left, right, rules):
         return False
     if left.text in _TICKS or right.runs[0].is_value:
         return left.runs[-1].is_value != right.runs[0].is_value and right.runs[0].text not in _TICKS
@@ -115,6 +125,8 @@ def _is_space(line: Line, near: Sequence[list[Line]], rules: Sequence[Rule], lef
     if left.runs[-1].is_value or (is_number(left) and is_number(right)):
         return False
     sharing, crossings = zip(*(_lines_sharing(left, right, lines) for lines in near))
+    if is_justified and any(crossings) and sum(sharing) < 3:
+        return True
     others = (b.left - a.right for a, b in itertools.pairwise(line) if a is not left)
     is_even = starts_in_lower_case(right) and any(abs(each - width * left.size) < 0.1 for each in others)
     if (all(crossings) and width < 1.5 and (is_wordy(left) or is_wordy(right))) or (is_even and any(crossings)):
@@ -129,6 +141,9 @@ def _lines_sharing(left: Phrase, right: Phrase, lines: list[Line]) -> tuple[int,
         first = bisect.bisect(line, left.right, key=lambda phrase: phrase.right)
         last = bisect.bisect_left(line, right.left, key=lambda phrase: phrase.left)
         edges = [left.right, *(x for each in line[first:last] for x in (each.left, each.right)), right.left]
+        if any(abs(x - right.left) < 0.1 for each in line[first:last] for x in jumps_in(each)):
+            count += 1  # its cells nearly touch
+            continue
         if max(end - start for start, end in zip(edges[::2], edges[1::2])) < 0.4 * left.size:
             return count, True
         is_in_line = any(abs(each.left - right.left) < 0.5 for each in line[max(last - 1, 0) : last + 1])

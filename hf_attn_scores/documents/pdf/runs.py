@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import unicodedata
 from collections.abc import Iterator, Sequence
 
@@ -32,7 +33,7 @@ def runs_of(glyphs: Sequence[Glyph], level_rules: Sequence[Rule] = (), strikes: 
             groups[-1].append(glyph)
         else:
             groups.append([glyph])
-    runs = [_run(group, group[0].index in struck) for group in groups]
+    runs = [_run(group, group[0].index in struck) for group in _with_spaced_letters(groups)]
     _attach_scripts(runs)
     return runs
 
@@ -102,6 +103,28 @@ def _continues(last: Glyph, glyph: Glyph) -> bool:
         and is_right_to_left(last.text) == is_right_to_left(glyph.text)
         and (glyph.left >= last.left - 0.1 * size or is_right_to_left(glyph.text) or not glyph.text.isascii())
     )
+
+
+def _with_spaced_letters(groups: list[list[Glyph]]) -> list[list[Glyph]]:
+    """Joins a word whose letters are set wide apart, each by itself, as a browser prints a heading."""
+
+    def is_tracking(before: list[Glyph], after: list[Glyph]) -> bool:
+        last, glyph = before[0], after[0]
+        return (
+            len(before) == len(after) == 1
+            and not (glyph.follows_a_space or glyph.is_math)
+            and last.owner != glyph.owner
+            and abs(last.baseline - glyph.baseline) < 0.01 * glyph.size
+            and 0.1 * glyph.size < glyph.left - last.right < 0.45 * glyph.size
+        )
+
+    result = [list(group) for group in groups[:1]]
+    for before, after in itertools.pairwise(groups):
+        if is_tracking(before, after):
+            result[-1] += after
+        else:
+            result.append(list(after))
+    return result
 
 
 def _run(glyphs: list[Glyph], is_struck: bool) -> Run:

@@ -19,13 +19,12 @@ def columns_of(lines: Sequence[Line]) -> list[Interval]:
     """Gives the extent of each column. A phrase that spans several does not join them."""
     columns: list[Interval] = []
     for line in sorted(lines, key=len, reverse=True):
-        fitting = [(each.left, each.right) for each in line if len(columns_under(each, columns)) < 2]
-        columns = merged(columns + fitting)
+        columns = widened(columns, line)
     # A heading may be centred over cells that keep to one side, and not overlap any.
     users = [set[int]() for _ in columns]
     for number, line in enumerate(lines):
         for phrase in line:
-            users[columns_under(phrase, columns)[0]].add(number)
+            users[min(columns_under(phrase, columns).start, len(columns) - 1)].add(number)
     for number in reversed(range(len(columns)) if len(lines) > 2 else ()):
         sides = [n for n in (number - 1, number + 1) if 0 <= n < len(columns) and 0 not in users[n]]
         if users[number] == {0} and sides:
@@ -36,9 +35,20 @@ def columns_of(lines: Sequence[Line]) -> list[Interval]:
     return columns
 
 
+def widened(columns: list[Interval], line: Line) -> list[Interval]:
+    """Makes room for each phrase of a line that does not reach two columns."""
+    return merged(columns + [(each.left, each.right) for each in line if len(_reached(each, columns, 0)) < 2])
+
+
 def columns_under(phrase: Phrase, columns: Sequence[Interval]) -> range:
-    first = bisect.bisect_left(columns, phrase.left, key=lambda column: column[1])
-    return range(first, bisect.bisect_right(columns, phrase.right, key=lambda column: column[0]))
+    """Gives the columns that a phrase overlaps, less any that it only grazes."""
+    under = _reached(phrase, columns, 0)
+    return under if len(under) < 2 else _reached(phrase, columns, 0.3 * phrase.size) or under
+
+
+def _reached(phrase: Phrase, columns: Sequence[Interval], margin: float) -> range:
+    first = bisect.bisect_left(columns, phrase.left + margin, key=lambda column: column[1])
+    return range(first, bisect.bisect_right(columns, phrase.right - margin, key=lambda column: column[0]))
 
 
 def rows_of(lines: Sequence[Line], columns: Sequence[Interval]) -> Iterator[Passage]:
@@ -76,19 +86,20 @@ def row_from(cells: list[list[Line]], repeated: frozenset[int] = frozenset()) ->
 
 def _by_column(line: Line, columns: Sequence[Interval]) -> Row:
     row: Row = {}
-    for phrase in (piece for whole in line for piece in _pieces(whole, columns)):
-        under = columns_under(phrase, columns)
-        row.setdefault(min(under.start, len(columns) - 1), []).append(phrase)
+    for phrase in (piece for whole in line for piece in _pieces(whole, columns, len(line) == 1)):
+        row.setdefault(min(columns_under(phrase, columns).start, len(columns) - 1), []).append(phrase)
     return row
 
 
-def _pieces(phrase: Phrase, columns: Sequence[Interval]) -> list[Phrase]:
-    """Parts cells that nearly touch: the file jumps from one to the next, and each is over a column of its own."""
+def _pieces(phrase: Phrase, columns: Sequence[Interval], is_alone: bool) -> list[Phrase]:
+    """Parts cells that nearly touch, where the file jumps from one to the next or the first ends with its column."""
     groups = [[phrase.runs[0]]]
     for last, run in itertools.pairwise(phrase.runs):
         before, after = (columns_under(Phrase([each]), columns) for each in (last, run))
-        if abs(run.order - last.order) > 1 and before and after and before[-1] < after[0] and not touch(last, run):
-            groups.append([])
+        if 0 < before.stop < len(columns) and after.start >= before.stop and not touch(last, run):
+            is_flush = not is_alone and abs(last.right - columns[before.stop - 1][1]) < 1
+            if is_flush or (after and abs(run.order - last.order) > 1):
+                groups.append([])
         groups[-1].append(run)
     return list(map(Phrase, groups))
 

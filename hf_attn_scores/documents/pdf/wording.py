@@ -16,7 +16,7 @@ from .glyphs import is_right_to_left
 
 WIDE = re.compile("[\u2e80-\u9fff\uff00-\uff60]")  # Chinese and Japanese have no spaces, and break a line anywhere
 WORD = re.compile(r"[^\W\d_]+(?:[-\u2010][^\W\d_]+)*")
-_MIRRORED = str.maketrans("()[]{}", ")(][}{")
+_BRACKETS = {bracket: pair for pair in ("()", "[]", "{}") for bracket in pair}
 _LEADER = re.compile(r"([._\u2026\xb7])(?: ?\1){4,}")
 
 
@@ -34,6 +34,7 @@ class _Token(NamedTuple):
 
 
 _SPACE = _Token(" ")
+_Piece = tuple[str, Run | None]  # a run or a part of one, or a space
 
 
 def part_of(passage: Passage, vocabulary: Set[str]) -> Part:
@@ -60,18 +61,22 @@ def reads_leftwards(phrases: Iterable[Phrase]) -> bool:
     return 2 * sum(map(is_right_to_left, letters)) > len(letters)
 
 
-def touch(left: Run, right: Run) -> bool:
-    """Whether two runs are parts of one word."""
+def touch(left: Run, right: Run, is_in_order: bool = True) -> bool:
+    """Whether two runs are parts of one word. PDFium misplaces the spaces of a line that has Arabic or Hebrew."""
     if left.is_value or right.is_value or left.is_struck != right.is_struck:
         return False
     gap = (right.left - left.right) / max(left.size, right.size)
     if left.shift or right.shift:
         return gap < 0.2
+    spaces = abs(left.order - right.order)
+    if not is_in_order:  # a joined letter or a mirrored bracket may be measured by its ink alone
+        leftward = is_right_to_left(left.text) + is_right_to_left(right.text)
+        return -0.3 < gap < (0.5 if leftward == 2 and not spaces else 0.2 if leftward else 0.12)
     is_level = abs(left.baseline - right.baseline) <= 0.25 * max(left.size, right.size)
     # Some programs put a space of no width after a ligature. An italic f leans over a real one.
-    widest = {0: 0.5, 1: -0.1 if left.text[-1] == "f" else 0.02}.get(abs(left.order - right.order), 0.12)
+    widest = {0: 0.5, 1: -0.1 if left.text[-1] == "f" else 0.02}.get(spaces, 0.12)
     are_numbers = left.text[-1].isdigit() and right.text[0].isdigit()
-    if are_numbers and (abs(left.order - right.order) == 1 or abs(left.size - right.size) > 0.1 * left.size):
+    if are_numbers and (spaces == 1 or abs(left.size - right.size) > 0.1 * left.size):
         return False
     return is_level and -0.3 < gap < widest
 
@@ -121,12 +126,13 @@ def _is_word_break(last: str, first: str, vocabulary: Set[str]) -> bool:
 
 def _line(runs: list[Run], leftwards: bool) -> Iterator[_Token]:
     """Spells runs that are given from the left."""
-    pieces: list[tuple[str, Run | None]] = []
+    pieces: list[_Piece] = []
+    is_mixed = leftwards or any(is_right_to_left(run.text) for run in runs)
     for last, run in zip([None, *runs], runs):
-        if last and not touch(last, run):
+        if last and not touch(last, run, not is_mixed):
             pieces.append((" ", None))
         pieces.append((run.text, run))
-    if leftwards or any(is_right_to_left(run.text) for run in runs):
+    if is_mixed:
         pieces = _in_reading_order(pieces, leftwards)
     # A space between two runs of one style belongs to them, so that "~~a b~~" is marked once.
     styles = [(run.shift, run.is_struck) if run else None for _, run in pieces]
@@ -138,12 +144,12 @@ def _line(runs: list[Run], leftwards: bool) -> Iterator[_Token]:
         tokens = [_Token(_LEADER.sub(r"\1\1\1", text), run.box if run else None) for _, (text, run) in group]
         if style and any(style):
             text = "".join(token.text for token in tokens)
-            text = {0: str, 1: raised, -1: lowered}[style[0]](text)
+            text = raised(text) if style[0] > 0 else lowered(text) if style[0] else text
             tokens = [_Token(f"~~{text}~~" if style[1] else text, union(token.box for token in tokens if token.box))]
         yield from tokens
 
 
-def _in_reading_order(pieces: list[tuple[str, Run | None]], leftwards: bool) -> list[tuple[str, Run | None]]:
+def _in_reading_order(pieces: list[_Piece], leftwards: bool) -> list[_Piece]:
     """Undoes the bidirectional algorithm: Latin words and numbers keep their order inside Arabic or Hebrew."""
     pieces = [(part, run) for text, run in pieces for part in _split_marks(text, run)]
     kinds = "".join(map(_direction, (text for text, _ in pieces)))
@@ -167,9 +173,14 @@ def _direction(text: str) -> str:
     return "R" if kinds & {"R", "AL"} else "L" if "L" in kinds else "1" if kinds & {"EN", "AN"} else " "
 
 
-def _reversed(pieces: list[tuple[str, Run | None]], kinds: str) -> list[tuple[str, Run | None]]:
-    units = [pieces[unit.start() : unit.end()] for unit in re.finditer("L(?:[^R]*[L1])?|1+|.", kinds)][::-1]
-    brackets = [unit[0][0] for unit in units if unit[0][0] in "()[]{}"]
-    # Files and PDFium disagree on whether a mirrored bracket stands for its shape or its meaning.
-    table = _MIRRORED if brackets and brackets[0] in ")]}" and brackets[-1] in "([{" else {}
-    return [(text.translate(table) if len(unit) == 1 else text, run) for unit in units for text, run in unit]
+def _reversed(pieces: list[_Piece], kinds: str) -> list[_Piece]:
+    units = [pieces[unit.start() : unit.end()] for unit in re.finditer("L(?:[^R]*[L1])?|1+|.", kinds)]
+    pieces = [piece for unit in reversed(units) for piece in unit]
+    texts = [" ", *(text for text, _ in pieces), " "]
+    # Files disagree on whether a mirrored bracket stands for its shape or its meaning, so its spaces decide.
+    for number, (text, run) in enumerate(pieces):
+        if text in _BRACKETS and (texts[number] == " ") != (texts[number + 2] == " "):
+            pieces[number] = _BRACKETS[text][texts[number] != " "], run
+        elif text in _BRACKETS and texts[number + 2] in ".,:;\u060c":
+            pieces[number] = _BRACKETS[text][1], run
+    return pieces
