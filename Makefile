@@ -110,7 +110,7 @@ docs: $(VENV)/.dev
 	$(BIN)/python docs/build.py
 
 bench: $(VENV)/.dev
-	$(BIN)/python $(INSTALL) onnx onnxruntime
+	$(BIN)/python $(INSTALL) onnx onnxruntime flashtrace==0.1.1
 	$(BIN)/python -m benchmarks --write $(SECTIONS)
 
 # All that the checks install. After it they write to no environment, so they can run side by side.

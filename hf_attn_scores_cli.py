@@ -56,14 +56,14 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     trace = command("trace", "answer questions about documents, and show where each statement came from")
-    trace.add_argument("file", type=_file, nargs="+", metavar="FILE", help="text, PDF, Word or HTML files")
+    trace.add_argument("file", type=_file, nargs="+", metavar="FILE", help="text, PDF, Word, RTF or HTML files")
     trace.add_argument("-q", "--question", required=True, action="append", help="may be given several times")
     trace.add_argument("--answer", action="append", help="trace this answer instead of generating one")
     trace.add_argument("--system", metavar="TEXT", help="a system message")
     trace.add_argument("--verify", action="store_true", help="hide each leading source, and rank by what is lost")
     trace.add_argument("--max-new-tokens", type=_count, default=128, metavar="N", help="default: %(default)s")
     trace.add_argument("--json", action="store_true", help="print the answer and its sources as JSON")
-    trace.add_argument("--html", type=Path, metavar="OUT", help="also write the interactive page")
+    trace.add_argument("--html", metavar="OUT", help="also write the interactive page, to a file or into a folder/")
 
     view = command("view", "write the interactive page for a text, or for maps from hf_attn_scores.save")
     view.add_argument("file", type=_file, metavar="FILE", help="a document, or a .safetensors file")

@@ -15,10 +15,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_attn_scores as hfa
-from hf_attn_scores.analysis.tracing import Statement, attribution
+from hf_attn_scores.analysis.tracing import Statement, citing
+from hf_attn_scores.analysis.tracing.citing import verified
 from hf_attn_scores.analysis.tracing.context import summed
-from hf_attn_scores.analysis.tracing.ranking import substance_first, words_of
-from hf_attn_scores.analysis.tracing.verification import verified
+from hf_attn_scores.analysis.tracing.ranking import substance_first
+from hf_attn_scores.analysis.tracing.words import words_of
 
 from .model import NAME
 from .timing import table
@@ -66,11 +67,15 @@ def questions(first: int, count: int, tokens: int = 0) -> Iterator[Question]:
 
 
 @functools.cache
-def load(size: str) -> tuple[Any, Any]:
-    """Takes bf16, the checkpoints' own dtype, where the processor multiplies in it."""
-    dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+def load(size: str, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
     model = AutoModelForCausalLM.from_pretrained(MODELS[size], attn_implementation="flash_scores", dtype=dtype)
     return model, AutoTokenizer.from_pretrained(MODELS[size])
+
+
+@functools.cache
+def heads_of(model: Any, tokenizer: Any) -> list[tuple[int, int]]:
+    """Found beforehand, so that every pass of a trace is about its question."""
+    return hfa.trace(model, tokenizer, "So that the heads", "are known.", max_new_tokens=1).heads
 
 
 class Checked(NamedTuple):
@@ -87,14 +92,15 @@ class Checked(NamedTuple):
 def check(model: Any, tokenizer: Any, question: Question) -> Checked:
     """Runs `trace` with `verify`, which is put off until the leading statement is known, and is then done for it."""
     calls, read = [], []
-    with mock.patch.object(attribution, "verified", lambda *arguments: calls.append(arguments) or arguments[0]):
-        result = hfa.trace(model, tokenizer, question.context, question.text, max_new_tokens=NEW_TOKENS, verify=True)
+    options = {"max_new_tokens": NEW_TOKENS, "verify": True, "heads": heads_of(model, tokenizer)}
+    with mock.patch.object(citing, "verified", lambda *arguments: calls.append(arguments) or arguments[0]):
+        result = hfa.trace(model, tokenizer, question.context, question.text, **options)
     leading = [*substance_first(result.statements, result.question), *result.statements][0]
-    plain, tokens, _, ablations = arguments = calls[result.statements.index(leading)]
+    plain, claim, ablations, _ = arguments = calls[result.statements.index(leading)]
     with model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: read.append(ids[0].numel())):
         statement = verified(*arguments)
     length = len(ablations.context.prompt.ids) + len(result.tokens)
-    return Checked(result.answer, plain, statement, tokens, ablations, (sum(read) + len(result.tokens)) / length)
+    return Checked(result.answer, plain, statement, list(claim.own), ablations, sum(read) / length)
 
 
 def compare(model: Any, tokenizer: Any, question: Question) -> tuple[Checked, list[float], dict[str, int | None]]:
@@ -106,11 +112,15 @@ def compare(model: Any, tokenizer: Any, question: Question) -> tuple[Checked, li
     starts = [context.source(each, 0).start for each in passages]
     rows = torch.stack([steps[token][:length] for steps in every_head.values() for token in checked.tokens])
     words = words_of(f"{question.text} {checked.plain.text}")
+
+    def choice_of(statement: Statement) -> int | None:
+        return starts.index(statement.sources[0].start) if statement.sources else None
+
     choices = {
         "word overlap": max(passages, key=lambda each: len(words & words_of(context.text_of(each)))),
         "all heads": int(summed(rows.mean(0), context.passage_of, len(passages)).argmax()),
-        "`trace`": starts.index(checked.plain.sources[0].start) if checked.plain.sources else None,
-        "`trace` with `verify`": starts.index(checked.verified.sources[0].start),
+        "`trace`": choice_of(checked.plain),
+        "`trace` with `verify`": choice_of(checked.verified),
         "labelled": max(each for each in passages if starts[each] <= question.place_of(question.answer_start)),
     }
     return checked, [float(checked.ablations.losses([each])[checked.tokens].sum()) for each in passages], choices
@@ -118,7 +128,7 @@ def compare(model: Any, tokenizer: Any, question: Question) -> tuple[Checked, li
 
 def _rows_for(size: str) -> Iterator[list[str]]:
     model, tokenizer = load(size)
-    hfa.trace(model, tokenizer, "So that the heads", "are known.", max_new_tokens=1)
+    heads_of(model, tokenizer)
     figures: dict[str, list[tuple[float, ...]]] = collections.defaultdict(list)
     for question in questions(_TUNED_ON, SHORT):
         checked, effects, choices = compare(model, tokenizer, question)
@@ -144,12 +154,16 @@ def real_questions() -> None:
 
 def _long_row(size: str) -> list[str]:
     passes, correct, found = [], 0, 0
+    dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32  # bf16 only where it is faster
     for question in questions(_TUNED_ON + SHORT, LONG, LONG_TOKENS):
-        checked = check(*load(size), question)
+        checked = check(*load(size, dtype), question)
         passes.append(checked.passes)
         if question.answer.lower() in checked.answer.lower():
             first, end = (question.place_of(each) for each in (0, len(question.paragraphs[question.own])))
-            correct, found = correct + 1, found + (first <= checked.verified.sources[0].start < end)
+            correct, found = (
+                correct + 1,
+                found + any(first <= each.start < end for each in checked.verified.sources[:1]),
+            )
     return [size, str(correct), str(found), f"{statistics.mean(passes):.1f}", f"{max(passes):.1f}"]
 
 

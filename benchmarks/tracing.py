@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, DynamicCache
 
 import hf_attn_scores as hfa
 from hf_attn_scores.analysis.tracing import conversations, prompts
-from hf_attn_scores.analysis.tracing.ranking import words_of
+from hf_attn_scores.analysis.tracing.words import words_of
 from hf_attn_scores.documents.passages import sentence_spans
 from tests.support.memory import in_a_fresh_process, peak
 

@@ -7,6 +7,7 @@ from .analysis.heads import profile_heads
 from .analysis.sampling import EntropySampler
 from .analysis.tracing import trace
 from .attention import attention
+from .documents.files import read_document
 from .errors import PerformanceWarning
 from .hf.callback import AttentionStatsCallback
 from .hf.editing import edit
@@ -35,6 +36,7 @@ __all__ = [
     "patch",
     "pool",
     "profile_heads",
+    "read_document",
     "record",
     "rollout",
     "save",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -73,13 +74,28 @@ class Engine(Protocol):
         """
 
     def log_probabilities(self, prompt: list[int], reply: list[int], hidden: Sequence[range] = ()) -> Tensor:
-        """The log-probability of each token of `reply`, on the host. `hidden` are ascending ranges of `prompt`."""
+        """The log-probability of each token of `reply`, on the host.
+
+        `hidden` are ascending ranges of ``prompt + reply``. An engine that must delete them gives a deleted token 0.
+        """
 
 
 def without(ids: list[int], hidden: Sequence[range]) -> list[int]:
     """Deletes stretches of tokens, for an engine that cannot hide them."""
     bounds = [0, *(bound for each in hidden for bound in (each.start, each.stop)), len(ids)]
     return [token for start, stop in zip(bounds[::2], bounds[1::2]) for token in ids[start:stop]]
+
+
+def by_deleting(
+    score: Callable[[list[int], list[int]], Tensor], prompt: list[int], reply: list[int], hidden: Sequence[range]
+) -> Tensor:
+    """Implements `Engine.log_probabilities` with a function of a prompt and a reply that can hide nothing."""
+    ids, kept = prompt + reply, without(list(range(len(prompt) + len(reply))), hidden)
+    first = bisect.bisect_left(kept, len(prompt))
+    scored = score([ids[each] for each in kept[:first]], [ids[each] for each in kept[first:]])
+    results = scored.new_zeros(len(reply))
+    results[[each - len(prompt) for each in kept[first:]]] = scored
+    return results
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:

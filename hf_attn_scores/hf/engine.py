@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import DynamicCache
 
-from ..engines.interface import EngineTask, Observation, Observer, common_length, without
+from ..engines.interface import EngineTask, Observation, Observer, by_deleting, common_length
 from ..engines.selection import heads_by_layer
 from ..maps.expression.describing import origin_of
 from ..maps.reading.limits import limit_for
@@ -176,8 +176,8 @@ class DecoderEngine(_ModelEngine):
         return reply
 
     def log_probabilities(self, prompt: list[int], reply: list[int], hidden: Sequence[range] = ()) -> Tensor:
-        if not self.reuses_prefixes:
-            prompt, hidden = without(prompt, hidden), ()
+        if hidden and not self.reuses_prefixes:
+            return by_deleting(self.log_probabilities, prompt, reply, hidden)
         ids = prompt + reply[:-1]
         # The first hidden stretch need not be read again either, since nothing looks at it.
         known, inputs = self._resumed(ids, min([len(prompt) - 1, *(stretch.stop for stretch in hidden)]))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engines.interface import EngineTask, Observer, show_captured, without
+from ..engines.interface import EngineTask, Observer, by_deleting, show_captured
 from .attentions import capture_selection
 from .tap import tap_of
 from .tokenizer import GgufTokenizer
@@ -60,11 +60,14 @@ class LlamaEngine:
         return [] if request.new_tokens is None else reply
 
     def log_probabilities(self, prompt: list[int], reply: list[int], hidden: Sequence[range] = ()) -> Tensor:
+        return by_deleting(self._log_probabilities, prompt, reply, hidden)
+
+    def _log_probabilities(self, prompt: list[int], reply: list[int]) -> Tensor:
         import llama_cpp
 
         llama, results = self._llama, []
         # `generate` reuses what the context holds of the prompt, and yields with the last token's logits in place.
-        next(llama.generate(without(prompt, hidden), temp=0))
+        next(llama.generate(prompt, temp=0))
         for token in reply:
             logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(llama.ctx, -1), (llama.n_vocab(),))
             results.append(float(torch.from_numpy(logits).log_softmax(0)[token]))

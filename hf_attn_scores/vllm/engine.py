@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engines.interface import EngineTask, Observer, show_captured, without
+from ..engines.interface import EngineTask, Observer, by_deleting, show_captured
 from .offline import generate_selection, model_of
 
 
@@ -36,8 +36,11 @@ class VllmEngine:
         return [] if request.new_tokens is None else list(output.outputs[0].token_ids)
 
     def log_probabilities(self, prompt: list[int], reply: list[int], hidden: Sequence[range] = ()) -> Tensor:
+        return by_deleting(self._log_probabilities, prompt, reply, hidden)
+
+    def _log_probabilities(self, prompt: list[int], reply: list[int]) -> Tensor:
         from vllm import SamplingParams
 
         params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0, detokenize=False)
-        (output,) = self._llm.generate({"prompt_token_ids": without(prompt, hidden) + reply}, params, use_tqdm=False)
+        (output,) = self._llm.generate({"prompt_token_ids": prompt + reply}, params, use_tqdm=False)
         return torch.tensor([each[token].logprob for each, token in zip(output.prompt_logprobs[-len(reply) :], reply)])

@@ -9,6 +9,7 @@ from hf_attn_scores.analysis.tracing import Source
 
 SOURCE = Source("Two cats.", 3, 12, 0.5, document=0, effect=1.5)
 FIELDS = {"text": "Two cats.", "start": 3, "end": 12, "score": 0.5, "document": 0, "page": None, "effect": 1.5}
+FIELDS |= {"box": None, "place": None, "through": ()}
 
 
 def test_a_source_is_a_dataclass_and_a_tuple_of_four():

@@ -1,12 +1,17 @@
+import math
+
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import hf_attn_scores as hfa
+from hf_attn_scores.analysis.tracing import verification
 from hf_attn_scores.engines.interface import without
+from hf_attn_scores.hf.engine import DecoderEngine
 
 from ..support.models import pair
 from ..support.prompts import prompt_for
-from ..support.texts import FACT, QUESTION
+from ..support.texts import FACT, QUESTION, SMOLLM
 
 SENTENCES = ["One fish swims.", "Two birds sing.", "Red cats sleep.", "Blue dogs bark."]
 
@@ -19,7 +24,9 @@ def log_probability(eager, ids, count, hidden=()):
 
 @pytest.mark.parametrize(("kind", "options"), [("llama", {}), ("gpt_oss", {"sliding_window": 20})])
 @pytest.mark.parametrize("is_stateful", [False, True])
-def test_effects_are_what_eager_loses(tokenizer, kind, options, is_stateful):
+def test_effects_are_what_eager_loses(tokenizer, kind, options, is_stateful, monkeypatch):
+    monkeypatch.setattr(verification, "_MATTERS", -math.inf)  # nothing matters to a random model
+    monkeypatch.setattr(verification._Trial, "stand_ins", lambda *_: {})
     model, eager = pair(kind, vocab_size=len(tokenizer), **options)
     model._is_stateful = is_stateful  # then the text is deleted, as on an engine
     context, answer, read = " ".join(SENTENCES), "Red cats sing. One dog swims.", []
@@ -40,8 +47,8 @@ def test_effects_are_what_eager_loses(tokenizer, kind, options, is_stateful):
         assert statement.effect == pytest.approx(losses(0, len(context))[own].sum().item(), abs=1e-3)
         effects = [source.effect for source in statement.sources]
         assert effects == pytest.approx([losses(*each[1:3])[own].sum().item() for each in statement.sources], abs=1e-3)
-        assert effects == sorted(effects, reverse=True)
-    after_the_whole = read[read.index(len(ids) - 1) + 1 :]
+        assert effects and effects == sorted(effects, reverse=True)
+    after_the_whole = read[read.index(len(ids)) + 1 :]
     assert is_stateful or max(after_the_whole) <= len(ids) - prompt.ids.index(tokenizer(" Two").input_ids[0])
 
 
@@ -65,3 +72,64 @@ def test_an_answer_that_owes_the_context_nothing(model, tokenizer):
     context, question = "Soup is served at noon. The boiler is old.", "What is the capital of France?"
     result = hfa.trace(model, tokenizer, context, question, answer="The capital of France is Paris.", verify=True)
     assert result.statements[0].mattered is False and "nothing in the context mattered" in repr(result)
+    assert result.statements[0].sources == result.sources == []
+
+
+def test_a_field_for_which_nothing_mattered_has_no_source(model, tokenizer):
+    answer = '{"tenant": "Ada Byrne", "capital_of_france": "Paris"}'
+    result = hfa.trace(model, tokenizer, "Tenant: Ada Byrne\nRent: 940", "Give JSON.", answer=answer, verify=True)
+    assert [[x.text for x in each.sources[:1]] for each in result.statements] == [["Tenant: Ada Byrne"], []]
+
+
+@pytest.mark.parametrize("times", [3, 7])
+def test_every_stand_in_is_named_within_eight_passes(model, tokenizer, monkeypatch, times):
+    wordings = ["The vault code is 7391.", "To open the vault, dial 7391.", "The number 7391 unlocks the vault."]
+    facts = [wordings[number % 3] for number in range(times)]
+    context = " ".join(f"{fact} The code of locker {n} is 2{n}84." for n, fact in enumerate(facts))
+    options = {
+        "answer": "<think>The vault code is 7391.</think>Type 7391.",
+        "heads": hfa.trace(model, tokenizer, "A.", "B?", answer="C").heads,
+    }
+    passes, run = [], DecoderEngine.log_probabilities
+    monkeypatch.setattr(DecoderEngine, "log_probabilities", lambda *given: passes.append(1) or run(*given))
+    result = hfa.trace(model, tokenizer, context, "What is the vault code?", verify=True, **options)
+    (statement,) = result.statements
+    assert sorted(each.text for each in statement.stand_ins) == sorted(facts) and len(passes) <= 8
+    assert statement.sources[:times] == list(statement.stand_ins) and f"and {times} stand in for" in repr(result)
+
+
+@pytest.mark.parametrize(
+    "reply", ["<think>Okafor has the key. Okafor is in Tartu.</think>Tartu", "Okafor has it, in Tartu."]
+)
+def test_two_sources_that_are_needed_together(model, tokenizer, reply):
+    needed = ["Okafor is in Tartu.", "Okafor has the key."]
+    context = "Tanaka has the map. Okafor has the key. It rains. Tanaka is in Ghent. Okafor is in Tartu. Tea is hot."
+    result = hfa.trace(model, tokenizer, context, "In which town is the key?", answer=reply, verify=True)
+    assert sorted(each.text for each in result.sources[:2]) == sorted(needed) and not result.statements[0].stand_ins
+
+
+@pytest.mark.parametrize("is_stateful", [False, True])
+def test_a_source_is_measured_with_its_copy_out_of_sight(model, tokenizer, monkeypatch, is_stateful):
+    monkeypatch.setattr(model, "_is_stateful", is_stateful, raising=False)
+    context, reply = "The vault code is 7391. The locker code is 2284.", "The vault code is 7391. So type 7391."
+    (source, *_) = hfa.trace(model, tokenizer, context, "Which code?", answer=reply, verify=True).statements[1].sources
+    prompt, tokens = prompt_for(tokenizer, context, "Which code?"), tokenizer(reply).input_ids
+    ids, origin, digit = prompt.ids + tokens, prompt.text.index(context), tokenizer("7").input_ids[0]
+    fact = [n for n, (_, last) in enumerate(prompt.offsets) if 0 < last - origin <= source.end]
+    copy = [len(prompt.ids) + tokens.index(digit) + n for n in range(4)]
+    own = range(len(ids) - len(tokenizer(" So type 7391.").input_ids), len(ids))
+    eager = AutoModelForCausalLM.from_pretrained(SMOLLM, attn_implementation="eager", dtype=torch.float32)
+
+    def likelihood(hidden):
+        if is_stateful:
+            return log_probability(eager, [x for n, x in enumerate(ids) if n not in hidden], len(own)).sum()
+        return log_probability(eager, ids, len(ids) - 1, hidden)[[n - 1 for n in (*copy, *own)]].sum()
+
+    assert source.text == "The vault code is 7391." and source.effect > 4
+    assert source.effect == pytest.approx((likelihood(copy) - likelihood(fact + copy)).item(), abs=1e-2)
+
+
+def test_what_the_thinking_invented_is_not_certified(model, tokenizer):
+    reply = "<think>I would guess 5518.</think>5518"
+    result = hfa.trace(model, tokenizer, "Soup is at noon. It rains.", "Think of a number.", answer=reply, verify=True)
+    assert result.statements[0].mattered is False

@@ -6,9 +6,10 @@ import re
 from hf_attn_scores.analysis.heads import HeadProfile, HeadScores
 from hf_attn_scores.analysis.sampling import StepStatistics
 from hf_attn_scores.analysis.tracing import AnswerToken, Source, Statement, Trace
+from hf_attn_scores.documents.document import Document
 from hf_attn_scores.viewer.explorer import Explorer
 
-KINDS = (Trace, Statement, Source, AnswerToken, Explorer, HeadProfile, HeadScores, StepStatistics)
+KINDS = (Trace, Statement, Source, AnswerToken, Document, Explorer, HeadProfile, HeadScores, StepStatistics)
 RESULTS = {each.__name__: each for each in KINDS}
 
 

@@ -70,6 +70,18 @@ def test_statements_documents_and_effects(visit, model, tokenizer):
     assert page.locator("#keys h3").all_text_contents() == ["gates", "<boats>"]
 
 
+def test_the_way_through_the_thinking_and_what_was_not_read(visit, model, tokenizer, tmp_path):
+    (tmp_path / "a.html").write_text(f"<h1>Gates</h1><p>{OTHER} {FACT}</p><img src='map.png'>")
+    document, thinking = hfa.read_document(tmp_path / "a.html"), f"{FACT} <b>Good</b>."
+    result = hfa.trace(model, tokenizer, document, QUESTION, answer=f"<think>{thinking}</think>So type 48213.")
+    page = visit(result.to_html())
+    assert page.text_content("#sources li .step") == f"through the thinking: {FACT}"
+    assert result.sources[0].place in page.text_content("#sources li")
+    assert page.text_content("#thinking p") == thinking and page.text_content("#notices") == document.unread[0]
+    token(page, len(result.tokens) - 3, "#queries").click()
+    assert FACT in settled(page).text_content("#sources li") and "through" in page.text_content("#sources li")
+
+
 def test_a_trace_that_version_0_1_0_pickled(visit):
     released = pickle.loads((Path(__file__).parents[1] / "analysis/fixtures/results_0.1.0.pickle").read_bytes())
     page = visit(released["trace"].to_html())

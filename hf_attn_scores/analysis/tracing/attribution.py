@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
-import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, overload
@@ -13,14 +11,14 @@ from ...engines.selection import Head, head_pairs, numbered_heads
 from ...errors import warn
 from ..adapters import engine_for, lock_for
 from . import prompts, ranking, replies
+from .citing import citations_for
 from .context import Context
 from .conversations import Chat, chat_of, chats_about
 from .evidence import evidence_of
 from .induction_heads import COUNT, induction_heads
 from .reader import Job, Reading
-from .results import AnswerToken, Statement, Trace
-from .statements import statement_spans
-from .verification import Ablations, verified
+from .results import Trace
+from .verification import Ablations
 
 Documents = str | Sequence[str] | Mapping[str, str]
 
@@ -61,13 +59,15 @@ def trace(  # type: ignore[misc]
             ``attn_implementation="flash_scores"``, a ``vllm.LLM`` with our worker extension, or a ``llama_cpp.Llama``.
         tokenizer: Its tokenizer, or None for an engine's own. The chat template is applied, if there is one.
         context: A document, a list of them, or a dict from a name to each. Offsets refer to these strings.
+            `read_document` makes one of a file.
         question: What to ask, or a list of questions, for which the context is read once.
         system: A system message.
         messages: Your own chat, in place of the three above. Every message can be a source, and a last one from the
             assistant is the answer.
-        verify: Hide each leading source in turn, and rank them by what the statement loses. That takes at most six
+        verify: Hide each leading source in turn, and rank them by what the statement loses. That takes at most eight
             forward passes for a statement.
-        answer: Trace this answer instead of generating one. For several questions, a list.
+        answer: Trace this answer instead of generating one. It may begin with thinking, in ``<think>`` tags.
+            For several questions, a list.
         heads: The ``(layer, head)`` pairs to read. By default the 8 that copy most, found again if the weights change.
         max_new_tokens: The longest reply, thinking included.
         overview: Also keep every other head's rows of the answer, for the page.
@@ -120,8 +120,8 @@ def _job_for(engine: Engine, chat: Chat, max_new_tokens: int) -> Job:
     """Tokenises a chat and checks its length, so that no question fails after another has been answered."""
     tokenizer = engine.tokenizer
     prompt = prompts.build_prompt(tokenizer, chat, engine.has_encoder)
-    given = [] if chat.answer is None else prompts.encode(tokenizer, chat.answer)[0]
-    ids = prompt.ids + (prompts.encode(tokenizer, prompt.before_answer, is_only_text=False)[0] if given else [])
+    opening, given = ([], []) if chat.answer is None else replies.supplied_tokens(tokenizer, prompt, chat.answer)
+    ids = prompt.ids + opening
     if engine.has_encoder:
         prompts.room_after(engine.context_length + 1, len(ids))
     room = prompts.room_after(engine.context_length, len(given) + (1 if engine.has_encoder else len(ids)))
@@ -135,34 +135,22 @@ def _traced(engine: Engine, job: Job, heads: _Heads, verify: bool, progress: boo
     if heads.named is None:
         chosen = sorted(chosen, key=lambda head: reading.is_windowed[head[0]])[:COUNT]
 
-    marked = replies.token_texts(engine.tokenizer, reply, skip_special_tokens=False)
-    first = 0 if is_given else replies.final_answer_begins(marked, context.prompt.is_thinking)
-    if first == len(reply):
-        raise RuntimeError(f"The model was still thinking after {len(reply)} tokens. Raise `max_new_tokens`.")
-    pieces = replies.token_texts(engine.tokenizer, reply[first:], skip_special_tokens=not is_given)
-    shown = [first + number for number, piece in enumerate(pieces) if piece]  # positions in the reply
-    pieces = [piece for piece in pieces if piece]
-    first_head, *other_heads = (reading.heads[head].by_passage[shown] for head in chosen)
-    rows = (sum(other_heads) + first_head) / len(chosen)
-
-    text = "".join(pieces)
-    answer = text.strip()
-    bounds = list(itertools.accumulate(map(len, pieces), initial=len(text.lstrip()) - len(text)))
+    thinking, answer = replies.sections_of(engine.tokenizer, reply, context.prompt, is_given)
     # Nothing after the last statement can change it.
-    ablations = Ablations(engine, context, job.prompt, reply[: shown[-1] + 1]) if verify and answer else None
-    statements, stretches = [], []
-    for start, end, path in statement_spans(answer):
-        own = range(bisect.bisect_right(bounds, start) - 1, bisect.bisect_left(bounds, end) if end > start else 0)
-        shares = ranking.shares_of(rows, own, path is not None)
-        statement = Statement(answer[start:end], start, end, ranking.ranked(shares, context), path)
-        if ablations is not None:
-            before = shown[own.start - 1] + 1 if own.start else first  # a character may take several tokens
-            statement = verified(statement, list(range(before, shown[own[-1]] + 1)) if own else [], shares, ablations)
-        statements.append(statement)
-        stretches.append(own)
-
-    tokens = [AnswerToken(piece, ranking.ranked(row, context)) for piece, row in zip(pieces, rows)]
-    sources = ranking.of_whole_answer(statements, job.question)
-    thinking = replies.without_markup("".join(marked[:first]))
-    evidence = evidence_of(reading, dict(zip(shown, pieces)), chosen, statements, stretches, heads.induction)
-    return Trace(job.question, answer, sources, tokens, thinking, heads.named or chosen, evidence, statements)
+    ablations = (
+        Ablations(engine, context, job.prompt, reply[: max(answer.pieces) + 1]) if verify and answer.text else None
+    )
+    cited = citations_for(reading, chosen, thinking, answer, ablations)
+    return Trace(
+        job.question,
+        answer.text,
+        ranking.of_whole_answer(cited.statements, job.question),
+        cited.tokens,
+        thinking.text,
+        heads.named or chosen,
+        evidence_of(reading, answer, chosen, cited.statements, heads.induction),
+        cited.statements,
+        truncated=isinstance(job.reply, int) and replies.is_cut_off(engine.tokenizer, reply, job.reply),
+        unread=tuple(note for document in context.prompt.documents for note in document.unread),
+        _followed=cited.followed,
+    )

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
+from ...documents.document import box_of, place_of
 from ...documents.passages import Span, sentence_spans
 from .prompts import Prompt
-from .results import Source
+from .results import Source, Statement
+from .words import words_of
 
 
 def owners_of(offsets: Sequence[Span], spans: Sequence[Span]) -> list[int]:
@@ -35,8 +39,12 @@ class Context:
         self._documents: list[int] = []  # of each passage
         self.pieces: list[Span] = []  # one for each token, or for the several tokens of one character
         starts = sorted({start for start, end in prompt.offsets if start < end})
-        for number, (first, last) in enumerate(prompt.places):
-            own = [(first + start, first + end) for start, end in sentence_spans(prompt.text[first:last])]
+        self._origins = [  # where each document would begin, had the space before it been kept
+            first - (len(document.text) - len(document.text.lstrip()))
+            for document, (first, _) in zip(prompt.documents, prompt.places)
+        ]
+        for number, ((first, last), origin) in enumerate(zip(prompt.places, self._origins)):
+            own = [(origin + start, origin + end) for start, end in sentence_spans(prompt.documents[number].text)]
             self.passages += own
             self._documents += [number] * len(own)
             inner = starts[bisect.bisect_right(starts, first) : bisect.bisect_left(starts, last)]
@@ -44,20 +52,41 @@ class Context:
         self._owners = owners_of(prompt.offsets, self.passages)
         self.passage_of = torch.tensor(self._owners, device="cpu")  # the passage of each token
         self.piece_of = torch.tensor(owners_of(prompt.offsets, self.pieces), device="cpu")
-        self._origins = [
-            first - (len(document.text) - len(document.text.lstrip()))
-            for document, (first, _) in zip(prompt.documents, prompt.places)
-        ]
 
     def text_of(self, passage: int) -> str:
         return self.prompt.text[slice(*self.passages[passage])]
 
-    def source(self, passage: int, score: float, effect: float | None = None) -> Source:
+    @functools.cached_property
+    def words(self) -> list[set[str]]:
+        """Those of each passage."""
+        return [words_of(self.text_of(passage)) for passage in range(len(self.passages))]
+
+    @functools.cached_property
+    def _holders(self) -> dict[str, set[int]]:
+        holders = defaultdict(set)
+        for passage in self.all_but_the_question():
+            for word in self.words[passage]:
+                holders[word].add(passage)
+        return holders
+
+    def passages_with(self, word: str) -> set[int]:
+        return self._holders.get(word, set())
+
+    def cover(self, words: Iterable[str]) -> dict[int, float]:
+        """How much of `words` each passage has, if any. A word is worth 1, shared among the passages that have it."""
+        cover: dict[int, float] = defaultdict(float)
+        for holders in map(self.passages_with, sorted(words)):
+            for passage in holders:
+                cover[passage] += 1 / len(holders)
+        return cover
+
+    def source(self, passage: int, score: float, through: tuple[Statement, ...] = ()) -> Source:
         number = self._documents[passage]
         name, text = self.prompt.documents[number]
         start, end = (each - self._origins[number] for each in self.passages[passage])
         page = text.count("\f", 0, start) + 1 if "\f" in text else None
-        return Source(text[start:end], start, end, score, document=name, page=page, effect=effect)
+        where = {"document": name, "page": page, "box": box_of(text, start, end), "place": place_of(text, start)}
+        return Source(text[start:end], start, end, score, through=through, **where)
 
     def tokens_of(self, passages: Iterable[int]) -> list[range]:
         """The token ranges that cover `passages`, less the first token, which models use as an attention sink."""

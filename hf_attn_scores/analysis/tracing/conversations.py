@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,18 @@ DocumentName = int | str | None
 class Document(NamedTuple):
     name: DocumentName
     text: str
+
+    @property
+    def unread(self) -> list[str]:
+        """The notes on what its file had and its text lacks."""
+        prefix = (
+            ""
+            if self.name is None
+            else f"Document {self.name + 1}: "
+            if isinstance(self.name, int)
+            else f"{self.name}: "
+        )
+        return [prefix + note for note in getattr(self.text, "unread", ())]
 
 
 class Chat(NamedTuple):
@@ -26,6 +39,10 @@ class Chat(NamedTuple):
 
 
 def _text(name: str, value: Any) -> str:
+    if isinstance(value, os.PathLike):
+        raise ValueError(
+            f"`{name}` is a file's path, where its text should be. Pass hf_attn_scores.read_document(path)."
+        )
     if not isinstance(value, str) or not value or value.isspace():
         raise ValueError(f"`{name}` must be a string with some text in it, not {value!r:.60}.")
     return value
@@ -69,7 +86,8 @@ def chat_of(messages: Any, answer: Any) -> Chat:
     if messages[-1]["role"] == "assistant":
         if answer is not None:
             raise ValueError("The last of `messages` is the assistant's, and so is the answer. Leave out `answer`.")
-        answer, texts = texts[-1], texts[:-1]
+        thinking = next(filter(None, map(messages[-1].get, ("reasoning_content", "reasoning", "thinking"))), None)
+        answer, texts = f"<think>\n{thinking}\n</think>\n\n{texts[-1]}" if thinking else texts[-1], texts[:-1]
     if not any(text.strip() for text in texts):
         raise ValueError("`messages` has no text before the answer, so there is nothing to trace it to.")
     marked = []
@@ -83,7 +101,9 @@ def chat_of(messages: Any, answer: Any) -> Chat:
 
 def _content_of(number: int, message: Mapping[str, Any]) -> str:
     content = message.get("content") or ""
-    parts: Any = content if _is_list(content) else [{"text": content}]
+    if isinstance(content, str):
+        return content  # itself, since a file's text also has its rows and boxes
+    parts: Any = content if _is_list(content) else [content]
     if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
         raise TypeError(f"`messages[{number}]` holds something other than text, which cannot be traced.")
     return "".join(part["text"] for part in parts)

@@ -17,22 +17,18 @@ from ...viewer.summaries import HeadSummary
 from ...viewer.tokens import Axis
 from .ranking import substance_first
 from .reader import Reading
+from .replies import Section
 from .results import Evidence, Source, Statement
 
 _ROW_BINS, _LARGEST_OF_THE_MEAN = 16, 256
 
 
 def evidence_of(
-    reading: Reading,
-    answer: dict[int, str],
-    traced: list[Head],
-    statements: list[Statement],
-    spans: list[range],
-    induction: dict[Head, float],
+    reading: Reading, answer: Section, traced: list[Head], statements: list[Statement], induction: dict[Head, float]
 ) -> Evidence:
-    """`answer` has each token's text by its position in the reply. With `induction` scores, every head is kept."""
+    """With `induction` scores, every head is kept."""
     context = reading.job.context
-    shown, starts = list(answer), [start for start, _ in context.pieces]
+    shown, starts = list(answer.pieces), [start for start, _ in context.pieces]
     sources = [context.source(passage, 0) for passage in range(len(context.passages))]
     numbers = {(source.document, source.start): number for number, source in enumerate(sources)}
     documents = [
@@ -40,7 +36,7 @@ def evidence_of(
         for document, (start, _) in zip(context.prompt.documents, context.prompt.places)
         if document.name is not None
     ]
-    rows = Axis(np.arange(len(shown)), list(answer.values()))
+    rows = Axis(np.arange(len(shown)), list(answer.pieces.values()))
     keys = Axis(np.arange(len(starts)), [context.prompt.text[slice(*each)] for each in context.pieces])
     steps, heads = (step_for(len(shown), _ROW_BINS), reading.keys_a_bin), {}
     for head, kept in reading.heads.items():
@@ -58,6 +54,7 @@ def evidence_of(
     ]
     cited = [[numbers[source.document, source.start] for source in each.sources] for each in statements]
     leading = next(map(statements.index, substance_first(statements, reading.job.question)), 0)
+    spans = [said.pieces for said in answer.statements]
     return Evidence(reading.model_name, mean, [*heads.values()], traced, documents, passages, spans, cited, leading)
 
 
@@ -66,7 +63,7 @@ def _name_of(document: int | str | None) -> str:
 
 
 def _where(source: Source) -> str:
-    return ", ".join(filter(None, [_name_of(source.document), f"page {source.page}" if source.page else ""]))
+    return ", ".join(filter(None, [_name_of(source.document), f"page {source.page}" if source.page else source.place]))
 
 
 def _mean(heads: list[HeadData]) -> tuple[Tensor, Tensor | None]:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from ...documents.passages import Span
 from .conversations import Chat, Document
-from .replies import THINKING_ENDS
 
 _CHARACTERS_AT_ONCE = 1 << 16
+# What begins and what ends a model's thinking: in most models, and in GPT-OSS.
+TAGS, CHANNELS = ("<think>", "</think>"), ("<|channel|>analysis", "<|channel|>final<|message|>")
 
 
 class Prompt(NamedTuple):
@@ -24,7 +25,12 @@ class Prompt(NamedTuple):
     places: list[Span]  # of each document, less the space around it
     question_document: int | None  # the document that is the question, if there are other documents
     is_thinking: bool  # the template has opened the model's thinking
-    before_answer: str  # what must come between the prompt and an answer that skips the thinking
+    has_channels: bool  # the reply must name one
+
+    @property
+    def before_answer(self) -> str:
+        """What must come between the prompt and an answer that skips the thinking."""
+        return f"{TAGS[1]}\n\n" if self.is_thinking else CHANNELS[1] if self.has_channels else ""
 
 
 def build_prompt(tokenizer: Any, chat: Chat, has_encoder: bool = False) -> Prompt:
@@ -47,11 +53,10 @@ def build_prompt(tokenizer: Any, chat: Chat, has_encoder: bool = False) -> Promp
         offsets += [(position + start, position + end) for start, end in encoded[1]]
         position += len(part)
     after = _text_of(parts[-1])
-    is_thinking = after.rfind("<think>") > after.rfind("</think>")
-    bridge = "</think>\n\n" if is_thinking else THINKING_ENDS[1] if after.endswith("<|start|>assistant") else ""
+    is_thinking, has_channels = after.rfind(TAGS[0]) > after.rfind(TAGS[1]), after.endswith("<|start|>assistant")
     documents = chat.documents
     asked = [number for number, each in enumerate(documents) if each.text == chat.question and len(documents) > 1]
-    return Prompt(text, ids, offsets, documents, places, asked[-1] if asked else None, is_thinking, bridge)
+    return Prompt(text, ids, offsets, documents, places, asked[-1] if asked else None, is_thinking, has_channels)
 
 
 def _text_of(part: str | Document) -> str:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import re
+from collections.abc import Callable
 
 from torch import Tensor
 
-from .context import Context
 from .results import Source, Statement
+from .words import words_of
 
 CLEAR_SHARE = 0.05  # where the fact is absent, the best passage mostly gets less
 MOST_SOURCES = 5
 _FIRST_ROW_OF_A_VALUE = 0.25
 
+Citer = Callable[[int, float], Source]  # makes a source of a passage and its score
 
-def ranked(shares: Tensor, context: Context) -> list[Source]:
+
+def ranked(shares: Tensor, cite: Citer) -> list[Source]:
     values, order = (each.tolist() for each in shares.topk(min(MOST_SOURCES, len(shares))))
     if values[0] < CLEAR_SHARE:
         return []
-    return [context.source(passage, share) for share, passage in zip(values, order) if share >= values[0] / 10]
+    return [cite(passage, share) for share, passage in zip(values, order) if share >= values[0] / 10]
 
 
 def shares_of(rows: Tensor, tokens: range, is_a_value: bool) -> Tensor:
@@ -33,10 +35,6 @@ def shares_of(rows: Tensor, tokens: range, is_a_value: bool) -> Tensor:
     if is_a_value:
         weights[:1] = _FIRST_ROW_OF_A_VALUE
     return weights / weights.sum() @ own
-
-
-def words_of(text: str) -> set[str]:
-    return set(re.findall(r"\w+", text.lower()))
 
 
 def substance_first(statements: list[Statement], question: str) -> list[Statement]:

@@ -20,12 +20,15 @@ from .context import Context, summed
 
 _KEPT_CELLS = 1 << 23  # for the page: of the traced heads, and again of all the others
 _FEWEST_KEPT, _KEY_BINS = 16, 64
+_REPLY_KEYS = 4  # that a row keeps: a head that copies looks at few
 
 
 class HeadRows(NamedTuple):
-    """Holds what is kept of one head. Each tensor has a row for each token of the reply."""
+    """Holds what is kept of one head. Each tensor has a row for each token of the reply, and one more if given."""
 
     by_passage: Tensor  # the weight on each passage; no columns unless the head may be traced
+    reply_weights: Tensor  # the largest weights on the reply itself; likewise
+    reply_places: Tensor  # the positions in the reply that have them
     values: Tensor  # the weights on every piece of the context, or the largest of them
     places: Tensor  # the pieces that have the largest weights; no columns if all weights are kept
     pooled: Tensor  # summed over bins of pieces
@@ -49,7 +52,7 @@ class Reading:
 
     def __init__(self, engine: Engine, job: Job, traced: list[Head], others: int, progress: bool) -> None:
         _, context, prompt, reply = job
-        ids, new_tokens = (prompt, reply) if isinstance(reply, int) else (prompt + reply[:-1], None)
+        ids, new_tokens = (prompt, reply) if isinstance(reply, int) else (prompt + reply, None)
         first_row, most_rows = len(prompt) - 1, reply if isinstance(reply, int) else len(reply)
         self.job, self.model_name, self.keys_a_bin = job, engine.name, step_for(len(context.pieces), _KEY_BINS)
         self.is_windowed: dict[int, bool] = {}
@@ -61,6 +64,22 @@ class Reading:
         task = EngineTask(ids, new_tokens, None if others else traced, first_row, progress, len(prompt))
         generated = engine.run(task, self._add)
         self.reply, self.heads = generated if isinstance(reply, int) else reply, self._joined()
+
+    def by_passage(self, heads: list[Head]) -> Tensor:
+        """The mean of some heads' weights [reply, passages]."""
+        first, *others = (self.heads[head].by_passage for head in heads)
+        return (sum(others) + first) / len(heads)
+
+    def looks_at_the_reply(self, heads: list[Head]) -> list[dict[int, float]]:
+        """For each row, the mean of some heads' largest weights on the reply, by position."""
+        weights = torch.cat([self.heads[head].reply_weights for head in heads], 1) / len(heads)
+        places = torch.cat([self.heads[head].reply_places for head in heads], 1)
+        looks: list[dict[int, float]] = [defaultdict(float) for _ in weights]
+        for row, own_places, own_weights in zip(looks, places.tolist(), weights.tolist()):
+            for place, weight in zip(own_places, own_weights):
+                if weight:
+                    row[place] += weight
+        return looks
 
     def _add(self, seen: Observation) -> None:
         traced = self._traced.get(seen.layer, [])
@@ -76,9 +95,12 @@ class Reading:
 
     def _reduced(self, rows: Tensor, first_row: int, seen: Observation, is_traced: bool) -> HeadRows:
         context, length = self.job.context, len(self.job.context.prompt.ids)
-        block = plain(rows[..., : max(0, length - seen.first_key)]).cpu()
-        block = F.pad(block, (length - block.shape[2], 0))
+        in_prompt = max(0, length - seen.first_key)
+        whole = plain(rows if is_traced else rows[..., :in_prompt]).cpu()
+        block = F.pad(whole[..., :in_prompt], (length - min(in_prompt, whole.shape[2]), 0))
         nothing = block.new_empty(*block.shape[:2], 0)
+        reply_weights, reply_places = F.pad(whole[..., in_prompt:], (0, _REPLY_KEYS)).topk(_REPLY_KEYS * is_traced)
+        reply_places = (reply_places + in_prompt + seen.first_key - len(self.job.prompt)).int()
         by_passage = summed(block, context.passage_of, len(context.passages)) if is_traced else nothing
         by_piece = summed(block, context.piece_of, len(context.pieces))
         width = self._traced_width if is_traced else self._other_width
@@ -87,7 +109,8 @@ class Reading:
         if self._has_overview:
             previous = torch.arange(rows.shape[1], device="cpu") + first_row - 1 - seen.first_key
             figures = torch.stack([*row_scores(rows, previous=previous).values()], 2).cpu()
-        return HeadRows(by_passage, values, places.int(), over_keys(by_piece, self.keys_a_bin), figures)
+        pooled = over_keys(by_piece, self.keys_a_bin)
+        return HeadRows(by_passage, reply_weights, reply_places, values, places.int(), pooled, figures)
 
     def _joined(self) -> dict[Head, HeadRows]:
         result: dict[Head, HeadRows] = {}

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ...documents.document import Box
 from ...maps.pooling import pooled, step_for
 from ...migrations import set_trace_state
-from ...terminal import printable
 from ...viewer import packing
 from ...viewer.heads import HeadData, details_of, packed_item
 from ...viewer.summaries import HeadSummary
+from . import reports
 
 _PAGE_ROOM, _MEAN_BINS = 2_800_000, 128
 
@@ -26,10 +27,14 @@ class Source(collections.namedtuple("Source", "text start end score")):  # type:
         text: The passage, which is ``document[start:end]``.
         start: Where it begins in its document, in characters.
         end: Where it ends.
-        score: Its share of the chosen heads' attention, from 0 to 1.
+        score: Its share of the chosen heads' attention, from 0 to 1, raised by what reached it `through` the reply.
         document: The document's index or name, or the message's number. None if the context is one string.
         page: Its page, from 1, in a text whose pages end in form feeds. Otherwise None.
         effect: With `verify`, the nats of the statement's log-probability that are lost when this source is hidden.
+            What could replace it is out of sight: the reply's earlier copies of it, and the other stand-ins.
+        box: In a PDF from `read_document`, ``(left, top, right, bottom)`` in points from the top left of its page.
+        place: In a web page or a Word file from `read_document`, where a person finds it, in words.
+        through: The statements of the thinking or the answer by which it was reached, from the context on, or ``()``.
 
     Example:
         >>> context, answer = "We open at nine. The key is in the greenhouse.", "The key is in the greenhouse."
@@ -47,6 +52,11 @@ class Source(collections.namedtuple("Source", "text start end score")):  # type:
     document: int | str | None = None
     page: int | None = None
     effect: float | None = None
+    box: Box | None = None
+    place: str | None = None
+    through: tuple[Statement, ...] = ()
+
+    ndim = 0  # so that pandas takes it for one record, with every field, and not for a list of four
 
     def __new__(cls, text: str, start: int, end: int, score: float, **optional: Any) -> Source:
         if unknown := optional.keys() - cls.__annotations__.keys():
@@ -56,10 +66,16 @@ class Source(collections.namedtuple("Source", "text start end score")):  # type:
         vars(source).update({name: value for name, value in optional.items() if value != getattr(cls, name)})
         return source
 
-    _replace = dataclasses.replace  # the tuple's own would drop the optional fields
+    # The tuple's own two would drop the optional fields.
+    def _replace(self, **changes: Any) -> Source:
+        return Source(**self._asdict() | changes)
+
+    def _asdict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Source.__annotations__ if name != "_"}
 
     def __repr__(self) -> str:
-        items = (f"{name}={value!r}" for name, value in (self._asdict() | vars(self)).items())
+        way = {"through": tuple(each.text for each in self.through)} if self.through else {}
+        items = (f"{name}={value!r}" for name, value in (super()._asdict() | vars(self) | way).items())
         return f"Source({', '.join(items)})"
 
 
@@ -90,11 +106,12 @@ class Statement:
         text: The statement, which is ``answer[start:end]``. A JSON string comes without its quotes.
         start: Where it begins in the answer, in characters.
         end: Where it ends.
-        sources: Up to five, best first, or none if there is no clear source.
+        sources: Best first, or none if there is no clear source. There are up to five, and any further stand-ins.
         path: A JSON value's keys and indices, such as "items.0.price". Otherwise None.
         effect: With `verify`, the nats that it loses when the whole context is hidden.
-        mattered: With `verify`, whether the context did. If not, its sources are only the least irrelevant.
-        stand_ins: With `verify`, two sources of which either will do, so that hiding one alone costs little.
+        mattered: With `verify`, whether the context did. If not, only a passage that has most of its words is a source.
+        stand_ins: With `verify`, every source of which any one will do, so that hiding one alone costs little.
+        in_thinking: It is part of the thinking, which its offsets then refer to. Only `Source.through` has these.
 
     Example:
         >>> context, answer = "Tenant: Ada Byrne\\nRent: 940 euros", '{"tenant": "Ada Byrne", "rent": 940}'
@@ -111,20 +128,7 @@ class Statement:
     effect: float | None = None
     mattered: bool | None = None
     stand_ins: tuple[Source, ...] = ()
-
-
-def _label_of(statement: Statement) -> str:
-    return statement.text if statement.path is None else f"{statement.path}: {statement.text}"
-
-
-def _remark_on(statement: Statement) -> str:
-    """A note to print under a statement's sources, or an empty string."""
-    if statement.mattered is False:
-        return "nothing in the context mattered"
-    if not statement.sources:
-        return "no clear source"
-    ranks = [str(n) for n, each in enumerate(statement.sources, 1) if any(each is own for own in statement.stand_ins)]
-    return f"sources {' and '.join(ranks)} stand in for each other" if ranks else ""
+    in_thinking: bool = False
 
 
 class Evidence(NamedTuple):
@@ -150,9 +154,11 @@ class Trace:
         answer: The model's final answer, or the one that was supplied.
         sources: Up to five: those of the first statement of substance, then the best of each later one.
         tokens: The answer's tokens, each with its own sources.
-        thinking: What a reasoning model wrote before its answer, which is not traced.
+        thinking: What a reasoning model wrote before its answer. Sources are followed back through it.
         heads: The ``(layer, head)`` pairs that were read.
         statements: The answer's sentences, list items and JSON values, each with its own sources.
+        truncated: Whether the reply was cut off. None for a stored trace that did not record it.
+        unread: The notes of `read_document` on what the files had and the model was not given, such as pictures.
 
     Example:
         >>> context, answer = "We open at nine. The key is in the greenhouse.", "The key is in the greenhouse."
@@ -169,6 +175,9 @@ class Trace:
     heads: list[tuple[int, int]]
     _evidence: Evidence
     statements: list[Statement]
+    truncated: bool | None = None
+    unread: tuple[str, ...] = ()
+    _followed: Sequence[dict[int, float]] = ()  # for each token, the weights of passages reached through the reply
 
     __setstate__ = set_trace_state
 
@@ -191,6 +200,19 @@ class Trace:
                 fields.setdefault(statement.path, statement)
         return fields
 
+    def to_dict(self) -> dict[str, Any]:
+        """Give the answer, its statements and their sources as plain data, which is what ``trace --json`` prints.
+
+        Returns:
+            A dict of lists, dicts, strings and numbers. A source has only the keys that apply to it.
+
+        Example:
+            >>> result = hfa.trace(model, tokenizer, "Seats: 140\\nPrice: 65", "The price?", answer='{"price": 65}')
+            >>> result.to_dict()["statements"][0]["sources"][0]["text"]
+            'Price: 65'
+        """
+        return reports.as_data(self)
+
     def to_html(self) -> str:
         """Make the interactive page, on which selecting answer tokens lights up the context.
 
@@ -205,6 +227,8 @@ class Trace:
         name, mean, heads, traced, documents, passages, rows, cited, leading = self._evidence
         statements = list(map(_packed_statement, self.statements, rows, cited))
         payload = {"statements": statements, "passages": passages, "heads": traced, "leading": leading}
+        followed = {row: [*weights.items()] for row, weights in enumerate(self._followed) if weights}
+        payload |= _if_any(followed=followed, thinking=self.thinking, notices=reports.notices_on(self))
         item = _packed_heads(mean, heads, traced)
         item["axes"][:1] = [keys | {"documents": documents} for keys in item["axes"][:1]]
         return packing.document(self.question, name, [item], trace=payload)
@@ -213,7 +237,7 @@ class Trace:
         return packing.in_a_frame(self.to_html())
 
     def __repr__(self) -> str:
-        return "\n".join(report(self, _at_offsets))
+        return "\n".join(reports.report(self, reports.at_offsets))
 
 
 def _packed_heads(mean: HeadData, heads: list[HeadData], traced: list[tuple[int, int]]) -> dict[str, Any]:
@@ -227,32 +251,14 @@ def _packed_heads(mean: HeadData, heads: list[HeadData], traced: list[tuple[int,
     return packed_item(heads, details_of([each for each in ranked if len(each.weights)], room=_PAGE_ROOM), rows)
 
 
+def _if_any(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value}
+
+
 def _packed_statement(statement: Statement, rows: range, passages: list[int]) -> dict[str, Any]:
-    sources = [{"passage": n, "score": x.score, "effect": x.effect} for n, x in zip(passages, statement.sources)]
-    words = {"label": _label_of(statement), "remark": _remark_on(statement)}
+    sources = [
+        {"passage": passage, "score": source.score, "effect": source.effect} | _if_any(way=reports.way_of(source))
+        for passage, source in zip(passages, statement.sources)
+    ]
+    words = {"label": reports.label_of(statement), "remark": reports.remark_on(statement)}
     return {"first": rows.start, "last": rows.stop, "sources": sources, **words}
-
-
-def _at_offsets(source: Source) -> str:
-    document = "" if source.document is None else repr(source.document)
-    return printable(f"  {figures_of(source)}  {document}[{source.start}:{source.end}]  {one_line(source.text)}")
-
-
-def figures_of(source: Source) -> str:
-    return f"{source.score:4.0%}" + ("" if source.effect is None else f"  {source.effect:5.1f} nats")
-
-
-def one_line(text: str) -> str:
-    return " ".join(text.split())
-
-
-def report(result: Trace, line_for: Callable[[Source], str], emphasise: Callable[[str], str] = str) -> Iterator[str]:
-    """Yields the lines that show a result in a terminal: the answer, and then each statement with its sources."""
-    yield emphasise(printable(result.answer))
-    for statement in result.statements or [Statement("", 0, 0, [])]:
-        yield ""
-        if len(result.statements) > 1 or statement.path is not None:
-            yield emphasise(printable(one_line(_label_of(statement))))
-        yield from map(line_for, statement.sources)
-        if remark := _remark_on(statement):
-            yield f"  {remark}"

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ...engines.interface import Engine
 from .context import Context
-from .ranking import words_of
-from .results import Statement
+from .words import words_of
 
-CANDIDATES = 5  # with the one pair, a statement then reads the context at most six times
+_PASSES = 6  # for each statement. Two more, which statements can share, hide no passage and every passage
 _MATTERS = math.log(4)  # nats: the statement becomes a quarter as likely
 _NEGLIGIBLE = 1 / 50  # of the best candidate's share
+_RARE = 3  # the most passages that a word may be in, and still tie two of them together
 
 
 class Ablations:
@@ -23,47 +24,146 @@ class Ablations:
 
     def __init__(self, engine: Engine, context: Context, prompt: list[int], reply: list[int]) -> None:
         self.context, self._engine, self._prompt, self._reply = context, engine, prompt, reply
-        self._unhidden = engine.log_probabilities(prompt, reply)
-        self._losses: dict[frozenset[int], Tensor] = {}
+        self._results: dict[tuple[frozenset[int], frozenset[int]], Tensor] = {}
 
-    def losses(self, passages: Iterable[int]) -> Tensor:
-        chosen = frozenset(passages)
-        if chosen not in self._losses:
-            hidden = self.context.tokens_of(chosen)
-            self._losses[chosen] = self._unhidden - self._engine.log_probabilities(self._prompt, self._reply, hidden)
-        return self._losses[chosen]
+    def losses(self, passages: Iterable[int], copies: frozenset[int] = frozenset()) -> Tensor:
+        """`copies` are tokens of the reply that are out of sight both with the passages and without them."""
+        return self._without(frozenset(), copies) - self._without(frozenset(passages), copies)
 
-
-def candidates_for(statement: str, shares: Tensor, context: Context) -> list[int]:
-    """The passages that were looked at most, and the one that shares most words, which the heads may have missed."""
-    values, order = (each.tolist() for each in shares.topk(min(CANDIDATES, len(shares))))
-    leading = [passage for share, passage in zip(values, order) if share >= values[0] * _NEGLIGIBLE]
-    words = words_of(statement)
-    most_alike = max(range(len(shares)), key=lambda each: (len(words & words_of(context.text_of(each))), shares[each]))
-    return list(dict.fromkeys([*leading[:1], most_alike, *leading]))[:CANDIDATES]
+    def _without(self, passages: frozenset[int], copies: frozenset[int]) -> Tensor:
+        if (passages, copies) not in self._results:
+            hidden = self.context.tokens_of(passages)
+            hidden += [range(len(self._prompt) + each, len(self._prompt) + each + 1) for each in sorted(copies)]
+            self._results[passages, copies] = self._engine.log_probabilities(self._prompt, self._reply, hidden)
+        return self._results[passages, copies]
 
 
-def verified(statement: Statement, tokens: list[int], shares: Tensor, ablations: Ablations) -> Statement:
-    """Ranks the statement's sources by their effect on its `tokens`, which are positions in the reply."""
-    context = ablations.context
+class Claim(NamedTuple):
+    """Holds what is to be verified of one statement."""
 
-    def effect_of(passages: Iterable[int]) -> float:
-        return float(ablations.losses(passages)[tokens].sum())
+    text: str
+    question: str
+    scores: Tensor  # of each passage
+    own: range  # its tokens in the reply
+    copies: frozenset[int]  # the earlier tokens that it copied. They are hidden, since beside them no source is needed
+    tokens: list[int]  # those whose loss counts: both kinds, and any from which it was worked out
+    words: dict[int, str]  # of each token, up to the statement's end
 
-    whole = effect_of(context.all_but_the_question())
-    candidates = candidates_for(statement.text, shares, context) if tokens else []
-    effects = {passage: effect_of([passage]) for passage in candidates}
-    best, pair = max(effects.values(), default=0), []
-    if len(candidates) > 1 and best < whole / 2:
-        pair = sorted(candidates, key=lambda each: -shares[each])[:2]
-        separately = sum(max(0, effects[each]) for each in pair)
-        if effect_of(pair) < max(2 * separately, separately + _MATTERS, best):
-            pair = []
+
+class Verdict(NamedTuple):
+    """Holds what hiding showed."""
+
+    whole: float  # the effect of all the context
+    mattered: bool
+    effects: dict[int, float | None]  # of the sources, best first. None for a stand-in that no pass was left for
+    stand_ins: list[int]
+
+
+def verdict_on(claim: Claim, ablations: Ablations) -> Verdict:
+    trial = _Trial(claim, ablations)
+    whole = float(trial.without_context[claim.tokens].sum())
+    if not claim.tokens:
+        return Verdict(whole, False, {}, [])
+    stand_ins = trial.stand_ins(*trial.copies(), whole)
+    leading, (bridge, restated) = trial.leading(), trial.bridge()
+    candidates = [each for each in dict.fromkeys([*leading[:3], *bridge, *leading]) if each not in stand_ins]
+    effects: dict[int, float] = {}
+    for passage in candidates[: _PASSES - 1]:
+        if trial.can_hide([passage]):
+            effects[passage] = trial.effect_of([passage], {*claim.tokens, *(restated if passage in bridge else ())})
+    # Sources that say the same in other words share nothing that `copies` could find.
+    pair = sorted(effects, key=lambda each: -claim.scores[each])[:2]
+    if not stand_ins and max(effects.values()) < whole / 2 and trial.can_hide(pair):
+        apart = sum(max(0, effects[each]) for each in pair)
+        if trial.effect_of(pair, claim.tokens) >= max(2 * apart, apart + _MATTERS, *effects.values()):
+            stand_ins = trial.stand_ins(pair, claim.tokens, whole)
+    measured = effects | {passage: effect for passage, effect in stand_ins.items() if effect is not None}
+    best = max(measured.values())
     # Hiding a whole context moves every token a little, either way.
-    mattered = best >= _MATTERS or whole >= math.sqrt(max(1, len(tokens))) or bool(pair)
-    order = sorted(candidates, key=lambda each: -effects[each])
-    kept = [each for each in order if each == order[0] or each in pair or effects[each] >= max(0, best / 10)]
-    sources = {each: context.source(each, float(shares[each]), effects[each]) for each in kept}
-    stand_ins = tuple(source for each, source in sources.items() if each in pair)
-    ranked = list(sources.values())
-    return dataclasses.replace(statement, sources=ranked, effect=whole, mattered=mattered, stand_ins=stand_ins)
+    mattered = best >= _MATTERS or whole >= math.sqrt(len(claim.tokens)) or bool(stand_ins)
+    # Any stand-in will do, so they share a rank, and keep the order in which they were looked at.
+    ranks = measured | dict.fromkeys(stand_ins, max((measured.get(each, 0) for each in stand_ins), default=0))
+    order = sorted([*stand_ins, *(each for each in ranks if each not in stand_ins)], key=lambda each: -ranks[each])
+    kept = [x for x in order if x == order[0] or x in stand_ins or ranks[x] >= min(_MATTERS, max(0, best / 10))]
+    if not mattered:  # the model knew it by heart, so only a passage that says it too is a source
+        kept = [each for each in kept if _has_most_of(words_of(claim.text), ablations.context.words[each])]
+    return Verdict(whole, mattered, {each: measured.get(each) for each in kept}, list(stand_ins))
+
+
+def _has_most_of(wanted: set[str], words: set[str]) -> bool:
+    """Counts letters, so that articles and prepositions weigh little."""
+    return 2 * sum(map(len, wanted & words)) > sum(map(len, wanted))
+
+
+class _Trial:
+    """Chooses what to hide for one statement, and counts the passes that it takes."""
+
+    def __init__(self, claim: Claim, ablations: Ablations) -> None:
+        self._claim, self._ablations, self._context = claim, ablations, ablations.context
+        self._hidden: set[frozenset[int]] = set()
+        self.without_context = ablations.losses(self._context.all_but_the_question(), claim.copies)
+
+    def can_hide(self, passages: Iterable[int]) -> bool:
+        return len(self._hidden | {frozenset(passages)}) <= _PASSES
+
+    def effect_of(self, passages: Collection[int], tokens: Iterable[int]) -> float:
+        self._hidden.add(frozenset(passages))
+        return float(self._ablations.losses(passages, self._claim.copies)[sorted(tokens)].sum())
+
+    def leading(self) -> list[int]:
+        """The passages that were looked at most, and the one that shares most words, in case the heads missed it."""
+        scores, words = self._claim.scores, words_of(self._claim.text)
+        values, order = (each.tolist() for each in scores.topk(min(_PASSES, len(scores))))
+        looked_at = [passage for score, passage in zip(values, order) if score >= values[0] * _NEGLIGIBLE]
+        alike = max(range(len(scores)), key=lambda each: (len(words & self._context.words[each]), scores[each]))
+        return list(dict.fromkeys([*looked_at[:1], alike, *looked_at]))
+
+    def bridge(self) -> tuple[list[int], list[int]]:
+        """The passage, if any, that ties the question to the best one, as "Ada has the key" does to "Ada is at home".
+
+        The tokens of the reply that have its words come with it.
+        """
+        context, best = self._context, int(self._claim.scores.argmax())
+        asked = words_of(self._claim.question)
+        own, unanswered = (
+            {word for word in words if len(context.passages_with(word)) <= _RARE}
+            for words in (context.words[best] - asked, asked - context.words[best])
+        )
+        ties, cover = context.cover(own), context.cover(unanswered)
+        found = sorted(ties.keys() & cover.keys(), key=lambda each: -ties[each] * cover[each])[:1]
+        return found, [token for token, word in self._claim.words.items() if found and word in context.words[found[0]]]
+
+    def copies(self) -> tuple[list[int], list[int]]:
+        """The passages that each have most of what the statement needs from the context, and the tokens of that."""
+        claim, context, asked = self._claim, self._context, words_of(self._claim.question)
+        needs: dict[str, float] = defaultdict(float)
+        for token in claim.tokens:
+            if (word := claim.words.get(token)) and word not in asked and context.passages_with(word):
+                needs[word] += max(0, float(self.without_context[token]))
+        met = {each: sum(needs[x] for x in needs.keys() & context.words[each]) for each in context.cover(needs)}
+        holders = [passage for passage in met if met[passage] > sum(needs.values()) * 3 / 4]
+        shared = set(needs).intersection(*(context.words[each] for each in holders))
+        holders.sort(key=lambda each: -claim.scores[each])
+        return holders, [token for token in claim.tokens if claim.words.get(token) in shared]
+
+    def stand_ins(self, group: list[int], shared: list[int], whole: float) -> dict[int, float | None]:
+        """Finds those of a `group` of which any one will do for the `shared` tokens, and the effect of each by itself.
+
+        All are hidden, and then each is put back alone. Any for which no pass is left count if all the others do.
+        """
+        if len(group) < 2 or not shared:
+            return {}
+        together = self.effect_of(group, shared)
+        if together < max(_MATTERS, whole / 4):
+            return {}
+        found: dict[int, float | None] = {}
+        for number, passage in enumerate(group):
+            others = [each for each in group if each != passage]
+            if not self.can_hide(others):
+                found |= dict.fromkeys(group[number:] if len(found) == number else ())
+                break
+            if together - self.effect_of(others, shared) >= max(_MATTERS / 2, together / 5):
+                found[passage] = self.effect_of(group, self._claim.tokens) - self.effect_of(others, self._claim.tokens)
+            elif number - len(found) >= 1:  # the second that will not do; the passes are better spent on others
+                break
+        return found if len(found) > 1 else {}

@@ -207,14 +207,21 @@ function showSources(weights) {
   if (!weights || state.direction !== "from") return;
   const statement = sheet().layer === null && statements.find(isOf);
   const shares = passages.map(([from, to], passage) => ({ passage, score: weights.subarray(from, to).reduce((a, b) => a + b, 0) }));
+  // What the chosen tokens copied from earlier in the reply counts for the passages that it first came from.
+  const followed = new Map();
+  for (let row = first; row < last && sheet().layer === null; row++) {
+    for (const [passage, weight] of data.trace.followed?.[row] ?? []) followed.set(passage, (followed.get(passage) ?? 0) + weight / (last - first));
+  }
+  for (const [passage, weight] of followed) shares[passage] = { passage, score: (shares[passage].score + weight) / (1 + weight), way: ["through the reply"] };
   const best = shares.sort((a, b) => b.score - a.score).slice(0, MOST_SOURCES);
   const sources = statement ? statement.sources : best.filter(({ score }) => best[0].score >= CLEAR_SHARE && score >= best[0].score / 10);
-  for (const { passage, score, effect } of sources) {
+  for (const { passage, score, effect, way } of sources) {
     const [from, to, where] = passages[passage], button = add(add(byId("sources"), "li"), "button");
     add(button, "b", weightText(score, true));
     const words = add(button, "span");
     add(words, "bdi", keys.axis.tokens.slice(from, to).join("").trim());
     add(words, "small", [where, effect == null ? "" : `hiding it costs ${effect.toFixed(1)} nats`].filter(Boolean).map((each) => ` \u00b7 ${each}`).join(""));
+    for (const step of way ?? []) add(words, "small", step).className = "step";
     button.onclick = () => keys.reveal(from);
   }
   const remark = (statement && statement.remark) || (sources.length ? "" : "no clear source");
@@ -250,6 +257,8 @@ function startText() {
   byId("sources-part").hidden = byId("copy").hidden = !data.trace;
   if (data.trace) {
     byId("queries-title").textContent = "Answer";
+    for (const notice of data.trace.notices ?? []) add(byId("notices"), "li", notice);
+    byId("thinking").hidden = !(byId("thinking").lastChild.textContent = data.trace.thinking ?? "");
     for (const each of data.trace.statements.length > 1 ? data.trace.statements : []) {
       each.button = add(byId("statements"), "button", each.label);
       each.button.dir = "auto";

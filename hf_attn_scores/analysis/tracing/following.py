@@ -1,0 +1,144 @@
+"""Follows what a statement copied from earlier in its reply back to the passages that it first came from.
+
+A word was copied from an earlier statement if the traced heads looked at that word there as they chose it, or at the
+token after it as they chose the next. The word then leads on to those of that statement's sources that have it.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .context import Context
+from .ranking import MOST_SOURCES
+from .replies import Said
+from .words import words_of
+
+_HALF_SURE = 0.05  # the attention on a word's earlier uses at which it counts as half copied
+_COPIED_WORD = 8  # what one weighs against the statement's direct attention, most of which is on its other words
+_LEAST_PART = 0.25  # of a passage's direct share, below which a way through the reply is left out
+
+_Links = dict[str, dict[int, float]]  # by word, and then by the number of an earlier statement
+
+
+class Route(NamedTuple):
+    """Says how a statement reached one passage through the reply."""
+
+    by_word: dict[str, float]  # the weight that each of its words brings
+    copies: set[int]  # the tokens of the reply in which those words came before
+    workings: set[int]  # the tokens of the reply from which its other words were worked out
+    way: tuple[int, ...]  # the numbers of the statements that it passed, from the context on
+
+    @property
+    def weight(self) -> float:
+        return sum(self.by_word.values())
+
+
+class _Step(NamedTuple):
+    word: str
+    statement: int
+    passage: int
+    weight: float
+    is_verbatim: bool
+
+
+def with_routes(shares: Tensor, weights: Mapping[int, float]) -> Tensor:
+    """Adds the `weights` of passages that were reached through the reply to their direct shares. All stay below 1."""
+    scores = shares.clone()
+    for passage, weight in weights.items():
+        scores[passage] = (shares[passage] + weight) / (1 + weight)
+    return scores
+
+
+class Follower:
+    """Takes a reply's statements in order, and remembers where each leads.
+
+    `looks` has, for each token of the reply, the earlier tokens that the traced heads looked at most as they chose it.
+    """
+
+    def __init__(self, context: Context, words: dict[int, str], looks: Sequence[Mapping[int, float]]) -> None:
+        self._context, self._words, self._looks = context, words, looks
+        self._uses: dict[str, list[int]] = defaultdict(list)
+        for position, word in words.items():
+            self._uses[word].append(position)
+        self._said: list[Said] = []
+        self._statement_of: dict[int, int] = {}  # by token
+        self._sources: list[dict[int, float]] = []  # of each statement: its best passages and their scores
+        self._fits: list[dict[int, float]] = []  # how much of its words those passages have, against the fullest
+        self._routes: list[dict[int, Route]] = []
+
+    def add(self, said: Said, shares: Tensor) -> tuple[Tensor, dict[int, Route]]:
+        """Returns each passage's score for a statement with these direct `shares`, and the routes to some of them."""
+        steps: dict[int, list[_Step]] = defaultdict(list)
+        # A turn of phrase is copied too. It leads to passages that have little else of either statement.
+        cover = self._context.cover(words_of(f"{said.statement.path or ''} {said.statement.text}"))
+        fullest = max(cover.values(), default=1)
+        fits = {passage: (each / fullest) ** 3 for passage, each in cover.items()}
+        for step in self._steps(said, fits):
+            steps[step.passage].append(step)
+        routes = {passage: self._route(own, said.tokens.start) for passage, own in steps.items()}
+        routes = {passage: route for passage, route in routes.items() if route.weight > _LEAST_PART * shares[passage]}
+        scores = with_routes(shares, {passage: route.weight for passage, route in routes.items()})
+        values, best = (each.tolist() for each in scores.topk(min(MOST_SOURCES, len(scores))))
+        self._statement_of |= dict.fromkeys(said.tokens, len(self._said))
+        self._sources.append({passage: value for passage, value in zip(best, values) if value > 0})
+        self._fits.append({passage: fits.get(passage, 0) for passage in best})
+        self._said.append(said)
+        self._routes.append(routes)
+        return scores, routes
+
+    def _steps(self, said: Said, fits: dict[int, float]) -> Iterator[_Step]:
+        copied, looked = self._links(said)
+        for word, links in looked.items():
+            holders, copies = self._context.passages_with(word), copied.get(word, {})
+            for number, attention in (copies if holders else links).items():
+                sources, sureness = self._sources[number], copies.get(number, 0) / (sum(copies.values()) + _HALF_SURE)
+                best = max(sources.values(), default=1)
+                for passage, score in sources.items():
+                    if passage in holders:
+                        fit = fits.get(passage, 0) * self._fits[number].get(passage, 0) ** 0.5 / len(holders)
+                        yield _Step(word, number, passage, _COPIED_WORD * sureness * fit * score**2 / best, True)
+                    elif not holders:
+                        # A number that the context lacks was worked out. Any other such word may be a translation.
+                        weight = max(attention / len(said.tokens), sureness if word.isdigit() else 0)
+                        yield _Step(word, number, passage, weight * score, False)
+
+    def _links(self, said: Said) -> tuple[_Links, _Links]:
+        """For each of a statement's words, the attention on each earlier statement: on that very word, and on any."""
+        copied: _Links = defaultdict(lambda: defaultdict(float))
+        looked: _Links = defaultdict(lambda: defaultdict(float))
+        for token in (each for each in said.tokens if each in self._words):
+            word, following = self._words[token], self._looks[token + 1] if token + 1 < len(self._looks) else {}
+            for key, weight in [*self._looks[token].items(), *((key - 1, each) for key, each in following.items())]:
+                number = self._statement_of.get(key)
+                if number is not None and not _are_fields_of_one_object(said, self._said[number]):
+                    looked[word][number] += weight / 2
+                    if self._words.get(key) == word:
+                        copied[word][number] += weight
+        return copied, looked
+
+    def _route(self, steps: list[_Step], before: int) -> Route:
+        by_word: dict[str, float] = defaultdict(float)
+        by_statement: dict[int, float] = defaultdict(float)
+        for step in steps:
+            by_word[step.word] += step.weight
+            by_statement[step.statement] += step.weight
+        last, heaviest = max(by_statement, key=by_statement.__getitem__), max(by_word.values())
+        earlier = self._routes[last].get(steps[0].passage, Route({}, set(), set(), ()))
+        route = Route(by_word, set(), set(), (*earlier.way, last))
+        for word, is_verbatim in {(x.word, x.is_verbatim) for x in steps if by_word[x.word] >= heaviest / 4}:
+            if is_verbatim:
+                route.copies.update(self._uses[word][: bisect.bisect_left(self._uses[word], before)])
+            else:
+                route.workings.update(earlier.copies, earlier.workings, self._said[last].tokens)
+        return route
+
+
+def _are_fields_of_one_object(first: Said, second: Said) -> bool:
+    """Fields often have equal values from different rows, so one says nothing of another's source."""
+    one, other = first.statement, second.statement
+    return one.path is not None and other.path is not None and one.in_thinking == other.in_thinking
