@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     trace = command("trace", "answer questions about documents, and show where each statement came from")
-    trace.add_argument("file", type=_file, nargs="+", metavar="FILE", help="text, PDF, Word, RTF or HTML files")
+    trace.add_argument("file", type=_file, nargs="+", metavar="FILE", help="text, PDF, Word or HTML files")
     trace.add_argument("-q", "--question", required=True, action="append", help="may be given several times")
     trace.add_argument("--answer", action="append", help="trace this answer instead of generating one")
     trace.add_argument("--system", metavar="TEXT", help="a system message")

@@ -9,9 +9,9 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
-from ..documents.decoding import SAMPLE_BYTES, encoding_of, notes_on_stray_bytes, undecodable
+from ..documents.decoding import encoding_of, undecodable
 from ..documents.files import naming, read_document
 from ..documents.kinds import kind_of
 from ..documents.limits import ROW_CHARACTERS, TEXT_BYTES
@@ -20,6 +20,7 @@ from .unread import report_unread
 _TABLES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 SUFFIXES = (".txt", ".md", *_TABLES, ".parquet", ".pdf", ".docx", ".rtf", ".html", ".htm")
 _MOST_TITLE_LINES, _QUOTING_SAMPLE = 50, 1 << 22
+_SAMPLE_BYTES = 1 << 18
 _NO_DELIMITER = "\x1f"
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"[^"]*(?:""[^"]*)*(?:(" *(?![^\t\n]))|("))?')
 
@@ -30,7 +31,7 @@ def read_rows(path: Path, limit: int, encoding: str | None = None, column: str =
     if suffix == ".parquet":
         return list(import_datasets().IterableDataset.from_parquet(str(path), batch_size=limit).take(limit))
     with naming(path), path.open("rb") as file:
-        start = file.read(SAMPLE_BYTES) + file.readline(SAMPLE_BYTES)
+        start = _start_of(file)
         is_text = kind_of(start, suffix) == "text"
     if is_text:
         with naming(path):
@@ -42,12 +43,20 @@ def read_rows(path: Path, limit: int, encoding: str | None = None, column: str =
     return rows
 
 
+def _start_of(file: BinaryIO) -> bytes:
+    """The first bytes of a file, ending between two characters, so that they decode as the whole would."""
+    start = bytearray(file.read(_SAMPLE_BYTES))
+    while start[-1:] >= b"\x80" and len(start) < 2 * _SAMPLE_BYTES and (more := file.read(4)):
+        start += more
+    return bytes(start)
+
+
 def _rows_of_text(
     path: Path, start: bytes, limit: int, encoding: str | None, column: str
 ) -> tuple[list[Any], list[str]]:
     suffix = path.suffix.lower()
     name, notes = (encoding, []) if encoding else encoding_of(start)
-    with path.open(encoding=name, errors="strict" if encoding else "replace") as file:
+    with path.open(encoding=name) as file:
         try:
             if suffix in (".csv", ".tsv"):
                 found: Iterator[Any] = _csv_rows(file, column, is_tsv=suffix == ".tsv")
@@ -62,8 +71,7 @@ def _rows_of_text(
             raise undecodable(error) from None
     if not rows:
         raise ValueError("has no text in it.")
-    texts = (row.get(column) if isinstance(row, dict) else row for row in rows)
-    return rows, notes + notes_on_stray_bytes("".join(text for text in texts if isinstance(text, str)))
+    return rows, notes
 
 
 def _lines(file: TextIO) -> Iterator[str]:
@@ -85,9 +93,9 @@ def _paragraphs(lines: Iterable[str]) -> Iterator[str]:
 def _json_rows(file: TextIO, may_be_one_value: bool) -> Iterator[Any]:
     """Reads an object from each line. A file whose first line is no object may be one array, which is read whole."""
     if may_be_one_value:
-        first = file.read(SAMPLE_BYTES).lstrip("\ufeff \t\n").partition("\n")[0].rstrip()
+        first = file.read(_SAMPLE_BYTES).lstrip("\ufeff \t\n").partition("\n")[0].rstrip()
         file.seek(0)
-        if not (first.startswith("{") and (first.endswith("}") or len(first) > SAMPLE_BYTES // 2)):
+        if not (first.startswith("{") and (first.endswith("}") or len(first) > _SAMPLE_BYTES // 2)):
             TEXT_BYTES.check(len(text := file.read(TEXT_BYTES.most + 1).removeprefix("\ufeff")))
             rows = _parsed(text, 1) if text.strip() else []
             yield from rows if isinstance(rows, list) else [rows]

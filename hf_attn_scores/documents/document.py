@@ -43,6 +43,7 @@ class Document(str):
         unread: A note on each kind of thing in the file that the text lacks, such as pictures or equations.
 
     Example:
+        >>> import pathlib, tempfile
         >>> path = pathlib.Path(tempfile.mkdtemp(), "plan.html")
         >>> _ = path.write_text("<p>It holds 10<sup>3</sup> litres.</p><img src='tank.png'>")
         >>> document = hfa.read_document(path)

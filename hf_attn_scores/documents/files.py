@@ -14,7 +14,7 @@ from .limits import DEPTH, FILE_BYTES
 
 
 def read_document(path: str | os.PathLike[str], encoding: str | None = None) -> Document:
-    """Read the text that a person sees in a PDF, a Word (.docx) or RTF file, a web page or a text file.
+    """Read the text that a person sees in a PDF, a Word (.docx) file, a web page or a text file.
 
     Hidden text is left out and no number changes: a superscript reads 10³, struck text reads ``~~40~~``, and each row
     of a table is whole. Nothing is fetched and nothing is printed.
@@ -80,8 +80,4 @@ def _read(kind: Kind, data: bytes, encoding: str | None) -> Document:
         from .html import read_html
 
         return read_html(data, encoding)
-    if kind == "rtf":
-        from .rtf import read_rtf
-
-        return read_rtf(data)
     return decode(data, encoding)

@@ -19,7 +19,7 @@ class Cell(NamedTuple):
     paragraphs: list[Paragraph]
     columns: int = 1
     rows: int = 1
-    continues_above: bool = False  # how Word and RTF merge cells downwards
+    continues_above: bool = False  # how Word merges cells downwards
     is_heading: bool = False
 
 

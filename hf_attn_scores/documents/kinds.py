@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Literal
 
-Kind = Literal["text", "html", "word", "rtf", "pdf"]
+Kind = Literal["text", "html", "word", "pdf"]
 
 _PAGE_START = re.compile(
     rb"\s*(?:(?:<\?xml[^>]*>|<!--(?:(?!-->).)*-->)\s*)*<(?:!doctype\s+html|html|head|body|meta|title)[\s>]", re.I | re.S
@@ -16,6 +16,7 @@ _SIGNATURES = {
     "Save it as .docx, PDF or CSV, with no password.",
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0\0\0\0|\0\0\0.ftyp(?:hei|avi|mif)": "is a "
     "picture, so it is not text. Run OCR on it first, such as tesseract.",
+    rb"(?:\xef\xbb\xbf)?\s*\{\\rtf": "is an RTF file. Save it as .docx or PDF.",
     rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a": "is compressed. Unpack it first.",
     rb"PK\x03\x04.{26}mimetypeapplication/vnd\.oasis": "is an OpenDocument file. Save it as .docx, PDF or CSV.",
     rb"PK\x03\x04.{26}mimetypeapplication/epub": "is an EPUB book. Convert it to .docx, PDF or HTML.",
@@ -36,8 +37,6 @@ def kind_of(data: bytes, suffix: str) -> Kind:
         return "pdf"
     if data.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return "word"  # whose reader names any other kind of zip file
-    if start.startswith(rb"{\rtf"):
-        return "rtf"
     if suffix in (".html", ".htm", ".xhtml") or _PAGE_START.match(start):
         return "html"
     if _FRAGMENT_START.match(start) and suffix not in (".txt", ".md", ".markdown", ".xml"):

@@ -43,4 +43,8 @@ def test_the_command_names_places_ways_and_what_it_left_out_and_fills_a_folder(c
     assert sorted(each.name for each in (tmp_path / "out").iterdir()) == ["trace-1.html", "trace-2.html"]
     assert main(["trace", "a.html", *asked[4:], "--json"]) == 0
     data = json.loads(capsys.readouterr().out)
-    assert (data["thinking"], data["unread"], data["sources"][0]["through"][0]["text"]) == (FACT, [note], FACT)
+    assert (data["thinking"], data["unread"], data["sources"][0]["through"][0]["text"]) == (
+        FACT,
+        [f"Not read: {note}."],
+        FACT,
+    )

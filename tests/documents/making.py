@@ -1,4 +1,4 @@
-"""Makes small web pages, Word files and RTF files, and reads them back."""
+"""Makes small web pages and Word files, and reads them back."""
 
 import io
 import tempfile
@@ -55,8 +55,3 @@ def run(text, properties=""):
 def paragraph(*runs, properties=""):
     content = "".join(each if each.startswith("<") else run(each) for each in runs)
     return f"<w:p><w:pPr>{properties}</w:pPr>{content}</w:p>"
-
-
-def rtf(body):
-    fonts = r"{\fonttbl{\f0 Arial;}{\f1\fcharset204 Arial;}{\f2\fcharset2 Symbol;}{\f3\fcharset128 Mincho;}}"
-    return rf"{{\rtf1\ansi\ansicpg1252\deff0{fonts}{{\*\generator Writer;}}{{\info{{\title Draft}}}}{body}}}"

@@ -8,16 +8,13 @@ LEGACY = [
     ("Музей открыт каждый день, кроме вторника. Билеты продаются у главного входа.", "cp1251"),  # noqa: RUF001
     ("博物馆每天上午九点开门。门票在正门旁边的窗口出售。儿童可以免费参观。", "gbk"),
     ("博物館は毎朝九時に開きます。切符は正面の入口で買えます。", "shift_jis"),
-    ("博物館は毎朝九時に開きます。", "iso-2022-jp"),
 ]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "text", ['\nCafé one, two, one, two.\n \n\nHe said "déjà vu".\n\n', "The museum opens at nine.\n"]
-)
-def test_a_text_as_people_save_it_reads_like_a_clean_one(text, encoding, newline):
+def test_a_text_as_people_save_it_reads_like_a_clean_one(encoding, newline):
+    text = '\nCafé one, two, one, two.\n \n\nHe said "déjà vu".\n\n'
     assert read("a.txt", text.replace("\n", newline).encode(encoding)) == text
 
 
@@ -37,10 +34,17 @@ def test_valid_utf8_is_never_misread(text):
     assert document == text and not document.unread
 
 
-@pytest.mark.parametrize("text", ["Zażółć gęślą jaźń. " * 50, "The café opens. It"], ids=len)
-def test_a_stray_byte_costs_one_character(text):
-    document = read("a.txt", text.encode() + b"\x92s end")
-    assert document == f"{text}\ufffds end" and document.unread == ("1 damaged character, shown as \ufffd",)
+@pytest.mark.parametrize("text", ["Zażółć gęślą jaźń. " * 50, "The café\u2019s open. It"], ids=len)
+def test_a_stray_byte_is_named_and_garbles_nothing(text):
+    with pytest.raises(ValueError, match="UTF-8 with a damaged byte in line 2"):
+        read("a.txt", f"Title\n{text}".encode() + b"\x92s end")
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("We open at nine.", "utf-16-le"), ("九時に開きます。", "iso-2022-jp")])
+def test_an_encoding_that_passes_for_utf8_must_be_named(text, encoding):
+    with pytest.raises(ValueError, match="name its --encoding"):
+        read("a.txt", text.encode(encoding))
+    assert read("a.txt", text.encode(encoding), encoding) == text
 
 
 def test_accents_after_much_ascii_are_found():

@@ -6,30 +6,29 @@ import re
 
 import pytest
 
-from .making import blocks, docx, paragraph, read, rtf, run
+from .making import blocks, docx, paragraph, read, run
 
-# How each look is written in HTML, Word and RTF, and how its digits read.
+# How each look is written in HTML and Word, and how its digits read.
 LOOKS = {
-    "plain": ("<b>{}</b>", "<w:b/>", r"\b", lambda digits: digits),
-    "raised": ("<sup>{}</sup>", '<w:vertAlign w:val="superscript"/>', r"\super", lambda digits: digits.translate(UP)),
-    "struck": ("<s>{}</s>", "<w:strike/>", r"\strike", lambda digits: f" ~~{digits}~~ "),
-    "hidden": ("<i hidden>{}</i>", "<w:vanish/>", r"\v", lambda digits: ""),
+    "plain": ("<b>{}</b>", "<w:b/>", lambda digits: digits),
+    "raised": ("<sup>{}</sup>", '<w:vertAlign w:val="superscript"/>', lambda digits: digits.translate(UP)),
+    "struck": ("<s>{}</s>", "<w:strike/>", lambda digits: f" ~~{digits}~~ "),
+    "hidden": ("<i hidden>{}</i>", "<w:vanish/>", lambda digits: ""),
 }
 UP = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 def random_files(rng):
-    """Gives one document in three formats, and the paragraphs that it shows."""
-    page = word = rich = ""
+    """Gives one document in two formats, and the paragraphs that it shows."""
+    page = word = ""
     expected = []
     for _ in range(rng.randint(1, 4)):
         looks = [look for _ in range(rng.randint(1, 4)) for look in ("plain", rng.choice(list(LOOKS)))]
         runs = [(str(rng.randrange(1000)), *LOOKS[look]) for look in looks]
         page += "<p>" + "".join(tag.format(digits) for digits, tag, *_ in runs)
         word += paragraph(*(run(digits, properties) for digits, _, properties, *_ in runs))
-        rich += "".join(f"{{{control} {digits}}}" for digits, _, _, control, _ in runs) + r"\par "
         expected.append("".join(spell(digits) for digits, *_, spell in runs).strip())
-    return {"a.html": page.encode(), "a.docx": docx(word), "a.rtf": rtf(rich).encode()}, expected
+    return {"a.html": page.encode(), "a.docx": docx(word)}, expected
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from .making import docx, paragraph, read, rtf, zipped
+from .making import docx, paragraph, read, zipped
 
 
 @pytest.mark.parametrize(
@@ -14,8 +14,6 @@ from .making import docx, paragraph, read, rtf, zipped
         ("saved", "<!-- saved -->\n<!DOCTYPE html><p>Open"),
         ("page.php", "<div><p>Open</div>"),
         ("export.xls", "<html><body>Open".encode("utf-16")),
-        ("letter.doc", rtf("Open")),
-        ("letter.docx", rtf("Open")),
         ("download", docx(paragraph("Open"))),
     ],
     ids=lambda value: value if len(value) < 12 else "",
@@ -43,7 +41,7 @@ def test_text_that_resembles_another_kind_stays_text(text):
         ("a.bin", bytes(range(256)) * 8, "is not text"),
         ("a.docx", zipped({"word/document.xml": "<w:document"}), "could not be read as a Word file.*document.xml"),
         ("a.docx", docx(paragraph("Open"))[:-30], "could not be read as a Word file"),
-        ("a.rtf", rtf("Open")[:-1], "cut short"),
+        ("letter.doc", rb"{\rtf1\ansi Open\par}", "RTF file.*Save it as .docx"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 50 else "",
 )
@@ -56,7 +54,7 @@ def test_text_needs_no_extra_and_a_page_says_what_to_install(tmp_path):
     (tmp_path / "a.txt").write_text("Open"), (tmp_path / "a.html").write_text("Open")
     script = f"""
 import sys, types
-sys.modules.update(dict.fromkeys(["lxml", "selectolax", "tinycss2", "webencodings", "pypdfium2"]))
+sys.modules.update(dict.fromkeys(["lxml", "selectolax", "tinycss2", "pypdfium2"]))
 package = sys.modules["hf_attn_scores"] = types.ModuleType("hf_attn_scores")  # spares the import of torch
 package.__path__ = {list(sys.modules["hf_attn_scores"].__path__)!r}
 from hf_attn_scores.documents.files import read_document

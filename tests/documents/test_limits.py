@@ -6,7 +6,7 @@ import pytest
 
 from hf_attn_scores.documents.files import read_document
 
-from .making import blocks, docx, paragraph, read, rtf, zipped
+from .making import blocks, docx, paragraph, read, zipped
 
 TOO_MUCH = {
     "nested tags": ("a.html", lambda: "<div>" * 500_000, "5,000 levels"),
@@ -30,13 +30,10 @@ TOO_MUCH = {
         lambda: docx('<w:tbl><w:tr><w:tc><w:tcPr><w:gridSpan w:val="999999999"/></w:tcPr></w:tc></w:tr></w:tbl>'),
         "2,000,000 table",
     ),
-    "paragraphs": ("a.rtf", lambda: rtf(r"\par" * 1_000_001), "1,000,000 paragraphs"),
-    "nested groups": ("a.rtf", lambda: rtf("{" * 9999), "256 levels"),
 }
 REPEATED = {
     "a.html": lambda count: "<ol>" + "<li>alpha beta</li>" * count + "</ol><table>" + "<tr><td>a<td>1" * count,
     "a.docx": lambda count: docx(paragraph("alpha", "beta") * count),
-    "a.rtf": lambda count: rtf(r"\trowd\cellx1\cellx2\intbl a\cell 1\cell\row " * count),
 }
 
 

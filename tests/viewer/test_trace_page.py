@@ -77,7 +77,7 @@ def test_the_way_through_the_thinking_and_what_was_not_read(visit, model, tokeni
     page = visit(result.to_html())
     assert page.text_content("#sources li .step") == f"through the thinking: {FACT}"
     assert result.sources[0].place in page.text_content("#sources li")
-    assert page.text_content("#thinking p") == thinking and page.text_content("#notices") == document.unread[0]
+    assert page.text_content("#thinking p") == thinking and page.text_content("#notices") == "Not read: 1 picture."
     token(page, len(result.tokens) - 3, "#queries").click()
     assert FACT in settled(page).text_content("#sources li") and "through" in page.text_content("#sources li")
 

@@ -15,15 +15,10 @@ class Document(NamedTuple):
 
     @property
     def unread(self) -> list[str]:
-        """The notes on what its file had and its text lacks."""
-        prefix = (
-            ""
-            if self.name is None
-            else f"Document {self.name + 1}: "
-            if isinstance(self.name, int)
-            else f"{self.name}: "
-        )
-        return [prefix + note for note in getattr(self.text, "unread", ())]
+        """A sentence on what its file had and its text lacks, if anything."""
+        notes = "; ".join(getattr(self.text, "unread", ()))
+        where = "" if self.name is None else f" in {self.name}" if isinstance(self.name, str) else f" in [{self.name}]"
+        return [f"Not read{where}: {notes}."] if notes else []
 
 
 class Chat(NamedTuple):

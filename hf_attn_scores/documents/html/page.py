@@ -21,7 +21,7 @@ from ..outline import outlined
 from ..tally import Tally
 from .cascade import Cascade
 from .controls import CONTROLS, shown_in
-from .parsing import declared_encoding, parse
+from .parsing import parse
 from .styles import Style, is_hidden, marks_of, pixels, stands_apart
 
 # A visit yields the visits of its children and a loop runs them, since old pages nest deeper than Python recurses.
@@ -84,7 +84,7 @@ class _Context(NamedTuple):
 
 
 def read_html(data: bytes, encoding: str | None = None) -> Document:
-    markup, tally = decode(data, encoding, declared_encoding(data)), Tally()
+    markup, tally = decode(data, encoding, is_html=True), Tally()
     tree = parse(str(markup))
     flow = _Page(tree, tally).read()
     if flow.paragraphs:

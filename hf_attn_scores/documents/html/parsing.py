@@ -5,12 +5,10 @@ from __future__ import annotations
 import re
 from collections import Counter
 
-import webencodings
 from selectolax.lexbor import LexborDocumentOptions, LexborHTMLParser
 
 from ..limits import HTML_DEPTH, HTML_TAGS, MARKUP_NODES
 
-_DECLARATION = re.compile(rb"<(?:meta\s[^<>]{0,200}?charset|\?xml\s[^<>]{0,40}?encoding)\s*=[\s\"']*([\w:.-]+)", re.I)
 _TAG = re.compile(r"<!--.*?(?:-->|\Z)|<(script|style)\b.*?(?:</\1|\Z)|<(/?)([a-z][^\s/<>]*)[^<>]*", re.I | re.S)
 _VALUE = re.compile(r"""="[^"]*"?|='[^']*'?""")
 _CLOSED_BY_XML = re.compile(r"<(script|style|title|textarea|iframe)\b([^<>]*)/>")
@@ -19,16 +17,6 @@ _NEVER_NESTED = {
     *("a", "p", "li", "dt", "dd", "tr", "td", "th", "tbody", "option", "optgroup", "rt", "rp", "html", "head", "body"),
 }
 _FORMATTING = {"b", "big", "code", "em", "font", "i", "nobr", "s", "small", "strike", "strong", "tt", "u"}
-
-
-def declared_encoding(data: bytes) -> str | None:
-    """The codec for the page's own charset. As in a browser, "iso-8859-1" means Windows-1252."""
-    match = _DECLARATION.search(data, 0, 1 << 16)
-    encoding = webencodings.lookup(match[1].decode()) if match else None
-    # Editors leave "utf-8" in a page that they save otherwise, and true UTF-8 needs no declaration.
-    if encoding is None or encoding.name.startswith(("utf", "replacement", "x-user")):
-        return None
-    return encoding.codec_info.name
 
 
 def parse(markup: str) -> LexborHTMLParser:
