@@ -99,7 +99,7 @@ def test_every_stand_in_is_named_within_eight_passes(model, tokenizer, monkeypat
 
 
 @pytest.mark.parametrize(
-    "reply", ["<think>Okafor has the key. Okafor is in Tartu.</think>Tartu", "Okafor has it, in Tartu."]
+    "reply", ["<think>Okafor has the key. Okafor is in Tartu.</think>Tartu", "Okafor has the key, and is in Tartu."]
 )
 def test_two_sources_that_are_needed_together(model, tokenizer, reply):
     needed = ["Okafor is in Tartu.", "Okafor has the key."]
