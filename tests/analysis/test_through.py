@@ -8,7 +8,7 @@ import pandas
 import pytest
 
 import hf_attn_scores as hfa
-from hf_attn_scores.analysis.tracing import replies
+from hf_attn_scores.analysis.tracing import reader, replies
 
 from ..support.models import small
 from ..support.prompts import prompt_for
@@ -114,6 +114,13 @@ def test_a_result_as_data_loses_nothing(thought):
     for rows in (thought.sources, data["sources"], [source._asdict()]):
         row = pandas.DataFrame(rows).iloc[0]
         assert (row.document, row.effect, len(row.through)) == ("notes", source.effect, len(source.through))
+
+
+def test_long_thinking_is_never_read_as_a_square(tokenizer, monkeypatch):
+    widths, plain = [], reader.plain
+    monkeypatch.setattr(reader, "plain", lambda rows: widths.append(rows.shape[-1]) or plain(rows))
+    hfa.trace(small(vocab_size=len(tokenizer)), tokenizer, CONTEXT, QUESTION, answer=f"<think>{VAULT * 99}</think>So.")
+    assert set(widths) == {len(prompt_for(tokenizer, CONTEXT, QUESTION).ids)}
 
 
 def test_ways_do_not_nest_however_often_a_fact_is_repeated(tokenizer):

@@ -72,7 +72,6 @@ def test_an_answer_that_owes_the_context_nothing(model, tokenizer):
     context, question = "Soup is served at noon. The boiler is old.", "What is the capital of France?"
     result = hfa.trace(model, tokenizer, context, question, answer="The capital of France is Paris.", verify=True)
     assert result.statements[0].mattered is False and "nothing in the context mattered" in repr(result)
-    assert result.statements[0].sources == result.sources == []
 
 
 def test_a_field_for_which_nothing_mattered_has_no_source(model, tokenizer):
@@ -133,3 +132,24 @@ def test_what_the_thinking_invented_is_not_certified(model, tokenizer):
     reply = "<think>I would guess 5518.</think>5518"
     result = hfa.trace(model, tokenizer, "Soup is at noon. It rains.", "Think of a number.", answer=reply, verify=True)
     assert result.statements[0].mattered is False
+
+
+@pytest.mark.parametrize(
+    "reply", ["The shed code is 8046.</think>Type 8046.", "\nThe capital of France is Paris.\n</think>\n\nIt is Paris."]
+)
+def test_thinking_that_only_has_the_form_of_the_context_is_not_certified(model, tokenizer, reply):
+    context = "The vault code is 7391. The locker code is 2284. The gate code is 5510. Dogs must be on a lead."
+    question = "What is the shed code?" if "shed" in reply else "What is the capital of France?"
+    (statement,) = hfa.trace(model, tokenizer, context, question, answer=f"<think>{reply}", verify=True).statements
+    assert statement.mattered is False and not statement.stand_ins
+
+
+@pytest.mark.parametrize(
+    "reply",
+    ['{"deposit": 1880, "parking": 60}', '<think>Deposit: 1880 euros. Parking: 60 euros.</think>{"parking": 60}'],
+)
+def test_another_line_that_was_asked_for_is_no_source(model, tokenizer, reply):
+    context = "Tenant: Ada Byrne\nRent: 940 euros\nDeposit: 1880 euros\nParking: 60 euros"
+    result = hfa.trace(model, tokenizer, context, "Give the deposit and parking as JSON.", answer=reply, verify=True)
+    best, *others = result.fields["parking"].sources
+    assert best.text == "Parking: 60 euros" and all(each.effect < best.effect / 3 for each in others)

@@ -69,7 +69,8 @@ def _claim_of(said: Said, question: str, scores: Tensor, routes: dict[int, Route
     copies = frozenset(token for route in strong for token in route.copies)
     tokens = sorted(copies.union(said.tokens, *(route.workings for route in strong)))
     so_far = {token: word for token, word in words.items() if token < said.tokens.stop}
-    return Claim(said.statement.text, question, scores, said.tokens, copies, tokens, so_far)
+    text, is_field = said.statement.text, said.statement.path is not None
+    return Claim(text, is_field, question, scores, said.tokens, copies, tokens, so_far)
 
 
 def verified(statement: Statement, claim: Claim, ablations: Ablations, cite: ranking.Citer) -> Statement:

@@ -95,6 +95,8 @@ class Follower:
         copied, looked = self._links(said)
         for word, links in looked.items():
             holders, copies = self._context.passages_with(word), copied.get(word, {})
+            if len(word) <= 3 and word.isalpha() and len(holders) > max(1, len(self._context.passages) / 3):
+                continue  # such as "the"
             for number, attention in (copies if holders else links).items():
                 sources, sureness = self._sources[number], copies.get(number, 0) / (sum(copies.values()) + _HALF_SURE)
                 best = max(sources.values(), default=1)
@@ -132,10 +134,19 @@ class Follower:
         route = Route(by_word, set(), set(), (*earlier.way, last))
         for word, is_verbatim in {(x.word, x.is_verbatim) for x in steps if by_word[x.word] >= heaviest / 4}:
             if is_verbatim:
-                route.copies.update(self._uses[word][: bisect.bisect_left(self._uses[word], before)])
+                route.copies.update(self._uses_of(word, before))
             else:
-                route.workings.update(earlier.copies, earlier.workings, self._said[last].tokens)
+                route.workings.update(earlier.workings, self._taken_from(steps[0].passage, self._said[last]))
         return route
+
+    def _uses_of(self, word: str, before: int) -> list[int]:
+        return self._uses[word][: bisect.bisect_left(self._uses[word], before)]
+
+    def _taken_from(self, passage: int, said: Said) -> list[int]:
+        """The tokens up to a statement's end that have its words from this passage alone, or all of a translation's."""
+        shared = words_of(said.statement.text) & self._context.words[passage]
+        own = (word for word in shared if self._context.passages_with(word) == {passage})
+        return [token for word in own for token in self._uses_of(word, said.tokens.stop)] if shared else [*said.tokens]
 
 
 def _are_fields_of_one_object(first: Said, second: Said) -> bool:

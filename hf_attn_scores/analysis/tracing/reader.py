@@ -87,7 +87,7 @@ class Reading:
         first = self._next_row[seen.layer]
         for heads in filter(None, (traced, others)):
             rows = in_fp32(seen.rows_from(first, heads))
-            for some in even_parts(rows.shape[1], BLOCK_CELLS // (len(heads) * rows.shape[2])):
+            for some in even_parts(rows.shape[1], BLOCK_CELLS // (len(heads) * len(self.job.prompt))):
                 part = self._reduced(rows[:, some.start : some.stop], first + some.start, seen, heads is traced)
                 self._parts[seen.layer, tuple(heads)].append(part)
         self._next_row[seen.layer] = seen.positions.stop
@@ -96,10 +96,10 @@ class Reading:
     def _reduced(self, rows: Tensor, first_row: int, seen: Observation, is_traced: bool) -> HeadRows:
         context, length = self.job.context, len(self.job.context.prompt.ids)
         in_prompt = max(0, length - seen.first_key)
-        whole = plain(rows if is_traced else rows[..., :in_prompt]).cpu()
-        block = F.pad(whole[..., :in_prompt], (length - min(in_prompt, whole.shape[2]), 0))
+        block = plain(rows[..., :in_prompt]).cpu()
+        block = F.pad(block, (length - block.shape[2], 0))
         nothing = block.new_empty(*block.shape[:2], 0)
-        reply_weights, reply_places = F.pad(whole[..., in_prompt:], (0, _REPLY_KEYS)).topk(_REPLY_KEYS * is_traced)
+        reply_weights, reply_places = _largest(rows[..., in_prompt:]) if is_traced else (nothing, nothing)
         reply_places = (reply_places + in_prompt + seen.first_key - len(self.job.prompt)).int()
         by_passage = summed(block, context.passage_of, len(context.passages)) if is_traced else nothing
         by_piece = summed(block, context.piece_of, len(context.pieces))
@@ -119,3 +119,11 @@ class Reading:
             whole = [torch.cat(each, 1) for each in zip(*parts)]
             result |= {(layer, head): HeadRows(*(each[n] for each in whole)) for n, head in enumerate(heads)}
         return dict(sorted(result.items()))
+
+
+def _largest(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The values and places of each row's largest weights, on the host, with zeros where there are too few."""
+    count = min(_REPLY_KEYS, rows.shape[2])
+    found = rows.topk(count) if count else [torch.empty(rows.shape, device="cpu")] * 2
+    values, places = (F.pad(each.cpu(), (0, _REPLY_KEYS - count)) for each in found)
+    return values, places

@@ -109,7 +109,8 @@ class Statement:
         sources: Best first, or none if there is no clear source. There are up to five, and any further stand-ins.
         path: A JSON value's keys and indices, such as "items.0.price". Otherwise None.
         effect: With `verify`, the nats that it loses when the whole context is hidden.
-        mattered: With `verify`, whether the context did. If not, only a passage that has most of its words is a source.
+        mattered: With `verify`, whether the context did. If not, its sources are only the least irrelevant, and a
+            JSON value has none that lacks it.
         stand_ins: With `verify`, every source of which any one will do, so that hiding one alone costs little.
         in_thinking: It is part of the thinking, which its offsets then refer to. Only `Source.through` has these.
 
@@ -261,4 +262,10 @@ def _packed_statement(statement: Statement, rows: range, passages: list[int]) ->
         for passage, source in zip(passages, statement.sources)
     ]
     words = {"label": reports.label_of(statement), "remark": reports.remark_on(statement)}
-    return {"first": rows.start, "last": rows.stop, "sources": sources, **words}
+    return {
+        "first": rows.start,
+        "last": rows.stop,
+        "sources": sources,
+        **words,
+        **_if_any(idle=statement.mattered is False),
+    }

@@ -42,6 +42,7 @@ class Claim(NamedTuple):
     """Holds what is to be verified of one statement."""
 
     text: str
+    is_field: bool
     question: str
     scores: Tensor  # of each passage
     own: range  # its tokens in the reply
@@ -80,19 +81,18 @@ def verdict_on(claim: Claim, ablations: Ablations) -> Verdict:
     measured = effects | {passage: effect for passage, effect in stand_ins.items() if effect is not None}
     best = max(measured.values())
     # Hiding a whole context moves every token a little, either way.
-    mattered = best >= _MATTERS or whole >= math.sqrt(len(claim.tokens)) or bool(stand_ins)
-    # Any stand-in will do, so they share a rank, and keep the order in which they were looked at.
-    ranks = measured | dict.fromkeys(stand_ins, max((measured.get(each, 0) for each in stand_ins), default=0))
-    order = sorted([*stand_ins, *(each for each in ranks if each not in stand_ins)], key=lambda each: -ranks[each])
+    mattered = (best >= _MATTERS and whole > 0) or whole >= math.sqrt(len(claim.tokens)) or bool(stand_ins)
+    weakest = min((effect for effect in stand_ins.values() if effect is not None), default=0)
+    ranks = dict.fromkeys(stand_ins, weakest) | measured
+    if claim.copies:  # any stand-in will do, and the way through the reply tells which was used
+        ranks |= dict.fromkeys(stand_ins, max((ranks[each] for each in stand_ins), default=0))
+    order = sorted(ranks, key=lambda each: -ranks[each])
+    if restated and order[:1] == bridge:  # it only leads to the source
+        order[:2] = order[1::-1]
     kept = [x for x in order if x == order[0] or x in stand_ins or ranks[x] >= min(_MATTERS, max(0, best / 10))]
-    if not mattered:  # the model knew it by heart, so only a passage that says it too is a source
-        kept = [each for each in kept if _has_most_of(words_of(claim.text), ablations.context.words[each])]
+    if claim.is_field and not mattered:  # it was made up or known by heart, so only a passage that has it is a source
+        kept = [each for each in kept if words_of(claim.text) <= ablations.context.words[each]]
     return Verdict(whole, mattered, {each: measured.get(each) for each in kept}, list(stand_ins))
-
-
-def _has_most_of(wanted: set[str], words: set[str]) -> bool:
-    """Counts letters, so that articles and prepositions weigh little."""
-    return 2 * sum(map(len, wanted & words)) > sum(map(len, wanted))
 
 
 class _Trial:
@@ -121,17 +121,20 @@ class _Trial:
     def bridge(self) -> tuple[list[int], list[int]]:
         """The passage, if any, that ties the question to the best one, as "Ada has the key" does to "Ada is at home".
 
-        The tokens of the reply that have its words come with it.
+        If the statement came through the reply, the tokens there that have its words come with it.
         """
         context, best = self._context, int(self._claim.scores.argmax())
         asked = words_of(self._claim.question)
+        if any(context.passages_with(word) == {best} for word in asked):  # it is tied to the question by itself
+            return [], []
         own, unanswered = (
             {word for word in words if len(context.passages_with(word)) <= _RARE}
             for words in (context.words[best] - asked, asked - context.words[best])
         )
         ties, cover = context.cover(own), context.cover(unanswered)
         found = sorted(ties.keys() & cover.keys(), key=lambda each: -ties[each] * cover[each])[:1]
-        return found, [token for token, word in self._claim.words.items() if found and word in context.words[found[0]]]
+        restated = context.words[found[0]] if found and self._claim.copies else set()
+        return found, [token for token, word in self._claim.words.items() if word in restated]
 
     def copies(self) -> tuple[list[int], list[int]]:
         """The passages that each have most of what the statement needs from the context, and the tokens of that."""

@@ -226,7 +226,7 @@ function showSources(weights) {
   }
   const remark = (statement && statement.remark) || (sources.length ? "" : "no clear source");
   byId("remark").textContent = remark && `${remark[0].toUpperCase()}${remark.slice(1)}.`;
-  keys.mark("source", sources.map(({ passage }) => passages[passage]));
+  if (!statement?.idle) keys.mark("source", sources.map(({ passage }) => passages[passage]));
   if (sources.length) keys.reveal(passages[sources[0].passage][0]);
 }
 
