@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from .limits import CHARACTERS
-from .spelling import lowered, raised
+from .spelling import are_two_numbers, lowered, raised
 from .tally import Tally
 
 Mark = Literal["struck", "raised", "lowered"]
@@ -35,12 +35,19 @@ class Flow:
         self.paragraphs: list[Paragraph] = []
         self.list_mark = ""  # goes before the next paragraph that has text
         self._runs: list[tuple[str, Marks]] = []
+        self._last_size = 0.0
         self._tally = tally
 
-    def write(self, text: str, marks: Marks = ()) -> None:
+    def write(self, text: str, marks: Marks = (), size: float = 0) -> None:
         """Adds a run. Spaces in a row become one, so spaces that must all stay are written as no-break spaces."""
         self._tally.spend(CHARACTERS, len(text))
-        self._runs.append((_INVISIBLE.sub("", text).replace("\u2011", "-"), marks))
+        if not (text := _INVISIBLE.sub("", text).replace("\u2011", "-")):
+            return
+        last, last_marks = next((run for run in reversed(self._runs) if run[0] != _SEAM), ("", ()))
+        if marks == last_marks and are_two_numbers(last, self._last_size or size, text, size or self._last_size):
+            self._runs.append((" ", marks))
+        self._runs.append((text, marks))
+        self._last_size = size
 
     def gap(self) -> None:
         """Keeps what comes next from fusing with what came before."""
@@ -54,6 +61,13 @@ class Flow:
     def seam(self) -> None:
         """Marks where two boxes may meet. It is a gap only where a word plainly ends, as in "daily|10:00"."""
         self._runs.append((_SEAM, ()))
+
+    def extend(self, paragraphs: Sequence[Paragraph]) -> None:
+        """Adds finished paragraphs, the first of which takes the list mark that is waiting."""
+        if paragraphs:
+            first, *rest = paragraphs
+            self.paragraphs += first._replace(text=f"{self.list_mark} {first.text}".lstrip()), *rest
+            self.list_mark = ""
 
     def has_text(self) -> bool:
         return any(text.strip(" \0\1") for text, _ in self._runs)

@@ -82,6 +82,17 @@ def _text_at(slot: _Slot | None, column: int, has_true_columns: bool) -> str:
     return slot.text if is_shown else ""
 
 
+def is_short(cell: Cell) -> bool:
+    """Whether a cell holds at most a label or a value: one line, and no sentence, heading or list."""
+    return len(cell.paragraphs) < 2 and all(
+        each.kind == "paragraph"
+        and "\n" not in each.text
+        and len(each.text) <= _LONGEST_LABEL
+        and not _SENTENCE_END.search(each.text)
+        for each in cell.paragraphs
+    )
+
+
 def _is_page(cell: Cell, has_records: bool) -> bool:
     """Whether a cell holds a part of a page, not a value. Among rows that look like records, that takes more."""
     kinds = [paragraph.kind for paragraph in cell.paragraphs]

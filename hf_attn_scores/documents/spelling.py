@@ -26,5 +26,11 @@ def _shifted(text: str, forms: dict[int, int], sign: str) -> str:
     return text if is_part_of_the_word else text.replace(core, f"{sign}({core})")
 
 
+def are_two_numbers(before: str, size_before: float, after: str, size_after: float) -> bool:
+    """Whether digits that touch differ so much in size that they read apart, as a price tag's cents do."""
+    small, large = sorted((size_before, size_after))
+    return small < 0.85 * large and before[-1:].isdigit() and after[:1].isdigit()
+
+
 def row_of(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"

@@ -22,8 +22,12 @@ _FONTS = {
 }
 
 
-def is_symbol_font(font: str) -> bool:
-    return font.lower() in _FONTS
+def sign_for(character: str, font: str) -> str:
+    """Gives the sign that `font` shows for a character that may be either a code or already the sign."""
+    signs = _FONTS[font]
+    if "\uf000" <= character <= "\uf0ff":
+        return signs.get(chr(ord(character) - 0xF000), character)
+    return character if character in signs.values() or character == "¬" else signs.get(character, character)
 
 
 def as_printed(text: str, font: str, tally: Tally) -> str:

@@ -59,11 +59,11 @@ def grid(xs, ys):
     return "".join([rule(x, ys[0], x, ys[-1]) for x in xs] + [rule(xs[0], y, xs[-1], y) for y in ys])
 
 
-def with_letters(content, letters):
+def with_letters(content, letters, font=""):
     """Has a font in which each key of `letters` stands for its value."""
     pairs = " ".join(f"<{ord(code):02x}> <{text.encode('utf-16-be').hex()}>" for code, text in letters.items())
     cmap = f"begincmap 1 begincodespacerange <00> <ff> endcodespacerange {len(letters)} beginbfchar {pairs} endbfchar"
-    return pdf(content, font="/ToUnicode 4 0 R", more=[stream(f"{cmap} endcmap")])
+    return pdf(content, font=f"/ToUnicode 4 0 R {font}", more=[stream(f"{cmap} endcmap")])
 
 
 def blocks(data):

@@ -22,7 +22,25 @@ SEEN = {
     "part of a number in bold": ("<b>4</b>2 and <span>4</span><span>2</span>", "42 and 42"),
     "a menu": ("<a href=/>Home</a><a href=/v>visit</a><button>Go</button><button>Up</button>", "Home visit Go Up"),
     "a label and its value": ("<span>Open daily</span><span>10:00</span>", "Open daily 10:00"),
-    "flex items": ("<div style=display:flex><b>4</b><b>2</b></div>", "4 2"),
+    "flex items": ("<div style=display:flex><b>4</b><b>2</b></div>", "| 4 | 2 |"),
+    "small cents": (
+        "<b style=font-size:30px>$19</b><b style=font-size:14px>99</b>, $5<small>50</small>",
+        "$19 99, $5 50",
+    ),
+    "cents by a shorthand": (
+        "<p style='font:bold 2em/1 serif'><span>7</span><span style=font-size:1rem>25</span>",
+        "7 25",
+    ),
+    "sizes that are alike": (
+        "<p style=font-size:20px>4<b style=font-size:1em>2</b><b style=font-size:19px>0</b>",
+        "420",
+    ),
+    "a gradient": ("<p style='color:transparent;-webkit-background-clip:text'><b>yes</b>", "yes"),
+    "coloured again": ("<p style=color:transparent>no <b style=color:rgb(9,0,0)>yes</b> <a href=/>too</a>", "yes too"),
+    "moved a little": ("<p style='transform:translate(-50%,0) scale(0.5);clip-path:inset(5%)'>yes", "yes"),
+    "what only a box obeys": ("<span style='transform:scale(0)'>yes</span>", "yes"),
+    "about to grow": ("<p style='transform:scale(0);animation:grow 1s forwards'>yes", "yes"),
+    "wider than the window": ("<p style='position:absolute;left:-100vw;right:-100vw'>yes", "yes"),
     "padded boxes": ("<style>b{padding:0 4px}</style><b>4</b><b>2</b>", "4 2"),
     "hyphens": ("co&shy;op&#8209;12 a<wbr>b", "coop-12 ab"),
     "spaces and lines": ("a \n b&nbsp;c<br>d", "a b c\nd"),
@@ -49,6 +67,10 @@ HIDDEN = [
     "<style>@media screen{[data-off]{display:none}}</style><p data-off>x</p>",
     "<p style='position:absolute;clip:rect(0,0,0,0)'>x</p><p style='position:absolute;left:-9999px'>x</p>",
     "<p style='max-height:0;overflow:hidden'>x</p><p style=font-size:0>x</p><p style=opacity:0>x</p>",
+    "<p style=transform:scale(0)>x</p><p style='transform:rotate(1deg) scaleY(0.0)'>x</p><p style=scale:0>x</p>",
+    "<p style=transform:translateX(-9999px)>x</p><p style='position:absolute;left:-100vw'>x</p>",
+    "<p style=clip-path:inset(50%)>x</p><p style=content-visibility:hidden>x</p>",
+    "<p style=color:transparent><b>x</b></p><p style='color:rgba(0, 0, 0, 0)'>x</p><p style=color:#0000>x</p>",
     "<title>x</title><noscript>x<img></noscript><template>x</template><script>x</script><!-- x -->",
     "<dialog>x</dialog><datalist><option>x</datalist><table><tr hidden><td>x<td>x</table>",
 ]
@@ -101,6 +123,46 @@ def test_list_numbers_are_as_printed(markup, expected):
 )
 def test_each_row_is_whole_under_its_headings(rows, expected):
     assert blocks(read("a.html", f"<table>{rows}</table>")) == expected
+
+
+def box(style, *items):
+    content = "".join(each if each.startswith("<") else f"<div>{each}</div>" for each in items)
+    return f"<div style='display:{style}'>{content}</div>"
+
+
+THREE = "grid;grid-template-columns:[name] minmax(0, 2fr) repeat(2, 1fr)"
+BOXES = {
+    "a grid": (box(THREE, "Item", "Qty", "Price", "Bolt", "", "15"), ["| Item | Qty | Price |", "| Bolt |  | 15 |"]),
+    "spans and absent items": (
+        box(THREE, "a", "<p hidden>x</p>", "1", "2", "<p style='grid-column:span 2'>Sum</p>", "3"),
+        ["| a | 1 | 2 |", "| Sum | Sum | 3 |"],
+    ),
+    "a flex row": (box("flex", "", "Total", "145"), ["| Total | 145 |"]),
+    "a box in an item": (box("flex", box("flex", "Ada", "new"), "145"), ["| Ada new | 145 |"]),
+    "a box in a cell": (f"<table><tr><td>a<td>{box('flex', '<b>b</b>', '<b>c</b>')}</table>", ["| a | b c |"]),
+    "a box in a list": (f"<ol><li>{box('flex', 'Tax', '9')}</ol>", ["1. | Tax | 9 |"]),
+    "code": (box("flex", "In", "<pre>a\nb</pre>"), ["In", "a\nb"]),
+    "a column": (box("flex;flex-direction:column", "a", "1"), ["a", "1"]),
+    "unknown columns": (box("grid;grid-template-columns:repeat(auto-fill, 9em)", "a", "1"), ["a", "1"]),
+    "placed items": (box(THREE, "a", "<p style=grid-column:3>1</p>"), ["a", "1"]),
+    "a page": (box(THREE, "Menu", "<main><h1>Visit</h1>Come in</main>", "Ads"), ["Menu", "# Visit", "Come in", "Ads"]),
+    "sentences": (box("flex", "It opens at nine.", "Dogs stay out."), ["It opens at nine.", "Dogs stay out."]),
+    "a sentence in parts": (box("flex", "<b>Note:</b>", "<i>dogs stay out.</i>"), ["Note: dogs stay out."]),
+}
+
+
+@pytest.mark.parametrize(("markup", "expected"), BOXES.values(), ids=BOXES)
+def test_css_makes_rows_of_values_and_not_of_a_page(markup, expected):
+    assert blocks(read("a.html", markup)) == expected
+
+
+def test_a_shadow_root_shows_with_its_slots_and_its_own_styles():
+    shadow = "<style>i{display:none}</style><p><b>Rent</b><i>x</i> <slot name=sum>x</slot> <slot name=unit>euros</slot>"
+    host = f"<template shadowrootmode=open>{shadow}<template>x</template></template><i slot=sum>940</i>x"
+    assert blocks(read("a.html", f"<style>b{{display:none}}</style><div>{host}</div><i>Due</i>")) == [
+        "Rent 940 euros",
+        "Due",
+    ]
 
 
 def test_a_layout_table_gives_its_sentences():

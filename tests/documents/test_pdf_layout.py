@@ -74,6 +74,35 @@ def test_a_wrapped_cell_stays_in_its_row(offset):
     assert blocks(pdf(content)) == [ROWS[0], "| Standing desk with Oak top | 2 | 540.00 |", "| Lamp | 6 | 34.50 |"]
 
 
+@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize("height", [2, 3, 5])
+def test_a_centred_wrapped_cell_under_a_centred_heading_keeps_the_empty_cells(place, height):
+    rows = [[["Rent"], "940.00", "", "60.00"], [["Pay"], "", "200.00", "260.00"], [["Gas"], "30.00", "", "230.00"]]
+    rows[place][0] = ["Refund from the", *["shop at the corner"] * (height - 1)]
+    content, y = across([55, 130, 180, 230], 30, [("Item", "Debit", "Credit", "Balance")]), 50
+    for lines, *amounts in rows:
+        content += column(20, y, lines) + across([130, 180, 230], y + 6 * (len(lines) - 1), [amounts])
+        y += 12 * len(lines) + 8
+    expected = [f"| {' | '.join([' '.join(lines), *amounts])} |" for lines, *amounts in rows]
+    assert blocks(pdf(content)) == ["| Item | Debit | Credit | Balance |", *expected]
+
+
+@pytest.mark.parametrize(
+    ("lines", "text"),
+    [
+        (["1,234,567.", "89"], "1,234,567.89"),
+        (["$1,234,56", "7.89"], "$1,234,567.89"),
+        (["1.234.567,8", "9"], "1.234.567,89"),
+        (["12,500", "300"], "12,500; 300"),
+        (["120.50", "3.00"], "120.50; 3.00"),
+        (["12345", "678"], "12345; 678"),
+    ],
+)
+def test_an_amount_that_wraps_in_its_cell_is_whole_and_two_stay_apart(lines, text):
+    content = at(20, 30, "Total") + column(80, 30, lines) + across([20, 80], 60, [("Tax", "12.00")])
+    assert blocks(pdf(content + grid([15, 75, 140], [18, 48, 66]))) == [f"| Total | {text} |", "| Tax | 12.00 |"]
+
+
 def test_a_note_across_a_table_does_not_shift_the_rows_below_it():
     note = "The goods below are sent on from our other warehouse"
     content = across([20, 150, 250], 30, [*ITEMS[:2], (note,), ("Rug", "1", "80.00"), *ITEMS[2:]], 18)

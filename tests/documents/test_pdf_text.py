@@ -41,6 +41,9 @@ def picture(box):
         ("(H) Tj /F 7 Tf -2 Ts (2) Tj /F 10 Tf 0 Ts (O) Tj", "H₂O"),
         ("(the 1) Tj /F 7 Tf 4 Ts (st) Tj", "the 1st"),
         ("/F 6 Tf 3 Ts ($) Tj /F 10 Tf 0 Ts (19) Tj /F 6 Tf 3 Ts (99) Tj", "$19⁹⁹"),
+        ("/F 22 Tf ($19) Tj /F 10 Tf (99) Tj", "$19 99"),
+        ("(For the year ) Tj [(2) -300 (0) -300 (2) -300 (4)] TJ", "For the year 2024"),
+        ("[(Count) -300 (1) -300 (2) -300 (3)] TJ", "Count 1 2 3"),
         ("2 Tc (TOTAL 1250) Tj", "TOTAL 1250"),
         ("[(12) -280 (500)] TJ", "12 500"),
         ("[(caf) (e) 450 (\xb4)] TJ", "café"),
@@ -52,6 +55,23 @@ def test_numbers_read_as_they_are_printed(operators, text):
 
 def test_letters_that_are_placed_one_by_one_and_wide_apart_are_one_number():
     assert blocks(pdf("".join(at(20 + 8.5 * n, 100, digit) for n, digit in enumerate("2024")))) == ["2024"]
+
+
+def test_a_space_survives_among_letters_that_are_placed_one_by_one():
+    assert blocks(pdf("".join(at(x, 100, each) for x, each in zip([20, 25.56, 31.12, 39.2], "350g")))) == ["350 g"]
+
+
+def test_hidden_words_do_not_cut_a_line_into_cells():
+    assert blocks(pdf(shown("(Pay the ) Tj 1 g (unseen words here ) Tj 0 g (Rent now) Tj"))) == ["Pay the Rent now"]
+
+
+@pytest.mark.parametrize(
+    ("font", "text", "is_guess"),
+    [("BAAAAA+OpenSymbol", "±5 μ", True), ("SymbolMT", "±5 μ", False), ("SegoeUISymbol", "\ufffd5 m", True)],
+)
+def test_the_codes_of_the_symbol_font_read_as_their_signs(font, text, is_guess):
+    document = read_pages(with_letters(at(20, 100, "X5 m"), {"X": "\uf0b1", "m": "m"}, f"/BaseFont /{font}"))
+    assert (document.strip(), bool(document.unread)) == (text, is_guess)
 
 
 def test_a_rule_through_text_marks_it_and_an_underline_does_not():

@@ -37,6 +37,7 @@ SEEN = {
         ["10", run("3", '<w:rStyle w:val="Power"/>'), " 5", run("2", '<w:position w:val="6"/>')],
         "10³ 5²",
     ),
+    "small cents": ([run("$19", '<w:sz w:val="44"/>'), "99", run("0", '<w:sz w:val="21"/>')], "$19 990"),
     "struck": ([run("940", "<w:strike/>"), run("990", '<w:strike w:val="0"/>')], "~~940~~ 990"),
     "tracked": ([f"<w:del>{run('40')}</w:del><w:moveFrom>{run('7')}</w:moveFrom><w:ins>{run('32')}</w:ins>"], "32"),
     "hidden": (["a", run("x", "<w:vanish/>"), run("x", '<w:rStyle w:val="Answer"/>')], "a"),
@@ -62,6 +63,33 @@ def test_text_reads_as_it_is_shown(runs, expected):
 def test_a_paragraph_style_hides_or_makes_a_heading():
     body = [paragraph(name, properties=f'<w:pStyle w:val="{name}"/>') for name in ("Answer", "Titre2")]
     assert blocks(read("a.docx", docx("".join(body), styles=STYLES))) == ["## Titre2"]
+
+
+WHITE, NAVY = '<w:color w:val="FFFFFF"/>', '<w:shd w:val="clear" w:fill="000080"/>'
+WORD = run("white", WHITE)
+BACKDROPS = {
+    "none": (paragraph(WORD) + table([WORD]), False),
+    "no fill": (paragraph(WORD, properties='<w:shd w:val="clear" w:fill="auto"/>'), False),
+    "another cell": (table([("a", NAVY), WORD]), False),
+    "a run": (paragraph(run("white", WHITE + NAVY)), True),
+    "a highlight": (paragraph(run("white", WHITE + '<w:highlight w:val="black"/>')), True),
+    "a paragraph": (paragraph(WORD, properties=NAVY), True),
+    "a cell": (table([(WORD, NAVY)]), True),
+    "a table style": (table([WORD]).replace("<w:tr>", '<w:tblPr><w:tblStyle w:val="Dark"/></w:tblPr><w:tr>'), True),
+    "a text box": (paragraph(f"<w:r><w:pict><w:txbxContent>{paragraph(WORD)}</w:txbxContent></w:pict></w:r>"), True),
+    "a shape": (paragraph('<w:r><w:drawing><wp:anchor behindDoc="1"/></w:drawing></w:r>') + paragraph(WORD), True),
+}
+
+
+@pytest.mark.parametrize(("body", "shows"), BACKDROPS.values(), ids=BACKDROPS)
+def test_white_text_is_read_only_where_something_may_be_behind_it(body, shows):
+    styles = f'<w:style w:styleId="Dark"><w:tblStylePr><w:tcPr>{NAVY}</w:tcPr></w:tblStylePr></w:style>'
+    assert ("white" in read("a.docx", docx(paragraph("Seen") + body, styles=styles))) == shows
+
+
+def test_white_text_shows_on_a_coloured_page():
+    content = f'<w:background w:color="000080"/><w:body>{paragraph(WORD)}</w:body>'
+    assert read("a.docx", zipped({"word/document.xml": f"<w:document {NAMESPACES}>{content}</w:document>"})) == "white"
 
 
 def test_merged_cells_give_each_row_whole():

@@ -12,13 +12,19 @@ from selectolax.lexbor import LexborHTMLParser, LexborNode, SelectolaxError
 
 from ..limits import STYLE_CHARACTERS, STYLE_TESTS
 from ..tally import Tally
+from .parsing import SHADOW_ROOT
 from .styles import PROPERTIES, Style, pixels
 
 _WINDOW_WIDTH = 1280
 _TESTS_PER_MATCH = 20  # what storing a match costs beside the parser's own comparison
 _PACKED_FILE = re.compile(r"base64,[\w+/=]+")
 _PSEUDO_ELEMENT = re.compile(r"::?(before|after)$")
-_SAME_PROPERTY = {"text-decoration-line": "text-decoration", "list-style-type": "list-style"}
+_SAME_PROPERTY = {
+    "text-decoration-line": "text-decoration",
+    "list-style-type": "list-style",
+    "-webkit-background-clip": "background-clip",
+    "-webkit-text-stroke-width": "-webkit-text-stroke",
+}
 
 
 class _Rule(NamedTuple):
@@ -34,7 +40,19 @@ class Cascade:
         self._inline: dict[str, tuple[Style, Style]] = {}
         # By (element, pseudo-element, whether it is !important).
         self._matched: dict[tuple[int, str, bool], Style] = {}
-        tally.spend(STYLE_TESTS, len(rules := self._rules_of(tree)) * len(tree.css("*")))
+        # A style sheet reaches neither into a shadow root nor out of its own.
+        self._scopes: dict[int, int] = {}
+        roots = tree.css(f"{SHADOW_ROOT}[shadowrootmode]")
+        for root in roots:
+            tally.spend(STYLE_TESTS, _TESTS_PER_MATCH * len(inside := root.css("*")))
+            self._scopes |= {node.mem_id: root.mem_id for node in inside}
+        self._apply(tree, None)
+        for root in roots:
+            self._apply(root, root.mem_id)
+
+    def _apply(self, tree: LexborHTMLParser | LexborNode, scope: int | None) -> None:
+        tally = self._tally
+        tally.spend(STYLE_TESTS, len(rules := self._rules_of(tree, scope)) * len(tree.css("*")))
         for is_important, _, selector, style in sorted(rules, key=lambda rule: rule.specificity):
             subject, pseudo, *_ = *_PSEUDO_ELEMENT.split(selector), ""
             try:
@@ -42,7 +60,7 @@ class Cascade:
             except SelectolaxError:  # a browser also drops a selector that it does not know
                 continue
             tally.spend(STYLE_TESTS, _TESTS_PER_MATCH * len(nodes))
-            for node in nodes:
+            for node in self._within(scope, nodes):
                 earlier = self._matched.get(key := (node.mem_id, pseudo, is_important))
                 self._matched[key] = earlier | style if earlier else style
 
@@ -53,10 +71,14 @@ class Cascade:
         find, element = self._matched.get, node.mem_id
         return {**find((element, pseudo, False), {}), **normal, **find((element, pseudo, True), {}), **important}
 
-    def _rules_of(self, tree: LexborHTMLParser) -> list[_Rule]:
+    def _within(self, scope: int | None, nodes: list[LexborNode]) -> list[LexborNode]:
+        return [node for node in nodes if self._scopes.get(node.mem_id) == scope] if self._scopes else nodes
+
+    def _rules_of(self, tree: LexborHTMLParser | LexborNode, scope: int | None) -> list[_Rule]:
         """Leaves out the rules for classes that the page never uses, which is most of a framework's."""
         classes = {name for node in tree.css("[class]") for name in (node.attrs["class"] or "").lower().split()}
-        sheets = [node.text() for node in tree.css("style") if _suits_the_window(node.attrs.get("media") or "")]
+        own = self._within(scope, tree.css("style"))
+        sheets = [node.text() for node in own if _suits_the_window(node.attrs.get("media") or "")]
         rules = []
         for rule in (rule for sheet in sheets for rule in _style_rules(self._counted(sheet))):
             selectors = [each for each in _split_at_commas(rule.prelude) if _classes_in(each) <= classes]
@@ -105,6 +127,9 @@ def _styles(declarations: Any) -> tuple[Style, Style]:
         if each.type == "declaration" and (name := _SAME_PROPERTY.get(each.lower_name, each.lower_name)) in PROPERTIES:
             value = tinycss2.serialize(each.value).strip()
             styles[each.important][name] = value if name == "content" else value.lower()
+        elif each.type == "declaration" and name == "font":
+            sizes = [token.serialize().lower() for token in each.value if token.type in ("dimension", "percentage")]
+            styles[each.important].update(("font-size", size) for size in sizes[:1])
     return styles
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import tinycss2
@@ -13,16 +13,17 @@ from selectolax.lexbor import LexborHTMLParser, LexborNode
 
 from ..decoding import decode
 from ..document import Document
-from ..flow import Flow, Marks
+from ..flow import Flow, Marks, Paragraph
 from ..grids import Cell, table_paragraphs
 from ..limits import HTML_DEPTH
 from ..numerals import integer, numeral
 from ..outline import outlined
 from ..tally import Tally
+from .boxes import as_rows, column_count, span_of
 from .cascade import Cascade
 from .controls import CONTROLS, shown_in
-from .parsing import parse
-from .styles import Style, is_hidden, marks_of, pixels, stands_apart
+from .parsing import is_shadow_root, parse
+from .styles import Style, font_size, is_clear, is_hidden, marks_of, paints_clear_text, stands_apart
 
 # A visit yields the visits of its children and a loop runs them, since old pages nest deeper than Python recurses.
 Visit = Iterator[Any]
@@ -69,6 +70,13 @@ class _Numbering:
         return number
 
 
+class _Slots(NamedTuple):
+    """Holds the children of a shadow root's host, which show only where a <slot> names them."""
+
+    children: dict[str, list[LexborNode]]
+    outer: _Slots | None
+
+
 class _Context(NamedTuple):
     """What an element hands down to its children."""
 
@@ -76,11 +84,15 @@ class _Context(NamedTuple):
     numbering: _Numbering
     marks: Marks = ()
     is_visible: bool = True
-    has_size: bool = True
+    size: float = 16
+    is_clear: bool = False
+    paints_clear_text: bool = False
     keeps_spaces: bool = False
     parts_children: bool = False  # as a flex or grid box does
     heading_level: int = 0
     list_style: str = "disc"
+    boxes_left: int = 32  # levels that may still give rows. Each copies its paragraphs, and a table cell has none
+    slots: _Slots | None = None
 
 
 def read_html(data: bytes, encoding: str | None = None) -> Document:
@@ -113,7 +125,7 @@ class _Page:
             return {name: value for name, value in style.items() if name != "visibility"}
         is_closed = "popover" in attributes or (node.tag == "dialog" and "open" not in attributes)
         is_unlisted = ("hidden" in attributes and attributes["hidden"] != "until-found") or is_closed
-        return None if is_hidden(style) or (is_unlisted and "display" not in style) else style
+        return None if is_hidden(style, node.tag not in _DISPLAY) or (is_unlisted and "display" not in style) else style
 
     def _element(self, node: LexborNode, outer: _Context) -> Visit:
         tag, attributes, flow = node.tag or "", node.attributes, outer.flow
@@ -151,6 +163,8 @@ class _Page:
             flow.write("\n")
         elif tag == "table":
             yield from self._table(node, inner)
+        elif display in ("flex", "grid", "table-row") and is_block and inner.boxes_left and not inner.heading_level:
+            yield from self._box(node, style, inner)
         else:
             self._tally.skip("picture", tag == "svg")  # of which only the labels are read
             yield from self._contents(node, inner)
@@ -163,22 +177,61 @@ class _Page:
     def _contents(self, node: LexborNode, context: _Context) -> Visit:
         opening, closing = {"q": ("“", "”"), "rt": ("(", ")")}.get(node.tag or "", ("", ""))
         self._write(self._generated(node, "before") + opening, context)
-        previous = None
-        for child in node.iter(include_text=True):
+        previous, (children, inner) = None, _composed(node, context)
+        for child in children:
             if child.is_text_node:
                 self._write(child.text_content or "", context)
                 previous = None
             elif child.is_element_node:
                 if previous is not None and not context.keeps_spaces:
                     _part_neighbours(previous, child, context.flow)
-                yield self._element(previous := child, context)
+                yield self._element(previous := child, inner)
         self._write(closing + self._generated(node, "after"), context)
 
+    def _box(self, node: LexborNode, style: Style, context: _Context) -> Visit:
+        """Reads a box whose items stand side by side, as rows if they are values."""
+        children, flow = list(node.iter(include_text=True)), context.flow
+        styled = [
+            (each, self._cascade.style_of(each, each.attrs.get("style")))
+            for each in node.iter()
+            if each.is_element_node
+        ]
+        items = {each.mem_id: own for each, own in styled if _takes_room(each, own)}
+        columns = column_count(style, list(items.values()))
+        has_own_text = any((each.text_content or "").strip() for each in children if each.is_text_node) or any(
+            self._cascade.style_of(node, pseudo=pseudo).get("content", "").strip("'\" ")
+            for pseudo in ("before", "after")
+        )
+        if min(columns, len(items)) < 2 or has_own_text or any(map(is_shadow_root, children)):
+            yield from self._contents(node, context)
+            return
+        cells, floating = [], Flow(self._tally)
+        for child, own in styled:
+            own_flow = Flow(self._tally) if child.mem_id in items else floating
+            yield self._element(child, context._replace(flow=own_flow, boxes_left=context.boxes_left - 1))
+            own_flow.end_paragraph()
+            if child.mem_id in items:
+                cells.append(Cell(own_flow.paragraphs, span_of(own, columns) or 1))
+        paragraphs = as_rows(cells, columns, self._tally)
+        if paragraphs is None:
+            paragraphs = [paragraph for cell in cells for paragraph in cell.paragraphs]
+            is_one_line = style["display"] != "grid" and all(
+                _DISPLAY.get(each.tag or "") != "block" for each, _ in styled
+            )
+            if (
+                is_one_line
+                and all(len(cell.paragraphs) < 2 for cell in cells)
+                and {each.kind for each in paragraphs} == {"paragraph"}
+            ):
+                paragraphs = [Paragraph(" ".join(each.text for each in paragraphs))]
+        flow.extend(paragraphs + floating.paragraphs)
+
     def _write(self, text: str, context: _Context) -> None:
-        if text and context.is_visible and context.has_size:
+        is_blank = context.is_clear and not context.paints_clear_text
+        if text and context.is_visible and context.size and not is_blank:
             text = text.replace(" ", "\xa0") if context.keeps_spaces else _SPACES.sub(" ", text)
-            context.flow.write(text, context.marks)
-        elif text.isspace():
+            context.flow.write(text, context.marks, context.size)
+        elif text.isspace() or (text and is_blank):
             context.flow.gap()
 
     def _generated(self, node: LexborNode, pseudo: str) -> str:
@@ -224,6 +277,7 @@ class _Page:
 
     def _table(self, table: LexborNode, context: _Context) -> Visit:
         rows: list[list[Cell]] = []
+        context = context._replace(boxes_left=0)
         groups = sorted(
             self._shown_children(table, context),
             key=lambda pair: {"caption": 0, "thead": 1, "tfoot": 3}.get(pair[0].tag or "", 2),
@@ -246,18 +300,37 @@ class _Page:
 
 def _inherited(outer: _Context, tag: str, style: Style, is_inline: bool) -> _Context:
     marks = [mark for mark in marks_of(tag, style, is_inline) if mark != "struck" or mark not in outer.marks]
-    size, spaces = style.get("font-size", "inherit"), style.get("white-space")
-    is_relative = size.endswith(("em", "%", "inherit")) and not size.endswith("rem")
+    spaces = style.get("white-space")
     return outer._replace(
         marks=(*outer.marks, *marks)[:_MOST_MARKS],
         is_visible={"visible": True, "hidden": False, "collapse": False}.get(
             style.get("visibility", ""), outer.is_visible
         ),
-        has_size=pixels(size) != 0 and (outer.has_size or not is_relative),
+        size=font_size(tag, style, outer.size),
+        is_clear=is_clear(tag, style, outer.is_clear),
+        paints_clear_text=outer.paints_clear_text or paints_clear_text(style),
         keeps_spaces=spaces.startswith(("pre", "break")) if spaces else outer.keeps_spaces or tag in ("pre", "xmp"),
         parts_children=style.get("display", "").endswith(("flex", "grid")),
         heading_level=_HEADINGS.get(tag, outer.heading_level),
     )
+
+
+def _composed(node: LexborNode, context: _Context) -> tuple[Iterable[LexborNode], _Context]:
+    """The nodes that show inside an element: its shadow root, what was put in its slot, or its own children."""
+    if node.tag == "slot" and context.slots and (given := context.slots.children.pop(node.attrs.get("name") or "", [])):
+        return given, context._replace(slots=context.slots.outer)
+    if (root := next(filter(is_shadow_root, node.iter()), None)) is None:
+        return node.iter(include_text=True), context
+    slots = _Slots({}, context.slots)
+    for child in node.iter(include_text=True):
+        if child.is_text_node or (child.is_element_node and not is_shadow_root(child)):
+            slots.children.setdefault((child.is_element_node and child.attrs.get("slot")) or "", []).append(child)
+    return [root], context._replace(slots=slots)
+
+
+def _takes_room(node: LexborNode, style: Style) -> bool:
+    is_absent = node.tag in _NEVER_SHOWN or style.get("display", "none" if "hidden" in node.attrs else "") == "none"
+    return not is_absent and style.get("position") not in ("absolute", "fixed")
 
 
 def _unread_kind(tag: str, attributes: Attributes) -> str | None:

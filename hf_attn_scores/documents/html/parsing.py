@@ -5,10 +5,13 @@ from __future__ import annotations
 import re
 from collections import Counter
 
-from selectolax.lexbor import LexborDocumentOptions, LexborHTMLParser
+from selectolax.lexbor import LexborDocumentOptions, LexborHTMLParser, LexborNode
 
 from ..limits import HTML_DEPTH, HTML_TAGS, MARKUP_NODES
 
+# The parser keeps a template's content out of the tree. This dead tag bounds its content as a template does.
+SHADOW_ROOT = "applet"
+_SHADOW_MODE = re.compile(r"""\sshadowrootmode\s*=\s*["']?(?:open|closed)""", re.I)
 _TAG = re.compile(r"<!--.*?(?:-->|\Z)|<(script|style)\b.*?(?:</\1|\Z)|<(/?)([a-z][^\s/<>]*)[^<>]*", re.I | re.S)
 _VALUE = re.compile(r"""="[^"]*"?|='[^']*'?""")
 _CLOSED_BY_XML = re.compile(r"<(script|style|title|textarea|iframe)\b([^<>]*)/>")
@@ -23,7 +26,28 @@ def parse(markup: str) -> LexborHTMLParser:
     _check_size(markup)
     if markup.startswith("<?xml") or "http://www.w3.org/1999/xhtml" in markup[:1000]:
         markup = _CLOSED_BY_XML.sub(r"<\1\2></\1>", markup)  # in HTML, <script/> would swallow the page
+    if _SHADOW_MODE.search(markup):
+        markup = _with_shadow_roots(markup)
     return LexborHTMLParser(markup, options=LexborDocumentOptions.WO_EVENTS, scripting=True)
+
+
+def _with_shadow_roots(markup: str) -> str:
+    """Renames the templates that a browser shows."""
+    are_shown: list[bool] = []  # for each open template
+
+    def renamed(tag: re.Match[str]) -> str:
+        if (tag[3] or "").lower() != "template":
+            return tag[0]
+        if not tag[2]:
+            are_shown.append(bool(_SHADOW_MODE.search(tag[0])))
+            return f"<{SHADOW_ROOT} shadowrootmode" if are_shown[-1] else tag[0]
+        return f"</{SHADOW_ROOT}" if are_shown and are_shown.pop() else tag[0]
+
+    return _TAG.sub(renamed, markup)
+
+
+def is_shadow_root(node: LexborNode) -> bool:
+    return node.tag == SHADOW_ROOT and "shadowrootmode" in node.attrs
 
 
 def _check_size(markup: str) -> None:

@@ -14,6 +14,7 @@ import pypdfium2 as pdfium
 import pypdfium2.raw as raw
 
 from ..document import Box
+from ..symbols import sign_for
 from .drawing import Drawing, address
 from .geometry import turned
 
@@ -23,6 +24,7 @@ _MATH_FONT = re.compile(r"CMEX|CMMI|MTMI|MathExtension|[TPL]XEX|MTEX|MT-?Extra|M
 # Word gives its bullets and ticks the private codes of the Symbol and Wingdings fonts.
 _BULLETS = dict(zip("\uf0b7\uf0a7\uf0d8\uf076\uf0fc\uf0fe\uf0a8", "•▪➢❖✓☑☐"))
 _SIGN_FONT = re.compile(r"Pi(?![a-z])|\bAdv")
+_SYMBOL_FONT = re.compile(r"(?:[A-Z]{6}\+)?(?:(Open)?Symbol(?:MT)?|StandardSym\w+)(?:[-,].*)?")
 _STEEPEST_SKEW = 4
 
 
@@ -84,6 +86,9 @@ def glyphs_of(drawing: Drawing, text_page: pdfium.PdfTextPage) -> list[Glyph]:
             continue
         if is_unknown and (font or not " " < character <= "~"):  # old TeX's nameless fonts are nearly ASCII
             character = UNKNOWN
+        if character not in _BULLETS and (symbol_font := _SYMBOL_FONT.fullmatch(font)):
+            character, is_guess = _symbol(character, is_stand_in=bool(symbol_font[1]))
+            is_unknown |= is_guess
         if glyphs and (last := glyphs[-1]).ink == ink and last.owner == owner:
             last.text += character
             continue
@@ -132,6 +137,14 @@ def _style(drawing: Drawing, handle: Any, index: int, text_object: Any) -> _Styl
         (square if abs(angle - square) <= _STEEPEST_SKEW or not math.isfinite(angle) else round(angle)) % 360,
         name.value.decode("latin-1"),
     )
+
+
+def _symbol(character: str, is_stand_in: bool) -> tuple[str, bool]:
+    """Reads a code of the Symbol font, and says if that is a guess: LibreOffice's stand-in also replaces Wingdings."""
+    if is_stand_in and character >= "\uf000" and sign_for(character, "wingdings") != character:
+        return character, False
+    sign = sign_for(character, "symbol")
+    return sign, is_stand_in and sign != character
 
 
 def _digit_or_sign(digit: str, ink: Box, font: str) -> str:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 
 from .columns import are_independent, prose_gutter, sides
-from .geometry import Interval, Line, Phrase, Rules, Run, flat, leading, lines_of, merged
+from .geometry import Interval, Line, Phrase, Rules, Run, flat, leading, lines_of, merged, union
 from .grids import Grid, Place, grids_of
 from .paragraphs import paragraphs_of
 from .phrases import has_label, is_number, jumps_in
@@ -16,6 +18,10 @@ from .wording import Passage, reads_leftwards
 _DEEPEST = 12  # of columns within columns
 _TALLEST_CELL = 12  # in lines
 _LONGEST_HEADING = 40  # a longer text, or a number other than a year, is not repeated in each column that it spans
+_AMOUNT = re.compile(
+    r"[^\d.,]{0,5}(?:\d{1,3}(?:,\d{3})+(?:\.\d+)?|\d{1,3}(?:[.' ]\d{3})+(?:,\d+)?|\d+(?:\.\d+|,\d\d)?)[^\d.,]{0,4}"
+)
+_THOUSANDS_AND_CENTS = re.compile(r"[.,]\d{3}[.,]\d\d\b")
 
 
 class _Table(Phrase):
@@ -42,7 +48,7 @@ def passages_of(phrases: list[Phrase], rules: Rules) -> list[Passage]:
 
 def _ruled_rows(grid: Grid, filled: dict[Place, list[Phrase]]) -> Iterator[Passage]:
     columns = sorted({column for _, column in filled}, reverse=reads_leftwards(flat(filled.values())))
-    contents = {place: lines_of(phrases) for place, phrases in filled.items()}
+    contents = {place: _with_whole_number(lines_of(phrases)) for place, phrases in filled.items()}
     rows = {row: [grid.cells[row, column] for column in columns] for row in sorted({row for row, _ in filled})}
     # Otherwise the columns are only where a form's boxes happen to begin, and a wide box is one value.
     has_true_columns = any(len(set(places)) == len(columns) for places in rows.values())
@@ -66,6 +72,22 @@ def _ruled_rows(grid: Grid, filled: dict[Place, list[Phrase]]) -> Iterator[Passa
                 if len(cells[n]) > _TALLEST_CELL or (is_across and not (has_true_columns and _is_heading(cells[n]))):
                     cells[n] = []
             yield row_from(cells, repeated)
+
+
+def _with_whole_number(cell: list[Line]) -> list[Line]:
+    """Joins an amount that was too long for its cell. Lines that each make sense as a number stay apart."""
+    runs = [run for phrase in flat(cell) for run in phrase.runs]
+    pieces = [" ".join(phrase.text for phrase in line) for line in cell]
+    whole = "".join(pieces)
+    if (
+        len(cell) < 2
+        or len(pieces[0]) < max(len(pieces[-1]) - 1, 5)
+        or not (_AMOUNT.fullmatch(whole) and all(re.search(r"\d", piece) for piece in pieces))
+        or (all(map(_AMOUNT.fullmatch, pieces)) and not _THOUSANDS_AND_CENTS.search(whole))
+        or any(run.shift or run.is_struck for run in runs)
+    ):
+        return cell
+    return [[Phrase([dataclasses.replace(runs[0], text=whole, box=union(run.box for run in runs))])]]
 
 
 def _is_heading(cell: list[Line]) -> bool:
@@ -114,12 +136,25 @@ def _sections(lines: list[Line]) -> Iterator[list[Line]]:
     while start < len(lines):
         end, columns = start + 1, merged((each.left, each.right) for each in lines[start])
         widest = len(columns)
-        while end < len(lines) and _belongs(lines, start, end, columns, widest):
+        while end < len(lines):
+            columns = _bridged(columns, lines[end], [lines[start], *lines[max(start, end - _TALLEST_CELL) : end]])
+            if not _belongs(lines, start, end, columns, widest):
+                break
             is_finer = len(lines[end]) > widest
             columns = columns_of(lines[start : end + 1]) if is_finer else widened(columns, lines[end])
             widest, end = max(widest, len(lines[end])), end + 1
         yield lines[start:end]
         start = end
+
+
+def _bridged(columns: list[Interval], line: Line, above: list[Line]) -> list[Interval]:
+    """Joins two columns that a phrase spans and no line above has both of: a centred heading and its short cells."""
+    for phrase in line:
+        if len(under := columns_under(phrase, columns)) == 2 < len(columns) - 1:
+            used = ({columns_under(each, columns).start for each in other} for other in above)
+            if not any(each.issuperset(under) for each in used):
+                columns = merged([*columns, (columns[under[0]][0], columns[under[1]][1])])
+    return columns
 
 
 def _belongs(lines: list[Line], start: int, number: int, columns: list[Interval], widest: int) -> bool:
@@ -160,7 +195,7 @@ def _leads_into_a_row(lines: list[Line], number: int) -> bool:
     """Whether a line is the top of a wrapped cell, whose row is set level with its last line."""
     for above, below in itertools.pairwise(lines[number : number + 4]):
         if leading(above, below) > 0.6 or len(below) > 1:
-            return leading(above, below) <= 0.6 and len(below) > 2
+            return leading(above, below) <= 0.6 and (len(below) > 2 or leading(above, below) < -0.1)
     return False
 
 

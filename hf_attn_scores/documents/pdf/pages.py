@@ -18,7 +18,7 @@ from .geometry import flat, holds_middle, merged
 from .glyphs import UNKNOWN, Glyph, glyphs_of
 from .layout import passages_of
 from .phrases import phrases_of
-from .runs import runs_of, value_of
+from .runs import close_blanks, runs_of, value_of
 from .visibility import sight_of
 from .wording import WORD, Passage, part_of
 
@@ -109,7 +109,7 @@ def _read_page(pdf: pdfium.PdfDocument, number: int) -> tuple[list[Passage], set
         _check(text_page.count_chars(), PAGE_CHARACTERS)  # now with its fields
         drawing = Drawing(page, own_objects)
         glyphs, hidden, is_scan = sight_of(drawing, glyphs_of(drawing, text_page))
-        passages = _passages(drawing, glyphs, annotations)
+        passages = _passages(drawing, glyphs, hidden, annotations)
         width, height = page.get_size()
     has_pictures = any(
         min(min(right, width) - max(left, 0), min(bottom, height) - max(top, 0)) >= _SMALLEST_PICTURE
@@ -133,7 +133,7 @@ def _read_page(pdf: pdfium.PdfDocument, number: int) -> tuple[list[Passage], set
     return passages, annotations.unread | {note for note, applies in notes.items() if applies}
 
 
-def _passages(drawing: Drawing, glyphs: list[Glyph], annotations: Annotations) -> list[Passage]:
+def _passages(drawing: Drawing, glyphs: list[Glyph], hidden: list[Glyph], annotations: Annotations) -> list[Passage]:
     """Reads the text of each direction by itself, the commonest first."""
     fields = [field._replace(box=drawing.displayed(field.box)) for field in annotations.fields]
     typed: dict[int, list[Glyph]] = collections.defaultdict(list)
@@ -147,6 +147,7 @@ def _passages(drawing: Drawing, glyphs: list[Glyph], annotations: Annotations) -
     for angle in angles:
         rules = drawing.rules(angle)
         runs = runs_of(printed[angle], rules.level, strikes)
+        close_blanks(runs, [glyph for glyph in hidden if glyph.angle == angle])
         if angle == angles[0]:
             runs += [run for n, field in enumerate(fields) if (run := value_of(field, typed[n], runs, angle))]
         passages += passages_of(phrases_of(runs, rules.upright), rules)

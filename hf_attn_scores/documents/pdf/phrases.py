@@ -131,7 +131,8 @@ def _is_space(line: Line, near: Sequence[list[Line]], rules: Sequence[Rule], lef
     is_even = starts_in_lower_case(right) and any(abs(each - width * left.size) < 0.1 for each in others)
     if (all(crossings) and width < 1.5 and (is_wordy(left) or is_wordy(right))) or (is_even and any(crossings)):
         return sum(sharing) < 2
-    return not any(sharing) and (width < 1.5 or any(crossings) or not (is_wordy(left) and is_wordy(right)))
+    may_be_cells = (is_wordy(left) and is_wordy(right)) or len(line) > 3
+    return not any(sharing) and (width < 1.5 or any(crossings) or not may_be_cells)
 
 
 def _lines_sharing(left: Phrase, right: Phrase, lines: list[Line]) -> tuple[int, bool]:

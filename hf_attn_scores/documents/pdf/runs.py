@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 import unicodedata
 from collections.abc import Iterator, Sequence
 
 from ..document import Box
+from ..spelling import are_two_numbers
 from .annotations import Field
-from .geometry import Rule, Run, holds_middle, turned, union
+from .geometry import Interval, Rule, Run, holds_middle, merged, turned, union
 from .glyphs import Glyph, is_right_to_left
 from .wording import plain
 
@@ -98,6 +100,7 @@ def _continues(last: Glyph, glyph: Glyph) -> bool:
     size = max(last.size, glyph.size)
     return (
         last.order == glyph.order
+        and not are_two_numbers(last.text, last.size, glyph.text, glyph.size)
         and abs(last.baseline - glyph.baseline) <= 0.08 * size
         and max(glyph.left - last.right, last.left - glyph.right) <= 0.12 * size
         and is_right_to_left(last.text) == is_right_to_left(glyph.text)
@@ -106,25 +109,37 @@ def _continues(last: Glyph, glyph: Glyph) -> bool:
 
 
 def _with_spaced_letters(groups: list[list[Glyph]]) -> list[list[Glyph]]:
-    """Joins a word whose letters are set wide apart, each by itself, as a browser prints a heading."""
+    """Joins a word whose letters are set wide apart, each by itself, as a heading's may be."""
+    gaps = [_gap(before[-1], after[0]) for before, after in itertools.pairwise(groups)]
+    # TeX prints no spaces, so its "1 2 3" looks like one spaced word.
+    prints_spaces = 2 * sum(group[0].follows_a_space for group in groups) > sum(len(group) > 1 for group in groups) > 0
 
-    def is_tracking(before: list[Glyph], after: list[Glyph]) -> bool:
+    def is_tracking(number: int) -> bool:
+        before, after = groups[number : number + 2]
         last, glyph = before[0], after[0]
+        beside = gaps[max(number - 1, 0) : number] + gaps[number + 1 : number + 2]
+        is_even = any(abs(gap - gaps[number]) < 0.02 for gap in beside)
         return (
             len(before) == len(after) == 1
             and not (glyph.follows_a_space or glyph.is_math)
-            and last.owner != glyph.owner
-            and abs(last.baseline - glyph.baseline) < 0.01 * glyph.size
-            and 0.1 * glyph.size < glyph.left - last.right < 0.45 * glyph.size
+            and (last.owner != glyph.owner or (prints_spaces and is_even))
+            and 0.1 < gaps[number] < 0.45
+            and (is_even or not any(abs(gap) < 0.02 for gap in beside))  # or it is the space after a plain word
         )
 
     result = [list(group) for group in groups[:1]]
-    for before, after in itertools.pairwise(groups):
-        if is_tracking(before, after):
-            result[-1] += after
+    for number, group in enumerate(groups[1:]):
+        if is_tracking(number):
+            result[-1] += group
         else:
-            result.append(list(after))
+            result.append(list(group))
     return result
+
+
+def _gap(last: Glyph, glyph: Glyph) -> float:
+    """The blank between two glyphs in font sizes, which is infinite if they are not level."""
+    is_level = abs(last.baseline - glyph.baseline) < 0.01 * glyph.size
+    return (glyph.left - last.right) / glyph.size if is_level else math.inf
 
 
 def _run(glyphs: list[Glyph], is_struck: bool) -> Run:
@@ -168,6 +183,22 @@ def _is_script(run: Run, host: Run, last: Run, is_before: bool) -> bool:
         return run.size > 0.3 * host.size and gap < 0.45 and (0.15 < rise < 0.75 or -0.55 < rise < -0.08)
     is_next = not is_before and run.size <= 1.01 * host.size and abs(run.left - last.right) < 0.15 * host.size
     return is_next and 0.2 < abs(rise) < 0.6 and len(run.text) <= 4
+
+
+def close_blanks(runs: Sequence[Run], hidden: Sequence[Glyph]) -> None:
+    """Widens each run over the hidden words between it and the next, lest their blank part two cells."""
+    blanks: dict[int, list[Interval]] = {}
+    for glyph in hidden:
+        blanks.setdefault(round(glyph.baseline), []).append((glyph.left, glyph.right))
+    spans = {line: merged(each, 0.5 * hidden[0].size) for line, each in blanks.items()}
+    ordered = sorted(runs if hidden else (), key=lambda run: (round(run.baseline), run.left))
+    for last, run in itertools.pairwise(ordered):
+        line, space = spans.get(round(run.baseline), []), 0.55 * run.size
+        at = bisect.bisect(line, (last.right + space,)) - 1
+        is_filled = at >= 0 and last.right - space < line[at][0] and abs(line[at][1] - run.left) < space
+        are_numbers = last.text[-1].isdigit() and run.text[0].isdigit()
+        if is_filled and round(last.baseline) == round(run.baseline) and not are_numbers:
+            last.right = max(last.right, run.left - space)
 
 
 def value_of(field: Field, glyphs: Sequence[Glyph], labels: Sequence[Run], angle: int) -> Run | None:

@@ -75,6 +75,8 @@ def touch(left: Run, right: Run, is_in_order: bool = True) -> bool:
     is_level = abs(left.baseline - right.baseline) <= 0.25 * max(left.size, right.size)
     # Some programs put a space of no width after a ligature. An italic f leans over a real one.
     widest = {0: 0.5, 1: -0.1 if left.text[-1] == "f" else 0.02}.get(spaces, 0.12)
+    if not spaces and max(len(left.text), len(right.text)) > 2 and (left.text[-1] + right.text[0]).isalnum():
+        widest = 0.2  # only letters that stand singly are spaced wider
     are_numbers = left.text[-1].isdigit() and right.text[0].isdigit()
     if are_numbers and (spaces == 1 or abs(left.size - right.size) > 0.1 * left.size):
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterator
 
@@ -16,7 +17,7 @@ from .fields import Fields
 from .numbering import Numbering
 from .package import Element, Package, W, child, is_on, name_of, value
 from .sections import Sections
-from .styles import Properties, Styles, heading_level, marks_of
+from .styles import Properties, Styles, has_shading, heading_level, is_white, marks_of
 
 _WRAPPERS = {"sdt", "sdtContent", "customXml", "smartTag", "hyperlink", "fldSimple", "ins", "moveTo", "dir", "bdo"}
 _SIGNS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
@@ -42,6 +43,10 @@ class _Stories:
         self._cited: dict[tuple[str, str], str] = {}  # each note's mark, by its kind and id
         self._own_mark = ""  # of the note that is being read
         self._boxes: list[Paragraph] = []  # they follow the paragraph that anchors them
+        self._margin_parts = {kind: list(self._sections.margins(kind)) for kind in ("header", "footer")}
+        self._may_be_shaded = _has_backdrop(
+            package.document, self._margin_parts["header"] + self._margin_parts["footer"]
+        )
 
     def read(self) -> list[Paragraph]:
         body = self._story(child(self._package.document, "body"))
@@ -53,8 +58,15 @@ class _Stories:
             *self._margins("footer"),
         ]
 
+    @contextlib.contextmanager
+    def _shaded(self, is_shaded: bool) -> Iterator[None]:
+        """Keeps the white text that is read meanwhile."""
+        outer, self._may_be_shaded = self._may_be_shaded, self._may_be_shaded or is_shaded
+        yield
+        self._may_be_shaded = outer
+
     def _margins(self, kind: str) -> list[Paragraph]:
-        distinct = dict.fromkeys(tuple(self._story(part)) for part in self._sections.margins(kind))
+        distinct = dict.fromkeys(tuple(self._story(part)) for part in self._margin_parts[kind])
         return in_region([paragraph for story in distinct for paragraph in story], kind)
 
     def _notes(self, kind: str) -> Iterator[Paragraph]:
@@ -76,7 +88,9 @@ class _Stories:
             if name == "p":
                 self._paragraph(element, flow)
             elif name == "tbl":
-                rows = [self._cells(row) for tag, row in _contents(element) if tag == "tr" and _is_kept(row, "trPr")]
+                kept = (row for tag, row in _contents(element) if tag == "tr" and _is_kept(row, "trPr"))
+                with self._shaded(self._styles.is_shaded(element)):
+                    rows = [self._cells(row) for row in kept]
                 flow.paragraphs += table_paragraphs(rows, self._tally)
             elif name in _UNREAD:
                 self._tally.skip(_UNREAD[name])
@@ -85,8 +99,10 @@ class _Stories:
     def _cells(self, row: Element) -> list[Cell]:
         skipped, is_heading = integer(value(row, "trPr", "gridBefore"), 0), is_on(value(row, "trPr", "tblHeader"))
         cells = [Cell([], skipped)] if skipped > 0 else []
+        is_shaded = has_shading(child(row, "tblPrEx"))
         for cell in (element for name, element in _contents(row) if name == "tc"):
-            paragraphs, columns = self._blocks(cell), max(integer(value(cell, "tcPr", "gridSpan"), 1), 1)
+            with self._shaded(has_shading(child(cell, "tcPr")) or is_shaded):
+                paragraphs, columns = self._blocks(cell), max(integer(value(cell, "tcPr", "gridSpan"), 1), 1)
             if cells and value(cell, "tcPr", "hMerge") in ("on", "continue"):
                 cells[-1] = cells[-1]._replace(columns=cells[-1].columns + columns)
             elif value(cell, "tcPr", "vMerge") in ("on", "continue"):  # Word does not show what such a cell holds
@@ -121,6 +137,7 @@ class _Stories:
     def _run(self, run: Element, paragraph: Properties, flow: Flow) -> None:
         properties = self._styles.of_run(run, paragraph)
         is_hidden, marks = is_on(properties.get("vanish")), marks_of(properties)
+        is_blank, size = is_white(properties) and not self._may_be_shaded, integer(properties.get("sz"), 20)
         for name, element in _contents(run):
             if name == "fldChar":
                 if (shown := self._fields.pass_boundary(element)) and not is_hidden:
@@ -129,8 +146,10 @@ class _Stories:
                 self._fields.read_instruction(element.text or "")
             elif is_hidden or self._fields.hides_text:
                 continue
+            elif is_blank and name in ("t", "sym", "noBreakHyphen"):
+                flow.gap()
             elif name == "t":
-                flow.write(as_printed(element.text or "", properties.get("rFonts", ""), self._tally), marks)
+                flow.write(as_printed(element.text or "", properties.get("rFonts", ""), self._tally), marks, size)
             elif name in _SIGNS:
                 flow.write(_SIGNS[name], marks if name == "noBreakHyphen" else ())
             elif name == "sym":
@@ -161,7 +180,8 @@ class _Stories:
     def _drawing(self, element: Element) -> None:
         name = name_of(element)
         if name == "txbxContent":
-            paragraphs = self._story(element)
+            with self._shaded(True):
+                paragraphs = self._story(element)
             self._boxes += in_region(paragraphs, "text box")
         elif name == "textpath" and (words := element.get("string", "").strip()):  # WordArt, or a watermark
             self._boxes.append(Paragraph(words, region="text box"))
@@ -190,6 +210,17 @@ def _contents(parent: Element) -> Iterator[tuple[str, Element]]:
 def _is_kept(element: Element | None, properties: str) -> bool:
     """Whether a row, or the end of a paragraph, is still there once tracked changes are accepted."""
     return all(child(element, properties, change) is None for change in ("del", "moveFrom"))
+
+
+def _has_backdrop(document: Element, margins: list[Element]) -> bool:
+    """Whether a page colour or a shape may lie behind any text. Only a layout would tell which text."""
+    background = child(document, "background")
+    return (
+        (background is not None and (len(background) > 0 or background.get(f"{W}color", "").lower() != "ffffff"))
+        or any(is_on(shape.get("behindDoc")) for shape in document.iter("{*}anchor"))
+        or any("z-index:-" in shape.get("style", "") for old in document.iter(f"{W}pict") for shape in old)
+        or any(True for part in margins for _ in part.iter("{*}anchor", f"{W}pict"))
+    )
 
 
 def _is_hidden_shape(shape: Element) -> bool:

@@ -12,7 +12,8 @@ from .package import Element, W, child, is_on, name_of, value
 Properties = dict[str, str]
 
 _TOGGLES = "vanish", "strike"
-_OF_RUNS = [W + name for name in (*_TOGGLES, "dstrike", "vertAlign", "position", "rFonts")]
+_OF_RUNS = [W + name for name in (*_TOGGLES, "dstrike", "vertAlign", "position", "rFonts", "sz", "color")]
+_EFFECTS = [f"{{*}}{name}" for name in ("outline", "shadow", "emboss", "imprint", "glow", "textOutline", "textFill")]
 _LEAST_SHIFT = 4  # in half points
 
 
@@ -36,6 +37,10 @@ class Styles:
         cancelled = {name: "off" for name in _TOGGLES if is_on(style.get(name)) and is_on(paragraph.get(name))}
         return {**paragraph, **style, **cancelled, **_stated(run)}
 
+    def is_shaded(self, table: Element) -> bool:
+        """Whether a table, or any part of its style, has shading."""
+        return has_shading(child(table, "tblPr")) or "shaded part" in self.named(value(table, "tblPr", "tblStyle"))
+
     def named(self, name: str | None) -> Properties:
         if name not in self._resolved:
             chain: list[Element] = []
@@ -45,6 +50,8 @@ class Styles:
                 DEPTH.check(len(chain))
                 style = self._styles.get(value(style, "basedOn"))
             properties = {key: stated for style in reversed(chain) for key, stated in _stated(style).items()}
+            if any(has_shading(each.getparent()) for style in chain for each in style.iter(f"{W}shd")):
+                properties["shaded part"] = "on"
             title = value(chain[0], "name") if chain else name
             if heading := re.fullmatch(r"heading ?([1-9])|title", title or "", re.I):
                 properties["outlineLvl"] = str(int(heading[1] or 1) - 1)
@@ -58,10 +65,28 @@ def _stated(element: Element | None) -> Properties:
     if (of_run := child(element, "rPr")) is not None:
         for each in of_run.iterchildren(*_OF_RUNS):
             properties[name_of(each)] = each.get(f"{W}ascii") if each.tag == f"{W}rFonts" else each.get(f"{W}val", "on")
+        has_effect = next(of_run.iterchildren(*_EFFECTS), None) is not None
+        if has_effect or has_shading(of_run) or value(of_run, "highlight") not in (None, "none", "white"):
+            properties["backdrop"] = "on"
     if (of_paragraph := child(element, "pPr")) is not None:
         for path in (("outlineLvl",), ("numPr", "numId"), ("numPr", "ilvl")):
             properties[path[-1]] = value(of_paragraph, *path)
+        if has_shading(of_paragraph) or child(of_paragraph, "framePr") is not None:
+            properties["backdrop"] = "on"
     return {name: stated for name, stated in properties.items() if stated is not None}
+
+
+def has_shading(properties: Element | None) -> bool:
+    shading = child(properties, "shd")
+    return shading is not None and (
+        shading.get(f"{W}val", "clear") not in ("clear", "nil")
+        or shading.get(f"{W}fill", "auto").lower() not in ("auto", "ffffff")
+    )
+
+
+def is_white(run: Properties) -> bool:
+    """Whether a run is white, with no shading or outline of its own or of its paragraph to show it."""
+    return run.get("color", "").lower() == "ffffff" and "backdrop" not in run
 
 
 def heading_level(paragraph: Properties) -> int:
