@@ -26,6 +26,7 @@ from .timing import table
 
 MODELS = {"135M": NAME, "360M": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 SHORT, LONG, LONG_TOKENS, NEW_TOKENS = 100, 20, 4000, 24
+FASTEST = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 _TUNED_ON = 50  # the first so many, in the shuffled order, are left out
 
 
@@ -154,9 +155,8 @@ def real_questions() -> None:
 
 def _long_row(size: str) -> list[str]:
     passes, correct, found = [], 0, 0
-    dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32  # bf16 only where it is faster
     for question in questions(_TUNED_ON + SHORT, LONG, LONG_TOKENS):
-        checked = check(*load(size, dtype), question)
+        checked = check(*load(size, FASTEST), question)
         passes.append(checked.passes)
         if question.answer.lower() in checked.answer.lower():
             first, end = (question.place_of(each) for each in (0, len(question.paragraphs[question.own])))

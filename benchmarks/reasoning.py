@@ -16,7 +16,7 @@ from hf_attn_scores.analysis.tracing import Statement, citing, conversations, pr
 from hf_attn_scores.analysis.tracing.context import Context, summed
 from hf_attn_scores.hf.engine import DecoderEngine
 
-from .questions import MODELS, load
+from .questions import FASTEST, MODELS, load
 from .restated_facts import Restated, restated
 from .timing import table
 from .tracing import most_overlap
@@ -32,15 +32,17 @@ def conclusion_of(size: str, case: Restated, verify: bool) -> Statement:
         return verified(statement, *rest) if statement.end == end else statement
 
     with mock.patch.object(citing, "verified", if_last):
-        return hfa.trace(*load(size), case.context, case.question, answer=case.answer, verify=verify).statements[-1]
+        return hfa.trace(
+            *load(size, FASTEST), case.context, case.question, answer=case.answer, verify=verify
+        ).statements[-1]
 
 
 def _flashtrace(size: str) -> Callable[[Restated], str]:
     """It gets the same prompt, the spans of the reasoning and of the conclusion, and its default of one hop."""
     from flashtrace import FlashTrace
 
-    eager = AutoModelForCausalLM.from_pretrained(MODELS[size], attn_implementation="eager", dtype=torch.float32)
-    tokenizer = load(size)[1]
+    eager = AutoModelForCausalLM.from_pretrained(MODELS[size], attn_implementation="eager", dtype=FASTEST)
+    tokenizer = load(size, FASTEST)[1]
     tracer = FlashTrace(eager, tokenizer)
 
     def top_source(case: Restated) -> str:
