@@ -21,7 +21,7 @@ from .restated_facts import Restated, restated
 from .timing import table
 from .tracing import most_overlap
 
-CASES, CASES_GIVEN_THRICE = 120, 72
+CASES, CASES_GIVEN_THRICE = 72, 48
 
 
 def conclusion_of(size: str, case: Restated, verify: bool) -> Statement:

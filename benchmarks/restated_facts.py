@@ -48,16 +48,17 @@ _HELD_BACK = [
     Kind(("The {0} costs {1} euros.", "You pay {1} euros for the {0}.", "A price of {1} euros is set for the {0}."),
          "How much does the {0} cost?", "sofa mirror carpet desk wardrobe", range(40, 990)),
 ]  # fmt: skip
+# The failures on one other draw of these kinds, with other reasoning, were used in tuning too.
 # Ways to bring in a fact, to set another aside, to repeat a value, and to conclude. Each pair is (tuned on, held back).
 _QUOTES = (("{}", "The text says this. {}", "Let me look. {}"), ("{}", "Okay, I will check the notes. {}", "Hmm. {}"))
 _ASIDES = (("{} That is not what was asked.",), ("{} But the user wants something else.", "{} Wait, wrong one."))
 _ECHOES = (
-    ("So it is {}.", "That gives {}.", "I am sure of {} now."),
-    ("Then {} must be right.", "Checking again, I still get {}.", "This points to {}, I think."),
+    ("So it is {}.", "That gives {}.", "I am sure of {} now.", "Then {} must be right.", "This points to {}, I think."),
+    ("Right, {} then.", "A second look confirms {}.", "Nothing else fits but {}."),
 )
 _ENDINGS = (
-    ("So you should use {}.", "The answer is {}.", "{}"),
-    ("In short, it is {}.", "{} is what you are looking for.", "My final answer: {}"),
+    ("So you should use {}.", "The answer is {}.", "{}", "In short, it is {}.", "{} is what you are looking for."),
+    ("That would be {}.", "From the notes, {}.", "I make it {}, if that helps."),
 )
 _COINCIDENCES = ("A card on the desk just says {}.", "Somebody once scribbled {} in a margin.")
 _FILLER = [
@@ -92,7 +93,7 @@ def restated(count: int, hops: tuple[int, ...] = (1, 2, 3), times: int = 1, tuni
 
     Half of the thinking also quotes a distractor, and a third of single facts have their value in another sentence.
     """
-    generator, kinds, part = random.Random(tuning), _TUNED_ON if tuning else _HELD_BACK, 0 if tuning else 1
+    generator, kinds, part = random.Random(1 if tuning else 2), _TUNED_ON if tuning else _HELD_BACK, 0 if tuning else 1
     for number in range(count):
         kind, hop_count = kinds[number // len(hops) % len(kinds)], hops[number % len(hops)]
         values = kind.values.split() if isinstance(kind.values, str) else kind.values

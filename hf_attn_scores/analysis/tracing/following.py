@@ -16,7 +16,7 @@ from torch import Tensor
 from .context import Context
 from .ranking import MOST_SOURCES
 from .replies import Said
-from .words import words_of
+from .words import is_slight, words_of
 
 _HALF_SURE = 0.05  # the attention on a word's earlier uses at which it counts as half copied
 _COPIED_WORD = 8  # what one weighs against the statement's direct attention, most of which is on its other words
@@ -68,17 +68,14 @@ class Follower:
         self._said: list[Said] = []
         self._statement_of: dict[int, int] = {}  # by token
         self._sources: list[dict[int, float]] = []  # of each statement: its best passages and their scores
-        self._fits: list[dict[int, float]] = []  # how much of its words those passages have, against the fullest
+        self._covers: list[dict[int, float]] = []  # how much of its words those passages have
         self._routes: list[dict[int, Route]] = []
 
     def add(self, said: Said, shares: Tensor) -> tuple[Tensor, dict[int, Route]]:
         """Returns each passage's score for a statement with these direct `shares`, and the routes to some of them."""
         steps: dict[int, list[_Step]] = defaultdict(list)
-        # A turn of phrase is copied too. It leads to passages that have little else of either statement.
         cover = self._context.cover(words_of(f"{said.statement.path or ''} {said.statement.text}"))
-        fullest = max(cover.values(), default=1)
-        fits = {passage: (each / fullest) ** 3 for passage, each in cover.items()}
-        for step in self._steps(said, fits):
+        for step in self._steps(said, cover):
             steps[step.passage].append(step)
         routes = {passage: self._route(own, said.tokens.start) for passage, own in steps.items()}
         routes = {passage: route for passage, route in routes.items() if route.weight > _LEAST_PART * shares[passage]}
@@ -86,23 +83,25 @@ class Follower:
         values, best = (each.tolist() for each in scores.topk(min(MOST_SOURCES, len(scores))))
         self._statement_of |= dict.fromkeys(said.tokens, len(self._said))
         self._sources.append({passage: value for passage, value in zip(best, values) if value > 0})
-        self._fits.append({passage: fits.get(passage, 0) for passage in best})
+        self._covers.append({passage: cover.get(passage, 0) for passage in best})
         self._said.append(said)
         self._routes.append(routes)
         return scores, routes
 
-    def _steps(self, said: Said, fits: dict[int, float]) -> Iterator[_Step]:
+    def _steps(self, said: Said, cover: dict[int, float]) -> Iterator[_Step]:
         copied, looked = self._links(said)
         for word, links in looked.items():
             holders, copies = self._context.passages_with(word), copied.get(word, {})
-            if len(word) <= 3 and word.isalpha() and len(holders) > max(1, len(self._context.passages) / 3):
+            if is_slight(word) and len(holders) > max(1, len(self._context.passages) / 3):
                 continue  # such as "the"
             for number, attention in (copies if holders else links).items():
                 sources, sureness = self._sources[number], copies.get(number, 0) / (sum(copies.values()) + _HALF_SURE)
                 best = max(sources.values(), default=1)
                 for passage, score in sources.items():
                     if passage in holders:
-                        fit = fits.get(passage, 0) * self._fits[number].get(passage, 0) ** 0.5 / len(holders)
+                        # A turn of phrase is copied too. Then another of its holders has more of either statement.
+                        here, there = (_fit(each, passage, holders) for each in (cover, self._covers[number]))
+                        fit = here**3 * there**1.5 / len(holders)
                         yield _Step(word, number, passage, _COPIED_WORD * sureness * fit * score**2 / best, True)
                     elif not holders:
                         # A number that the context lacks was worked out. Any other such word may be a translation.
@@ -147,6 +146,12 @@ class Follower:
         shared = words_of(said.statement.text) & self._context.words[passage]
         own = (word for word in shared if self._context.passages_with(word) == {passage})
         return [token for word in own for token in self._uses_of(word, said.tokens.stop)] if shared else [*said.tokens]
+
+
+def _fit(cover: dict[int, float], passage: int, rivals: set[int]) -> float:
+    """A passage's cover against the fullest among its rivals, itself included."""
+    own = cover.get(passage, 0)
+    return own and own / max(cover[each] for each in cover.keys() & rivals)
 
 
 def _are_fields_of_one_object(first: Said, second: Said) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...engines.interface import Engine
 from .context import Context
-from .words import words_of
+from .words import is_slight, words_of
 
 _PASSES = 6  # for each statement. Two more, which statements can share, hide no passage and every passage
 _MATTERS = math.log(4)  # nats: the statement becomes a quarter as likely
@@ -143,6 +143,7 @@ class _Trial:
         for token in claim.tokens:
             if (word := claim.words.get(token)) and word not in asked and context.passages_with(word):
                 needs[word] += max(0, float(self.without_context[token]))
+        needs = {word: loss for word, loss in needs.items() if not is_slight(word)} or needs
         met = {each: sum(needs[x] for x in needs.keys() & context.words[each]) for each in context.cover(needs)}
         holders = [passage for passage in met if met[passage] > sum(needs.values()) * 3 / 4]
         shared = set(needs).intersection(*(context.words[each] for each in holders))

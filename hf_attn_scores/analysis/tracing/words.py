@@ -11,3 +11,8 @@ WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 
 def words_of(text: str) -> set[str]:
     return {word.lower() for word in WORD.findall(text)}
+
+
+def is_slight(word: str) -> bool:
+    """Whether a word is as short as articles and prepositions are. It needs no list for each language."""
+    return len(word) <= 3 and word.isalpha()
