@@ -186,8 +186,8 @@ def _truncated_tokens(tokenizer: Any, text: str, limit: int) -> list[int]:
     """
     length, earlier = _CHARACTERS_PER_TOKEN * limit + _CHARACTERS_PAST_THE_CUT, None
     while True:
-        piece = text[-length:] if tokenizer.truncation_side == "left" else text[:length]
-        tokens = tokenizer(piece, truncation=True, max_length=limit)["input_ids"]
+        piece = text[-length:] if length < len(text) and tokenizer.truncation_side == "left" else text[:length]
+        tokens = tokenizer([piece], truncation=True, max_length=limit)["input_ids"][0]
         if length >= len(text) or (len(tokens) >= limit and tokens == earlier):
             return tokens
         length, earlier = 2 * length, tokens

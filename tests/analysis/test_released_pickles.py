@@ -118,6 +118,9 @@ def assert_same_as_second_page(new, old):
         return item
 
     old = copy.deepcopy(old)
+    for statement in old.get("trace", {}).get("statements", []):
+        if statement["remark"] == "nothing in the context mattered":
+            statement["idle"] = True  # so that its sources are not underlined
     assert heads_of(new) == heads_of(old) and new == old
 
 

@@ -72,7 +72,7 @@ def test_statements_documents_and_effects(visit, model, tokenizer):
 
 def test_the_way_through_the_thinking_and_what_was_not_read(visit, model, tokenizer, tmp_path):
     (tmp_path / "a.html").write_text(f"<h1>Gates</h1><p>{OTHER} {FACT}</p><img src='map.png'>")
-    document, thinking = hfa.read_document(tmp_path / "a.html"), f"{FACT} <b>Good</b>."
+    document, thinking = hfa.read_document(tmp_path / "a.html"), f"{FACT} Good, <b>very</b>."
     result = hfa.trace(model, tokenizer, document, QUESTION, answer=f"<think>{thinking}</think>So type 48213.")
     page = visit(result.to_html())
     assert page.text_content("#sources li .step") == f"through the thinking: {FACT}"
