@@ -43,7 +43,7 @@ def test_trace_as_json_from_a_windows_file(run, tmp_path):
     result, start = json.loads(out), with_a_fact().index(FACT)
     assert (
         status == 0
-        and list(result)[:3] == ["answer", "sources", "statements"]
+        and list(result) == ["answer", "sources", "statements", "question", "thinking", "truncated", "unread"]
         and "48213" in result["answer"]
         and "Reading" in err
     )
