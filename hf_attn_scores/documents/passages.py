@@ -13,6 +13,11 @@ Span = tuple[int, int]
 _LONGEST = 500
 _NARROWEST_WRAP, _FULL_LINE = 40, 0.75  # a wrapped line fills this share of its paragraph's width, with the next word
 _FOOTNOTE_MARKS = re.compile(r"(?<=[.!?])(?:[\u00b2\u00b3\u00b9\u2070-\u207e]|\^\([^()]{1,12}\)|\[[^][]{1,24}\])+(?= )")
+_ENCLOSING = re.compile(
+    r"""[][(){}"\u00ab\u00bb\u2018\u201a-\u201e\u300c-\u300f\uff08\uff09]|(?<!\w)['\u2019]|['\u2019](?!\w)"""
+)
+_OPENING = re.compile(r"(?:(?<= )\S+|\u00ab |[\u201c\u300c\u300e\uff08]+)$")
+_LETTERS = re.compile(r"[^\W\d]+")
 _PARAGRAPH = re.compile(r"(?:[^\S\n\f]*\S[^\n\f]*\n?)+")
 _LIST_MARK = re.compile(r"\s*(?:[-*+\u2022\u25e6\u25aa]|\(?(?:\d{1,3}(?:\.\d{1,2})*|[a-z]|[ivx]{2,4})[.)])\s+")
 _HEADING = re.compile(r"\s*(?:#{1,6}\s|[-=*_~`]{3,})")
@@ -53,14 +58,20 @@ def _sentence_starts(text: str, start: int, end: int) -> Iterator[int]:
     start = mark.end() if (mark := _LIST_MARK.match(text, start, end)) else start
     line = re.sub(r"[\s\ud800-\udfff]", " ", text[start:end])
     line = _FOOTNOTE_MARKS.sub(lambda marks: " " * len(marks[0]), line)
+    # sentencex never cuts inside quotes or brackets, so one that is left open would join many sentences.
+    bare, words = _ENCLOSING.sub(" ", line), set(_LETTERS.findall(line))
     # The language is unknown. English rules serve most scripts, and German's keep ordinals whole, as in "3. Mai".
     english, german = (
-        {x["start_index"] for x in sentencex.get_sentence_boundaries(name, line)} for name in ("en", "de")
+        {x["start_index"] for x in sentencex.get_sentence_boundaries(name, bare)} for name in ("en", "de")
     )
     for cut in sorted(english - {0}):
-        following = line[cut : cut + 9].lstrip()[:1]
-        if following.isdigit() or (cut in german and not following.islower()):
-            yield start + cut
+        first = _LETTERS.match(bare, cut)
+        # German capitalises nouns, so a word that is also found in lower case is none, and begins a sentence.
+        is_agreed = cut in german or (first is not None and first[0].lower() in words)
+        opening = _OPENING.search(line, max(0, cut - 4), cut)
+        begins = opening.start() if opening else cut
+        if line[begins : begins + 1].isdigit() or (is_agreed and not bare[cut : cut + 1].islower()):
+            yield start + begins
 
 
 def _runs_of_lines(paragraph: re.Match[str]) -> Iterator[Span]:

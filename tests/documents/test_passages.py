@@ -95,10 +95,18 @@ def test_sentences_are_short_and_lose_nothing(text):
         ["Он уехал в 2020 г. на юг.", "Всё."],  # noqa: RUF001
         ["It was built in 1923.¹", "It holds ships.^(a)", "Dogs 🙂 stay out."],
         ["He said so.", "1823 was the end.", "We ate.[1]", "Ask Max.", "Go."],
+        ["He wrote a book (in Latin.", "It sold well.", "So did a second (in Greek)."],
+        ['She said, "I was a nurse.', 'Now I am not."', '("Why?")', "'Ask Ada's son.'", "(It was late.)", "We left."],
+        ["Towns grew after World War II.", "The roads came with the cars."],
+        ["Il dit oui.", "« Bonjour à tous. »", "Puis il part."],
     ],
 )
 def test_abbreviations_ordinals_quotes_and_footnote_marks_stay_in_their_sentence(sentences):
     assert pieces(" ".join(sentences)) == sentences
+
+
+def test_a_quotation_with_no_space_before_it_keeps_its_marks():
+    assert pieces("他走了。“再见。”她说。「好。」") == ["他走了。", "“再见。”", "她说。", "「好。」"]
 
 
 def test_full_lines_with_no_stop_among_them_are_a_list():
