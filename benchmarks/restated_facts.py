@@ -27,8 +27,6 @@ _TUNED_ON = [
          "Who leads the {0}?", "choir workshop library kitchen archive", "Okafor Tanaka Smith Kowalski Moreau"),
     Kind(("The {0} is fed on {1}.", "Give {1} to the {0}.", "Each day the {0} gets {1}."),
          "What is the {0} fed on?", "goat rabbit pony goose donkey", "carrots barley turnips apples clover"),
-]  # fmt: skip
-_HELD_BACK = [
     Kind(("The {0} train leaves from platform {1}.", "Go to platform {1} for the {0} train.",
           "Platform {1} serves the {0} train."),
          "From which platform does the {0} train leave?", "Leeds Bristol Dover York Exeter", range(2, 30)),
@@ -48,19 +46,51 @@ _HELD_BACK = [
     Kind(("The {0} costs {1} euros.", "You pay {1} euros for the {0}.", "A price of {1} euros is set for the {0}."),
          "How much does the {0} cost?", "sofa mirror carpet desk wardrobe", range(40, 990)),
 ]  # fmt: skip
-# The failures on one other draw of these kinds, with other reasoning, were used in tuning too.
+_HELD_BACK = [
+    Kind(("The {0} meeting is in room {1}.", "Room {1} is booked for the {0} meeting.",
+          "For the {0} meeting, come to room {1}."),
+         "In which room is the {0} meeting?", "budget safety sales design legal", range(101, 480)),
+    Kind(("The {0} is flavoured with {1}.", "Add {1} to the {0}.", "It is {1} that gives the {0} its taste."),
+         "What is the {0} flavoured with?", "soup cake stew sauce pudding", "ginger mint saffron vanilla basil"),
+    Kind(("{0} plays the {1}.", "The {1} is the instrument of {0}.", "You can hear {0} on the {1}."),
+         "Which instrument does {0} play?", "Ingrid Mateo Yusuf Clara Kenji", "flute cello trumpet harp banjo"),
+    Kind(("The {0} holds {1} litres.", "It takes {1} litres to fill the {0}.",
+          "There is room for {1} litres in the {0}."),
+         "How many litres does the {0} hold?", "tank barrel boiler trough pond", range(30, 900)),
+    Kind(("The {0} was repaired by {1}.", "{1} fixed the {0}.", "We thanked {1} for mending the {0}."),
+         "Who repaired the {0}?", "clock roof pump organ lift", "Baptiste Nakamura Olsen Reyes Turner"),
+    Kind(("The {0} ferry sails to {1}.", "{1} is where the {0} ferry goes.", "Take the {0} ferry to reach {1}."),
+         "Where does the {0} ferry sail to?", "morning evening northern express weekend",
+         "Bergen Calais Malta Cork Riga"),
+    Kind(("The {0} has the serial number {1}.", "You will find {1} stamped on the {0}.",
+          "The {0} is registered as number {1}."),
+         "What is the serial number of the {0}?", "printer camera drill laptop scanner", range(100000, 999999)),
+    Kind(("The {0} class is held on {1}.", "{1} is the day of the {0} class.", "Come on {1} for the {0} class."),
+         "On which day is the {0} class?", "pottery chess yoga drama cooking", "Monday Tuesday Thursday Friday Sunday"),
+]  # fmt: skip
 # Ways to bring in a fact, to set another aside, to repeat a value, and to conclude. Each pair is (tuned on, held back).
-_QUOTES = (("{}", "The text says this. {}", "Let me look. {}"), ("{}", "Okay, I will check the notes. {}", "Hmm. {}"))
-_ASIDES = (("{} That is not what was asked.",), ("{} But the user wants something else.", "{} Wait, wrong one."))
+_QUOTES = (
+    ("{}", "The text says this. {}", "Let me look. {}", "Okay, I will check the notes. {}", "Hmm. {}"),
+    ("{}", "First I need the right line. {}", "Here is something. {}"),
+)
+_ASIDES = (
+    ("{} That is not what was asked.", "{} But the user wants something else.", "{} Wait, wrong one."),
+    ("{} No, that one is beside the point.", "{} I can ignore that."),
+)
 _ECHOES = (
-    ("So it is {}.", "That gives {}.", "I am sure of {} now.", "Then {} must be right.", "This points to {}, I think."),
-    ("Right, {} then.", "A second look confirms {}.", "Nothing else fits but {}."),
-)
+    ("So it is {}.", "That gives {}.", "I am sure of {} now.", "Then {} must be right.", "This points to {}, I think.",
+     "Right, {} then.", "A second look confirms {}.", "Nothing else fits but {}."),
+    ("Therefore {}.", "I will go with {}.", "Checking again, {} is correct."),
+)  # fmt: skip
 _ENDINGS = (
-    ("So you should use {}.", "The answer is {}.", "{}", "In short, it is {}.", "{} is what you are looking for."),
-    ("That would be {}.", "From the notes, {}.", "I make it {}, if that helps."),
+    ("So you should use {}.", "The answer is {}.", "{}", "In short, it is {}.", "{} is what you are looking for.",
+     "That would be {}.", "From the notes, {}.", "I make it {}, if that helps."),
+    ("It is {}.", "According to the text, {}.", "My answer: {}", "{}, as far as I can tell."),
+)  # fmt: skip
+_COINCIDENCES = (
+    ("A card on the desk just says {}.", "Somebody once scribbled {} in a margin."),
+    ("An old poster by the door reads {}.", "The last quiz ended with {} as its answer."),
 )
-_COINCIDENCES = ("A card on the desk just says {}.", "Somebody once scribbled {} in a margin.")
 _FILLER = [
     "The office is shut on public holidays.",
     "Visitors must sign the book in the hall.",
@@ -93,14 +123,16 @@ def restated(count: int, hops: tuple[int, ...] = (1, 2, 3), times: int = 1, tuni
 
     Half of the thinking also quotes a distractor, and a third of single facts have their value in another sentence.
     """
-    generator, kinds, part = random.Random(1 if tuning else 2), _TUNED_ON if tuning else _HELD_BACK, 0 if tuning else 1
+    generator, kinds, part = random.Random(1 if tuning else 3), _TUNED_ON if tuning else _HELD_BACK, 0 if tuning else 1
     for number in range(count):
         kind, hop_count = kinds[number // len(hops) % len(kinds)], hops[number % len(hops)]
         values = kind.values.split() if isinstance(kind.values, str) else kind.values
         own, *others = zip(generator.sample(kind.subjects.split(), 5), generator.sample(values, 5))
         facts = [kind.wordings[each % 3].format(*own) for each in range(times)]
         distractors = [kind.wordings[0].format(*each) for each in others]
-        coincidence = [_COINCIDENCES[part].format(own[1])] * (times == 1 and generator.random() < 1 / 3)
+        coincidence = [generator.choice(_COINCIDENCES[part]).format(own[1])] * (
+            times == 1 and generator.random() < 1 / 3
+        )
         sentences = facts + distractors + coincidence + _FILLER
         generator.shuffle(sentences)
         steps = [generator.choice(_QUOTES[part]).format(generator.choice(kind.wordings).format(*own))]

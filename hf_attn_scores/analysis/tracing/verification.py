@@ -15,7 +15,9 @@ from .words import is_slight, words_of
 
 _PASSES = 6  # for each statement. Two more, which statements can share, hide no passage and every passage
 _MATTERS = math.log(4)  # nats: the statement becomes a quarter as likely
+_HELPS = math.log(2)
 _NEGLIGIBLE = 1 / 50  # of the best candidate's share
+_LEAST_NEED = 0.1  # nats: a word that is easy to guess with no context can still be hard among distractors
 _RARE = 3  # the most passages that a word may be in, and still tie two of them together
 
 
@@ -65,8 +67,10 @@ def verdict_on(claim: Claim, ablations: Ablations) -> Verdict:
     whole = float(trial.without_context[claim.tokens].sum())
     if not claim.tokens:
         return Verdict(whole, False, {}, [])
-    stand_ins = trial.stand_ins(*trial.copies(), whole)
     leading, (bridge, restated) = trial.leading(), trial.bridge()
+    if not claim.copies:  # before stand-ins use up the passes
+        trial.effect_of(leading[:1], claim.tokens)
+    stand_ins = trial.stand_ins(*trial.copies(), whole)
     candidates = [each for each in dict.fromkeys([*leading[:3], *bridge, *leading]) if each not in stand_ins]
     effects: dict[int, float] = {}
     for passage in candidates[: _PASSES - 1]:
@@ -80,16 +84,17 @@ def verdict_on(claim: Claim, ablations: Ablations) -> Verdict:
             stand_ins = trial.stand_ins(pair, claim.tokens, whole)
     measured = effects | {passage: effect for passage, effect in stand_ins.items() if effect is not None}
     best = max(measured.values())
-    # Hiding a whole context moves every token a little, either way.
-    mattered = (best >= _MATTERS and whole > 0) or whole >= math.sqrt(len(claim.tokens)) or bool(stand_ins)
-    weakest = min((effect for effect in stand_ins.values() if effect is not None), default=0)
-    ranks = dict.fromkeys(stand_ins, weakest) | measured
-    if claim.copies:  # any stand-in will do, and the way through the reply tells which was used
-        ranks |= dict.fromkeys(stand_ins, max((ranks[each] for each in stand_ins), default=0))
-    order = sorted(ranks, key=lambda each: -ranks[each])
-    if restated and order[:1] == bridge:  # it only leads to the source
-        order[:2] = order[1::-1]
-    kept = [x for x in order if x == order[0] or x in stand_ins or ranks[x] >= min(_MATTERS, max(0, best / 10))]
+    mattered = (best >= _MATTERS and whole > 0) or whole >= trial.noise or bool(stand_ins)
+    least = min(_MATTERS, max(0, best / 10))  # of a source that is listed
+    if claim.copies:
+        # With the copies hidden, the model takes their words from any passage that has them. So hiding says which
+        # passages would do, and the way through the reply says which of those was used.
+        passing = (each for each in effects if effects[each] >= max(_HELPS, best / 4))
+        ranks = effects | dict.fromkeys([*stand_ins, *passing], best)
+    else:  # a stand-in's effect has the others hidden, so it cannot be set against another source's
+        ranks = effects | dict.fromkeys(stand_ins, least) | trial.effects_alone(stand_ins)
+    first, *others = sorted(ranks, key=lambda each: (-ranks[each], -claim.scores[each]))
+    kept = [first, *(each for each in others if each in stand_ins or ranks[each] >= least)]
     if claim.is_field and not mattered:  # it was made up or known by heart, so only a passage that has it is a source
         kept = [each for each in kept if words_of(claim.text) <= ablations.context.words[each]]
     return Verdict(whole, mattered, {each: measured.get(each) for each in kept}, list(stand_ins))
@@ -100,6 +105,7 @@ class _Trial:
 
     def __init__(self, claim: Claim, ablations: Ablations) -> None:
         self._claim, self._ablations, self._context = claim, ablations, ablations.context
+        self.noise = math.sqrt(len(claim.tokens))  # nats: hiding much text moves every token a little, either way
         self._hidden: set[frozenset[int]] = set()
         self.without_context = ablations.losses(self._context.all_but_the_question(), claim.copies)
 
@@ -109,6 +115,10 @@ class _Trial:
     def effect_of(self, passages: Collection[int], tokens: Iterable[int]) -> float:
         self._hidden.add(frozenset(passages))
         return float(self._ablations.losses(passages, self._claim.copies)[sorted(tokens)].sum())
+
+    def effects_alone(self, passages: Iterable[int]) -> dict[int, float]:
+        """What each passage costs with no other hidden, for those that a pass has hidden so."""
+        return {x: self.effect_of([x], self._claim.tokens) for x in passages if frozenset([x]) in self._hidden}
 
     def leading(self) -> list[int]:
         """The passages that were looked at most, and the one that shares most words, in case the heads missed it."""
@@ -142,7 +152,7 @@ class _Trial:
         needs: dict[str, float] = defaultdict(float)
         for token in claim.tokens:
             if (word := claim.words.get(token)) and word not in asked and context.passages_with(word):
-                needs[word] += max(0, float(self.without_context[token]))
+                needs[word] += max(_LEAST_NEED, float(self.without_context[token]))
         needs = {word: loss for word, loss in needs.items() if not is_slight(word)} or needs
         met = {each: sum(needs[x] for x in needs.keys() & context.words[each]) for each in context.cover(needs)}
         holders = [passage for passage in met if met[passage] > sum(needs.values()) * 3 / 4]
@@ -158,15 +168,19 @@ class _Trial:
         if len(group) < 2 or not shared:
             return {}
         together = self.effect_of(group, shared)
-        if together < max(_MATTERS, whole / 4):
+        if together < max(_MATTERS, whole / 4, self.noise):
             return {}
+        # A passage that has the words by chance helps a little too. One that alone shares the question's needs no more.
+        holders = map(self._context.passages_with, words_of(self._claim.question))
+        on_topic = set().union(*(each for each in holders if each <= set(group)))
         found: dict[int, float | None] = {}
         for number, passage in enumerate(group):
             others = [each for each in group if each != passage]
             if not self.can_hide(others):
                 found |= dict.fromkeys(group[number:] if len(found) == number else ())
                 break
-            if together - self.effect_of(others, shared) >= max(_MATTERS / 2, together / 5):
+            needed = max(_HELPS, 0 if passage in on_topic else together / 5)
+            if together - self.effect_of(others, shared) >= needed:
                 found[passage] = self.effect_of(group, self._claim.tokens) - self.effect_of(others, self._claim.tokens)
             elif number - len(found) >= 1:  # the second that will not do; the passes are better spent on others
                 break
