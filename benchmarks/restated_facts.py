@@ -68,6 +68,7 @@ _HELD_BACK = [
     Kind(("The {0} class is held on {1}.", "{1} is the day of the {0} class.", "Come on {1} for the {0} class."),
          "On which day is the {0} class?", "pottery chess yoga drama cooking", "Monday Tuesday Thursday Friday Sunday"),
 ]  # fmt: skip
+# The failures on one other draw of these kinds were used in tuning too.
 # Ways to bring in a fact, to set another aside, to repeat a value, and to conclude. Each pair is (tuned on, held back).
 _QUOTES = (
     ("{}", "The text says this. {}", "Let me look. {}", "Okay, I will check the notes. {}", "Hmm. {}"),
@@ -123,7 +124,7 @@ def restated(count: int, hops: tuple[int, ...] = (1, 2, 3), times: int = 1, tuni
 
     Half of the thinking also quotes a distractor, and a third of single facts have their value in another sentence.
     """
-    generator, kinds, part = random.Random(1 if tuning else 3), _TUNED_ON if tuning else _HELD_BACK, 0 if tuning else 1
+    generator, kinds, part = random.Random(1 if tuning else 4), _TUNED_ON if tuning else _HELD_BACK, 0 if tuning else 1
     for number in range(count):
         kind, hop_count = kinds[number // len(hops) % len(kinds)], hops[number % len(hops)]
         values = kind.values.split() if isinstance(kind.values, str) else kind.values

@@ -28,7 +28,7 @@ def citations_for(
 ) -> Citations:
     """Takes the statements in order, since each may have copied from those before it."""
     context, words, by_passage = reading.job.context, thinking.words | answer.words, reading.by_passage(heads)
-    follower = Follower(context, words, reading.looks_at_the_reply(heads))
+    follower = Follower(context, reading.job.question, words, reading.looks_at_the_reply(heads))
     earlier: list[Statement] = []  # as they appear in `through`
     statements, rows = [], by_passage[list(answer.pieces)]
     routes_of_token: dict[int, dict[int, Route]] = {}

@@ -60,8 +60,11 @@ class Follower:
     `looks` has, for each token of the reply, the earlier tokens that the traced heads looked at most as they chose it.
     """
 
-    def __init__(self, context: Context, words: dict[int, str], looks: Sequence[Mapping[int, float]]) -> None:
+    def __init__(
+        self, context: Context, question: str, words: dict[int, str], looks: Sequence[Mapping[int, float]]
+    ) -> None:
         self._context, self._words, self._looks = context, words, looks
+        self._asked = {word for word in words_of(question) if not is_slight(word)}
         self._uses: dict[str, list[int]] = defaultdict(list)
         for position, word in words.items():
             self._uses[word].append(position)
@@ -74,7 +77,10 @@ class Follower:
     def add(self, said: Said, shares: Tensor) -> tuple[Tensor, dict[int, Route]]:
         """Returns each passage's score for a statement with these direct `shares`, and the routes to some of them."""
         steps: dict[int, list[_Step]] = defaultdict(list)
-        cover = self._context.cover(words_of(f"{said.statement.path or ''} {said.statement.text}"))
+        words = words_of(f"{said.statement.path or ''} {said.statement.text}")
+        # A statement that names little but a value is about what was asked.
+        is_bare = said.statement.path is None and not words & self._asked
+        cover = self._context.cover(words | self._asked if is_bare else words)
         for step in self._steps(said, cover):
             steps[step.passage].append(step)
         routes = {passage: self._route(own, said.tokens.start) for passage, own in steps.items()}

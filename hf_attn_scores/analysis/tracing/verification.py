@@ -70,7 +70,7 @@ def verdict_on(claim: Claim, ablations: Ablations) -> Verdict:
     leading, (bridge, restated) = trial.leading(), trial.bridge()
     if not claim.copies:  # before stand-ins use up the passes
         trial.effect_of(leading[:1], claim.tokens)
-    stand_ins = trial.stand_ins(*trial.copies(), whole)
+    stand_ins = trial.stand_ins(*trial.copies())
     candidates = [each for each in dict.fromkeys([*leading[:3], *bridge, *leading]) if each not in stand_ins]
     effects: dict[int, float] = {}
     for passage in candidates[: _PASSES - 1]:
@@ -81,10 +81,11 @@ def verdict_on(claim: Claim, ablations: Ablations) -> Verdict:
     if not stand_ins and max(effects.values()) < whole / 2 and trial.can_hide(pair):
         apart = sum(max(0, effects[each]) for each in pair)
         if trial.effect_of(pair, claim.tokens) >= max(2 * apart, apart + _MATTERS, *effects.values()):
-            stand_ins = trial.stand_ins(pair, claim.tokens, whole)
+            stand_ins = trial.stand_ins(pair, claim.tokens)
     measured = effects | {passage: effect for passage, effect in stand_ins.items() if effect is not None}
     best = max(measured.values())
-    mattered = (best >= _MATTERS and whole > 0) or whole >= trial.noise or bool(stand_ins)
+    # Hiding a whole context moves every token a little, either way.
+    mattered = (best >= _MATTERS and whole > 0) or whole >= math.sqrt(len(claim.tokens)) or bool(stand_ins)
     least = min(_MATTERS, max(0, best / 10))  # of a source that is listed
     if claim.copies:
         # With the copies hidden, the model takes their words from any passage that has them. So hiding says which
@@ -105,7 +106,6 @@ class _Trial:
 
     def __init__(self, claim: Claim, ablations: Ablations) -> None:
         self._claim, self._ablations, self._context = claim, ablations, ablations.context
-        self.noise = math.sqrt(len(claim.tokens))  # nats: hiding much text moves every token a little, either way
         self._hidden: set[frozenset[int]] = set()
         self.without_context = ablations.losses(self._context.all_but_the_question(), claim.copies)
 
@@ -160,7 +160,7 @@ class _Trial:
         holders.sort(key=lambda each: -claim.scores[each])
         return holders, [token for token in claim.tokens if claim.words.get(token) in shared]
 
-    def stand_ins(self, group: list[int], shared: list[int], whole: float) -> dict[int, float | None]:
+    def stand_ins(self, group: list[int], shared: list[int]) -> dict[int, float | None]:
         """Finds those of a `group` of which any one will do for the `shared` tokens, and the effect of each by itself.
 
         All are hidden, and then each is put back alone. Any for which no pass is left count if all the others do.
@@ -168,7 +168,8 @@ class _Trial:
         if len(group) < 2 or not shared:
             return {}
         together = self.effect_of(group, shared)
-        if together < max(_MATTERS, whole / 4, self.noise):
+        whole = float(self.without_context[self._claim.tokens].sum())
+        if together < max(_MATTERS, whole / 4, len(self._claim.own) / 4):  # a long statement has some word in common
             return {}
         # A passage that has the words by chance helps a little too. One that alone shares the question's needs no more.
         holders = map(self._context.passages_with, words_of(self._claim.question))
@@ -179,8 +180,8 @@ class _Trial:
             if not self.can_hide(others):
                 found |= dict.fromkeys(group[number:] if len(found) == number else ())
                 break
-            needed = max(_HELPS, 0 if passage in on_topic else together / 5)
-            if together - self.effect_of(others, shared) >= needed:
+            needed = 0 if passage in on_topic and together >= whole / 2 else max(_HELPS, together / 5)
+            if together - self.effect_of(others, shared) > needed:
                 found[passage] = self.effect_of(group, self._claim.tokens) - self.effect_of(others, self._claim.tokens)
             elif number - len(found) >= 1:  # the second that will not do; the passes are better spent on others
                 break
