@@ -80,6 +80,8 @@ def _parser() -> argparse.ArgumentParser:
     heads.add_argument("--limit", type=_count, default=200, metavar="N", help="rows to read (default: %(default)s)")
     heads.add_argument("--json", action="store_true", help="print JSON instead of a table")
     heads.add_argument("--plot", type=Path, metavar="OUT", help="also write a figure, such as heads.png")
+    heads.add_argument("--html", type=Path, metavar="OUT", help="also write a page on which a head opens its examples")
+    heads.add_argument("--examples", type=_count, metavar="N", help="texts for each head and score (--html: 5)")
 
     run = command("run", "run a Python script, with flash_scores wherever it asks for eager attention")
     run.usage = "%(prog)s [-h] (SCRIPT | -m MODULE) [ARGS ...]"

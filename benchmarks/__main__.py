@@ -55,6 +55,7 @@ _ALL = (
     tracing.tracing_cost,
     tracing.sampling,
     viewer.explorer,
+    viewer.head_examples,
 )
 SECTIONS = {each.__name__: each for each in _ALL}
 

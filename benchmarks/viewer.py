@@ -1,4 +1,4 @@
-"""The explorer: the size of SmolLM2's page, and a served page of 100,000 tokens in Chromium."""
+"""The explorer: the size of SmolLM2's page, and a served page of 100,000 tokens in Chromium. And heads' examples."""
 
 import random
 import time
@@ -6,11 +6,13 @@ from collections.abc import Iterator
 
 import psutil
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_attn_scores as hfa
 from hf_attn_scores.viewer.tiles import SIDE
+from tests.support.memory import in_a_fresh_process, peak
 from tests.support.models import VOCABULARY, small
+from tests.support.texts import manual
 from tests.viewer.browser import chromium, serving, settled
 
 from .model import NAME, load, text
@@ -60,6 +62,19 @@ def _served_rows() -> Iterator[list[str]]:
         memory.append(psutil.Process().memory_info().rss)
     grown = ", ".join(f"{(each - memory[0]) / 2**20:+.0f}" for each in memory[1:])
     yield [f"The server's memory after {PANS:,}, {2 * PANS:,} and {3 * PANS:,} tiles at any zoom", f"{grown} MiB"]
+
+
+def _peak_of_profiling(texts: int) -> int:
+    name, words = "openai-community/gpt2", manual().split()
+    model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="flash_scores")
+    rows = (" ".join(words[20 * number : 20 * number + 20]) for number in range(texts))
+    hfa.profile_heads(model, AutoTokenizer.from_pretrained(name), rows, examples=5, progress=False)
+    return peak()
+
+
+def head_examples() -> None:
+    rows = ([f"{n:,}", f"{in_a_fresh_process(_peak_of_profiling, n) / 2**20:,.0f} MiB"] for n in (200, 2000))
+    table("head_examples", ("texts", "the process's peak"), rows)
 
 
 def explorer() -> None:

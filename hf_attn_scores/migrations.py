@@ -70,6 +70,17 @@ def set_results_state(results: Any, state: dict[str, Any]) -> None:
     vars(results).update({"_why_unnumbered": "", **state})
 
 
+def set_explorer_state(explorer: Any, state: dict[str, Any]) -> None:
+    """The `__setstate__` of an `Explorer`, whose items used to find their figures' keys in the text that they show."""
+
+    def converted(old: Any) -> Any:
+        text = dict(zip(old.keys.positions.tolist(), old.keys.tokens or ()))
+        targets = _find("viewer.items:targets_in")(old.rows.positions, old.keys.positions, text)
+        return _find("viewer.items:Item")(*old, targets if old.is_one_sequence else {})
+
+    vars(explorer).update(state, _items=[converted(x) if isinstance(x, _Item) else x for x in state["_items"]])
+
+
 def set_trace_state(trace: Any, state: dict[str, Any]) -> None:
     """The `__setstate__` of a `Trace`, which used to hold a `Page` with the data of the page's script."""
     if page := state.pop("_page", None):
@@ -123,6 +134,7 @@ class _Page:
     """Takes the fields of a pickled `Page`, until its trace has converted them."""
 
 
+_Item = collections.namedtuple("_Item", "layers rows keys is_one_sequence has_every_key padding picture")
 _LayerSummary = collections.namedtuple("_LayerSummary", "entropy sink_mass shares queries keys")
 
 
@@ -139,4 +151,5 @@ class _RemovedModule(ModuleType):
 
 _RemovedModule("analysis.overview", LayerSummary="migrations:_LayerSummary")
 _RemovedModule("llama_cpp.capturing", Attentions="llama_cpp.attentions:Attentions")
+_RemovedModule("viewer.scene", Item="migrations:_Item")
 _RemovedModule("viewer.page", Page="migrations:_Page")

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sized
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -18,7 +20,9 @@ from ..hf.layers import AttentionLayers, evaluating, transformers_model
 from ..hf.statistics import HeadTotals, first_tokens
 from ..maps.tensor import AttentionMap, in_fp32
 from ..plots import heat_maps
+from ..viewer import packing
 from .adapters import lock_for
+from .head_examples import Batch, BestExamples, Excerpt, HeadExample
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,7 +30,21 @@ if TYPE_CHECKING:
 _CHARACTERS_PER_TOKEN, _CHARACTERS_PAST_THE_CUT = 8, 4096
 
 
-class HeadScores(NamedTuple):
+class _Means(NamedTuple):
+    layer: int
+    head: int
+    entropy: float
+    sink_mass: float
+    first_token_mass: float
+    mean_distance: float
+    previous_token: float
+    induction: float
+
+
+_SCORES = _Means._fields[2:]
+
+
+class HeadScores(_Means):
     """Describes one head by its means over every real token of a dataset.
 
     Attributes:
@@ -39,6 +57,8 @@ class HeadScores(NamedTuple):
         previous_token: The share on the token just before.
         induction: The share on the token that followed the latest earlier occurrence of the last two tokens. It is NaN
             if no pair of tokens ever repeats.
+        examples: For each score's name, a `HeadExample` of each of the texts in which it was highest, best first. It is
+            empty unless they were asked for, and is not one of the tuple's fields.
 
     Example:
         >>> profile = hfa.profile_heads(model, tokenizer, ["one two three one two three"], progress=False)
@@ -47,14 +67,7 @@ class HeadScores(NamedTuple):
         (1, 1, True)
     """
 
-    layer: int
-    head: int
-    entropy: float
-    sink_mass: float
-    first_token_mass: float
-    mean_distance: float
-    previous_token: float
-    induction: float
+    examples: Mapping[str, list[HeadExample]] = MappingProxyType({})
 
 
 class HeadProfile(list[HeadScores]):
@@ -66,6 +79,37 @@ class HeadProfile(list[HeadScores]):
         >>> sharpest.entropy < 0.5
         True
     """
+
+    _subtitle = ""
+
+    def to_html(self) -> str:
+        """Make a page with every head's scores, on which a head opens its examples.
+
+        Returns:
+            One self-contained HTML document, which needs no network.
+
+        Example:
+            >>> profile = hfa.profile_heads(model, tokenizer, ["one two one two"], examples=1, progress=False)
+            >>> "<html" in profile.to_html()
+            True
+        """
+        excerpts: dict[Excerpt, int] = {}  # many heads have the same ones
+
+        def packed(example: HeadExample) -> list[float]:
+            numbers = (excerpts.setdefault(each, len(excerpts)) for each in (example.query, example.key))
+            return [example.row, round(example.score, 6), *numbers, round(example.weight, 6)]
+
+        heads = [
+            {
+                "layer": row.layer,
+                "head": row.head,
+                "scores": {name: round(x, 6) if math.isfinite(x) else None for name, x in zip(_SCORES, row[2:])},
+                "examples": {name: list(map(packed, own)) for name, own in row.examples.items()},
+            }
+            for row in self
+        ]
+        data = {"subtitle": self._subtitle, "heads": heads, "excerpts": list(excerpts)}
+        return packing.filled("profile", ("words", "profile"), data)
 
     def plot(self) -> Figure:
         """Draw a heat map of layers by heads for each score.
@@ -82,10 +126,10 @@ class HeadProfile(list[HeadScores]):
             'entropy'
         """
         layers = max(row.layer for row in self) + 1
-        grids = torch.full((len(HeadScores._fields) - 2, layers, max(row.head for row in self) + 1), torch.nan)
+        grids = torch.full((len(_SCORES), layers, max(row.head for row in self) + 1), torch.nan)
         for layer, head, *scores in self:
             grids[:, layer, head] = torch.tensor(scores)
-        names = (name.replace("_", " ") for name in HeadScores._fields[2:])
+        names = (name.replace("_", " ") for name in _SCORES)
         return heat_maps(dict(zip(names, grids)), "Head profile", ("layer", "head"), columns=3)
 
     def __repr__(self) -> str:
@@ -105,6 +149,7 @@ def profile_heads(
     column: str = "text",
     batch_size: int = 8,
     max_length: int = 1024,
+    examples: int = 0,
     progress: bool = True,
 ) -> HeadProfile:
     """Score every head of the decoder's self-attention, or of the only stack, over a dataset.
@@ -117,6 +162,8 @@ def profile_heads(
         column: Where a row keeps its text.
         batch_size: Texts in each forward pass.
         max_length: Texts are cut to this many tokens, or to the model's own limit if that is less.
+        examples: Keep so many texts for each head and score: those in which one token scored highest. Only excerpts are
+            kept, so memory does not grow with the dataset.
         progress: Show a progress bar.
 
     Returns:
@@ -125,16 +172,16 @@ def profile_heads(
     Raises:
         TypeError: `model` is not a model, or `dataset` is a string, has several splits, or holds what is not text.
         ValueError: The model does not run flash_scores or is an encoder-decoder, `dataset` lacks `column` or has no
-            text, or `batch_size` or `max_length` is not a whole number of 1 or more.
+            text, or `batch_size`, `max_length` or `examples` is not a whole number in its range.
 
     Example:
         >>> profile = hfa.profile_heads(model, tokenizer, ["one two three one two three"], progress=False)
         >>> len(profile) == model.config.num_hidden_layers * model.config.num_attention_heads
         True
     """
-    for name, value in (("batch_size", batch_size), ("max_length", max_length)):
-        if not isinstance(value, int) or value < 1:
-            raise ValueError(f"`{name}` must be an integer of 1 or more, not {value!r}.")
+    for name, value, least in (("batch_size", batch_size, 1), ("max_length", max_length, 1), ("examples", examples, 0)):
+        if not isinstance(value, int) or value < least:
+            raise ValueError(f"`{name}` must be an integer of {least} or more, not {value!r}.")
     if isinstance(dataset, Mapping):
         raise TypeError(f"`dataset` has several parts ({', '.join(map(str, dataset))}). Pass one: dataset['train'].")
     if isinstance(dataset, str) or not (isinstance(dataset, Iterable) or hasattr(dataset, "__getitem__")):
@@ -146,29 +193,35 @@ def profile_heads(
     limit = min(max_length, getattr(inner.config.get_text_config(), "max_position_embeddings", None) or max_length)
     limit = min(limit, tokenizer.model_max_length)
     rows = tqdm(dataset, total=len(dataset) if isinstance(dataset, Sized) else None, unit="text", disable=not progress)
-    totals, texts = HeadTotals(), _texts(rows, column)
+    totals, best, texts, read = HeadTotals(), BestExamples(examples), _texts(rows, column), 0
     with lock_for(model), torch.no_grad(), evaluating(model):
         while batch := list(itertools.islice(texts, batch_size)):
-            sequences = [_truncated_tokens(tokenizer, text, limit) for text in batch]
+            sequences, read = [_truncated_tokens(tokenizer, text, limit) for _, text in batch], read + len(batch)
+            keep = functools.partial(best.add, Batch(tokenizer, [row for row, _ in batch], sequences))
             ids, real, targets = (
                 pad_sequence([torch.as_tensor(each(tokens)) for tokens in sequences], batch_first=True).to(inner.device)
                 for each in (list, lambda tokens: [True] * len(tokens), induction_targets)
             )
-            measure = functools.partial(_measure, totals, real.bool(), targets)
+            measure = functools.partial(_measure, totals, keep if examples else None, real.bool(), targets)
             listeners = {layers.modules[path]: functools.partial(measure, n) for n, path in layers.numbered.items()}
             with listening(listeners):
                 inner.base_model(input_ids=ids.long(), attention_mask=real.long(), output_attentions=False)
     figures = totals.figures(layers.head_shards, over_all_processes=False)
     if not figures:
         raise ValueError("`dataset` has no text to read: it is empty, or every text is blank.")
-    return HeadProfile(
+    profile = HeadProfile(
         HeadScores(layer, head, *scores)
         for layer in layers.numbered
-        for head, scores in enumerate(zip(*(figures[layer, name].tolist() for name in HeadScores._fields[2:])))
+        for head, scores in enumerate(zip(*(figures[layer, name].tolist() for name in _SCORES)))
     )
+    profile._subtitle = ", ".join(filter(None, [inner.name_or_path, f"{read:,} {'text' if read == 1 else 'texts'}"]))
+    kept = best.by_head(layers.head_shards) if examples else {}
+    for row in profile if examples else ():
+        row.examples = {name: kept[row.layer, row.head][name] for name in _SCORES}
+    return profile
 
 
-def _texts(rows: Iterable[Any], column: str) -> Iterator[str]:
+def _texts(rows: Iterable[Any], column: str) -> Iterator[tuple[int, str]]:
     for number, row in enumerate(rows):
         if isinstance(row, Mapping) and column not in row:
             raise ValueError(f"`dataset` has no column {column!r}. Set `column` to one of {list(row)}.")
@@ -176,7 +229,7 @@ def _texts(rows: Iterable[Any], column: str) -> Iterator[str]:
         if text is not None and not isinstance(text, str):
             raise TypeError(f"Row {number} of `dataset` holds a {type(text).__name__}, where a text should be.")
         if text and not text.isspace():
-            yield text
+            yield number, text
 
 
 def _truncated_tokens(tokenizer: Any, text: str, limit: int) -> list[int]:
@@ -193,7 +246,14 @@ def _truncated_tokens(tokenizer: Any, text: str, limit: int) -> list[int]:
         length, earlier = 2 * length, tokens
 
 
-def _measure(totals: HeadTotals, real: Tensor, targets: Tensor, layer: int, attention: AttentionMap) -> None:
+def _measure(
+    totals: HeadTotals,
+    keep: Callable[..., None] | None,
+    real: Tensor,
+    targets: Tensor,
+    layer: int,
+    attention: AttentionMap,
+) -> None:
     real, targets = real.to(attention.device), targets.to(attention.device)
     position = torch.arange(real.shape[1], device=attention.device)
     # Two broadcast vectors on a lazy map, so that the distances are never N x N either.
@@ -202,5 +262,16 @@ def _measure(totals: HeadTotals, real: Tensor, targets: Tensor, layer: int, atte
     first, previous = first_tokens(attention, real), position[None] - 1
     scores = row_scores(attention, first_token_mass=first, previous_token=previous, induction=targets)
     counted = {"previous_token": real & (position > 0), "induction": targets > 0}
-    for name, values in {**scores, "mean_distance": distance}.items():
+    scores["mean_distance"] = distance
+    for name, values in scores.items():
         totals.add(layer, name, values, counted.get(name, real))
+    if keep is not None:
+        about, strongest = (
+            {"first_token_mass": first, "previous_token": previous, "induction": targets},
+            weights.max(-1),
+        )
+        for name, values in scores.items():
+            # The first two tokens have little but the first to look at, so they would lead in every head.
+            candidates = values.where((counted.get(name, real) & (position > 1))[:, None], 0)
+            looked_at = (about[name][:, None], values) if name in about else (strongest.indices, strongest.values)
+            keep(layer, name, candidates, *looked_at)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -15,8 +14,9 @@ from ..documents.files import read_document
 from ..hf.engine import context_length_of
 from ..maps.storage import load
 from ..viewer.explorer import Explorer
-from ..viewer.scene import items_of
+from ..viewer.items import items_of
 from ..viewer.server import PageServer
+from ..viewer.tokens import pieces_from_text
 from .devices import chosen_device
 from .models import load_model
 from .output_files import check_writable, write_page
@@ -60,17 +60,6 @@ def explorer_of_text(model: Any, tokenizer: Any, text: str, title: str) -> Explo
     with torch.no_grad():
         ids = torch.tensor([encoded["input_ids"]], device=model.device)
         attentions = reader(input_ids=ids, output_attentions=True, use_cache=False).attentions
-    (item,) = items_of(attentions, None, None, None)
-    axis = item.keys._replace(tokens=_pieces(text, encoded))
+    (item,) = items_of(attentions, encoded["input_ids"], None, None)
+    axis = item.keys._replace(tokens=pieces_from_text(text, encoded))
     return Explorer([item._replace(rows=axis, keys=axis)], title, model.name_or_path)
-
-
-def _pieces(text: str, encoded: Any) -> list[str]:
-    """Cuts `text` where tokens end. A character that takes several tokens goes to the last of them."""
-    pieces, done, offsets = [], 0, encoded["offset_mapping"]
-    names, added = encoded.tokens(), encoded["special_tokens_mask"]
-    for name, is_added, (_, end), following in itertools.zip_longest(names, added, offsets, offsets[1:]):
-        end = following[0] if following and following[0] < end <= following[1] else end
-        pieces.append(name if is_added else text[done:end])
-        done = max(done, end)
-    return pieces

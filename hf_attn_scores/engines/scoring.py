@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .. import backends
 from ..maps.expression.cells import even_parts
 from ..maps.expression.factors import Factors
-from ..maps.tensor import AttentionMap, map_of
+from ..maps.expression.origins import LayerName, origin_of_pass
+from ..maps.tensor import AttentionMap, map_of, unwrap
 from ..spec import ALL, Logits, Mask, select_optional
 from ..torch_compat import tree_map
 from .selection import Selection
@@ -74,6 +76,15 @@ def score_on(
     names, results = zip(*map(score, _pieces(logits)))
     joined = tree_map(lambda *parts: torch.cat(parts, 1), *results)
     return map_of(Factors(logits, joined, q.dtype, names[-1])) if selection.readout is None else joined
+
+
+def note_origin(attention: AttentionMap, layer: int, heads: Sequence[int], first_row: int) -> None:
+    """Records which layer, heads and rows of its sequence a new map [1,H,Q,K] is."""
+    rows, keys = attention.shape[2:]
+    origin = origin_of_pass((1, len(heads), rows, keys), LayerName("", layer, False), first_row)
+    # Rows that were left out are still part of the sequence.
+    named = origin._replace(heads=np.array(heads), uncut=(range(keys), range(keys)))
+    unwrap(attention).node.origin = lambda: named
 
 
 def _pieces(logits: Logits) -> Iterator[slice]:

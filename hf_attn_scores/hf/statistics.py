@@ -12,8 +12,8 @@ from ..engines.head_scores import factors_behind
 from ..maps.expression.cells import PLANES
 from ..maps.expression.factors import Factors
 from ..maps.expression.nodes import Concat
+from ..maps.expression.padding import wholly_masked_rows
 from ..maps.tensor import AttentionMap, map_of, unwrap
-from ..modules.masks import wholly_masked_rows
 
 
 def by_replica(attention: AttentionMap) -> list[AttentionMap]:

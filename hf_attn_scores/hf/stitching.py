@@ -207,18 +207,19 @@ def _stitch_layer(steps: Sequence[Tensor], records: _Records, ends: list[int], b
         parts.append(nodes.with_zero_columns(node, end - node.shape[COLUMNS], total - end))
     node = nodes.concat(parts, ROWS)
     if len(parts) > 1:
-        node.origin = _stitched_origin(records[0], (node.shape[PLANES] // heads, heads, total, total))
+        node.origin = _stitched_origin(records[0], parts[0], (node.shape[PLANES] // heads, heads, total, total))
     lazy = Lazy.of_planes(node, (node.shape[PLANES] // heads, heads))
     return wrap(lazy) if isinstance(steps[0], AttentionMap) else lazy.dense()
 
 
-def _stitched_origin(first: Origin | None, shape: tuple[int, int, int, int]) -> LateOrigin | None:
+def _stitched_origin(first: Origin | None, prompt: Node, shape: tuple[int, int, int, int]) -> LateOrigin | None:
     """Batch items are those of `output.sequences`. The heads are the first step's, which may be a slice."""
     if first is None or first.layers != first.layers[:1] * len(first.layers):
         return None
     heads = np.tile(first.heads[: shape[1]], shape[0])
     origin = origin_of_pass(shape, first.layers[0])._replace(heads=heads, is_shares=first.is_shares)
-    return lambda: origin
+    padding = (origin_of(prompt, with_padding=True) or origin).padding
+    return lambda: origin._replace(padding=padding)
 
 
 def _own_rows(step: Tensor, origin: Origin | None, rows: int, end: int) -> Tensor:

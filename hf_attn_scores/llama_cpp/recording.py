@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from ..engines.scoring import HeadChoice, attention_map
+from ..engines.scoring import HeadChoice, attention_map, note_origin
 from ..maps.tensor import AttentionMap
 from .graph import LayerStep
 
@@ -54,7 +54,9 @@ class Recording:
         layer = self._layers[number]
         q, seen = (torch.from_numpy(each.values[rows.start : rows.stop]) for each in (layer.q, layer.seen))
         k = torch.from_numpy(layer.k.values[:length]).float()
-        return attention_map(q, k, seen[:, 0], seen[:, 1], layer.scoring, layer.choice)
+        attention = attention_map(q, k, seen[:, 0], seen[:, 1], layer.scoring, layer.choice)
+        note_origin(attention, number, layer.choice.heads, rows.start)
+        return attention
 
     def release(self, number: int) -> None:
         del self._layers[number]

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from ..maps.expression.cells import COLUMNS, ROWS, Cells, as_array, simplify, take
 from ..maps.expression.nodes import Node, View
+from ..maps.expression.padding import LOW_BIAS
 from ..maps.reading.limits import is_small
 from ..spec import BLOCK_CELLS, Edits, Logits, Mask, Rule, compute_dtype
 from .plain import plain_values
 from .runs import Runs, merged_starts, runs_of
 
-_LOW = -1e3  # an added number that is lower than this is meant as a mask
 _UNDERFLOW = 104  # a logit this far under its row's largest has no weight in fp32
 ABSORBING = -1e30  # any logit that is added to this is lost in rounding
 _MOST_LEVELS = 4
@@ -76,7 +76,7 @@ class _Masking:
 
     def _add(self, operand: Node, step: Step) -> None:
         runs = self._runs(operand)
-        if runs and ((values := runs.values * step.number) <= _LOW).logical_or_(values == 0).all():
+        if runs and ((values := runs.values * step.number) <= LOW_BIAS).logical_or_(values == 0).all():
             if operand.dtype == torch.float16:  # its lowest number swallows a logit, as fp32's does
                 values = values.masked_fill(
                     (values <= torch.finfo(torch.float16).min) & values.isfinite(), torch.finfo(values.dtype).min
@@ -252,11 +252,3 @@ def _with_shifted_rows(logits: Logits, rows: Tensor, top: Tensor, is_visible: Te
     marked = (rows & (top == levels)).expand(-1, -1, logits.shape[2], -1)
     edits = Edits(marked, levels.float().view(1, 1, -1, 1).expand(-1, -1, -1, logits.shape[3]).contiguous())
     return logits._replace(q=logits.q.masked_fill(is_flat, 0), edits=edits)
-
-
-def wholly_masked_rows(logits: Logits) -> Tensor:
-    """Marks the rows [B or 1, Q or 1] that `_with_shifted_rows` has given keys to see."""
-    if (edits := logits.edits) is None:
-        return logits.q.new_zeros((1, 1), dtype=torch.bool)
-    is_shift = ((edits.bias <= _LOW) & (edits.bias > -math.inf)).all(3, keepdim=True).mT
-    return (edits.rows & is_shift).any(3).all(1)

@@ -12,14 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engines.selection import Head, head_pairs, numbered_heads
+from ..engines.selection import Head, head_pairs, layer_number
 from ..maps.expression import trees
+from ..maps.picture import captioned_picture
 from ..maps.readouts import as_lazy
+from ..migrations import set_explorer_state
 from . import packing, summaries, tiles
 from .heads import ROOM, Details, HeadData, details_of, exact_size, packed_item
-from .scene import Item, items_of
+from .items import Item, batch_index_of, items_of
+from .planes import Plane, planes_of, record_of
 
-_LIVE_BINS = 32
+_LIVE_BINS, _STILL_SIDE = 32, 384
 _RANKINGS = (("induction", -1), ("previous", -1), ("entropy", 1))
 
 
@@ -28,11 +31,11 @@ def show(attentions: Any, tokens: Any = None, attention_mask: Any = None, image:
 
     Args:
         attentions: One map, a model's layers or its whole output, what `record` kept of one pass, a slice, a stack
-            [L, B, H, Q, K], a stitched map, or plain tensors. Fewer axes are the last of [B, H, Q, K]. Values that are
-            not shares of a row, such as gradient x attention, get a diverging scale.
-        tokens: A string for each token, from ``convert_ids_to_tokens`` or as words, or a list for each item of the
-            batch. For cross-attention, ``{"queries": ..., "keys": ...}``.
-        attention_mask: [B, K], with 0 for padding, which is left out. A model's own self-attention needs none.
+            [L, B, H, Q, K], a stitched map, or plain tensors. Fewer axes are the last of [B, H, Q, K]. Names, positions
+            and percentages come from a map's own record, so plain tensors are shown as plain values, by their places.
+        tokens: A string for each token, from ``convert_ids_to_tokens`` or as words. For a batch, a list for each item.
+            For cross-attention, ``{"queries": ..., "keys": ...}``.
+        attention_mask: [B, K], with 0 for padding, which is left out. A model's maps know their own.
         image: For a vision model, the picture to lay a row over: its `pixel_values`, an array, a PIL image or a path.
 
     Returns:
@@ -69,12 +72,14 @@ class Explorer:
         self._heads = [(number, head) for number, layer in items[0].layers.items() for head in range(len(layer))]
         self._last_layer: tuple[tuple[int, int], Tensor] | None = None
 
+    __setstate__ = set_explorer_state
+
     def to_html(self, heads: Iterable[tuple[int, int]] | None = None) -> str:
         """Make the page, which is exact for every head of a short input, and for a few heads of a long one.
 
         Args:
-            heads: The ``(layer, head)`` pairs to hold exactly, whatever room they take. By default, as many of the most
-                telling as fit in about 7 MB. The others are pooled.
+            heads: The ``(layer, head)`` pairs to hold exactly, whatever room they take, by the numbers that the page
+                shows. By default, as many of the most telling as fit in about 7 MB. The others are pooled.
 
         Returns:
             One self-contained HTML document, which needs no network.
@@ -89,8 +94,7 @@ class Explorer:
             >>> "<html" in page
             True
         """
-        counts = {number: len(layer) for number, layer in self._items[0].layers.items()}
-        asked = [] if heads is None else list(dict.fromkeys(numbered_heads(counts, head_pairs(heads))))
+        asked = [] if heads is None else list(dict.fromkeys(map(self._place_of, head_pairs(heads))))
         bins = summaries.bins_for(len(self._heads) * len(self._items))
         by_item: list[dict[Head, HeadData]] = []
         with torch.no_grad():
@@ -101,6 +105,14 @@ class Explorer:
             ranked = [own[head] for head in order for own in by_item]
             details = details_of(ranked, len(asked) * len(by_item), moved=self._moved)
         return self._page(by_item, details, first=self._heads.index(order[0]))
+
+    def _place_of(self, address: Head) -> Head:
+        places = {plane.address: place for item in self._items for place, plane in planes_of(item.layers).items()}
+        layer = layer_number(dict.fromkeys(layer for layer, _ in places), address[0], "heads")
+        if (layer, address[1]) not in places:
+            there = [head for own, head in places if own == layer]
+            raise ValueError(f"`heads` names head {address[1]} of layer {layer}, which has {there} here.")
+        return places[layer, address[1]]
 
     def _heads_of(self, item: Item, found: Iterable[summaries.HeadSummary] = ()) -> dict[Head, HeadData]:
         rows = item.keys if item.has_one_axis else item.rows
@@ -114,6 +126,12 @@ class Explorer:
             packed_item([*heads.values()], details, len(summaries.sampled_rows(item)), item.padding, item.picture)
             for item, heads in zip(self._items, by_item)
         ]
+        places = [batch_index_of(record_of(*item.layers.values())) for item in self._items]
+        are_known = None not in places and len(set(places)) == len(places)
+        for number, (item, packed) in enumerate(zip(self._items, items)):
+            packed["name"] = str(places[number]) if are_known else f"[{number}]"
+            for sheet, plane in zip(packed["sheets"], planes_of(item.layers).values()):
+                sheet |= _packed_plane(plane)
         return packing.document(self._title, self._subtitle, items, **more)
 
     def _moved(self, attention: Tensor) -> Tensor:
@@ -158,6 +176,19 @@ class Explorer:
 
         return ExplorerWidget(self._live_page("widget"), self._answer)
 
+    def _ipython_display_(self) -> None:
+        """A widget dies with its kernel, so a picture goes before it, which the widget hides while it lives."""
+        from IPython.display import display
+
+        if self._widget is None:
+            display({"text/plain": repr(self), "text/html": self._repr_html_()}, raw=True)
+            return
+        name = next(iter(planes_of(self._items[0].layers).values())).name or "The first matrix"
+        notes = [f"{name}.", "Run this cell to explore every head: that needs a running kernel."]
+        still = captioned_picture(self._layer(0, self._heads[0][0])[0], repr(self), notes, _STILL_SIDE)
+        display({"text/plain": repr(self), "text/html": f'<div class="{self._widget.still}">{still}</div>'}, raw=True)
+        display(self._widget)
+
     def _repr_mimebundle_(self, **options: Any) -> Any:
         return {} if self._widget is None else self._widget._repr_mimebundle_(**options)
 
@@ -169,6 +200,15 @@ class Explorer:
         counts = {"item": len(self._items), "layer": len(item.layers), "head": len(self._heads)}
         parts = [f"{n:,} {name}{'s' * (n != 1)}" for name, n in counts.items() if name != "item" or n > 1]
         return f"Explorer({', '.join(parts)}, {len(item.rows.positions):,} x {len(item.keys.positions):,} tokens)"
+
+
+def _packed_plane(plane: Plane) -> dict[str, Any]:
+    return {
+        "address": "{}.{}".format(*plane.address),
+        "name": plane.name,
+        "label": plane.label,
+        "shares": plane.is_shares,
+    }
 
 
 def _by_interest(heads: dict[Head, HeadData]) -> list[Head]:

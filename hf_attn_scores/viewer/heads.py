@@ -109,12 +109,12 @@ def _exact(weights: Tensor) -> dict[str, Any]:
 
 def _largest(head: HeadData, weights: Tensor, width: int) -> dict[str, Any]:
     width = min(width, weights.shape[1])
-    if head.summary is None or head.summary.are_shares:
-        values, places = (each.cpu() for each in in_fp32(weights).topk(width))
-    else:
-        both = [in_fp32(weights).topk(max(1, width // 2), largest=largest) for largest in (True, False)]
-        values = torch.cat([both[0].values.clamp(min=0), both[1].values.clamp(max=0)], 1).cpu()
-        places = torch.cat([each.indices for each in both], 1).cpu()
+    values, places = (each.cpu() for each in in_fp32(weights).topk(width))
+    if head.summary is not None and not head.summary.are_shares:  # the largest in size may be below zero
+        lowest = in_fp32(weights).topk(width, largest=False)
+        values = torch.cat([values.clamp(min=0), lowest.values.cpu().clamp(max=0)], 1)
+        kept = values.abs().topk(width).indices
+        values, places = values.gather(1, kept), torch.cat([places, lowest.indices.cpu()], 1).gather(1, kept)
     places = places if head.places is None else head.places.gather(1, places)
     arrays = {"values": packing.halves(values), "places": packing.places(places, len(head.keys.positions))}
     return {"kind": "largest", "width": values.shape[1], "arrays": arrays}

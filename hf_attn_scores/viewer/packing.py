@@ -6,6 +6,7 @@ import base64
 import html
 import json
 import re
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -17,7 +18,7 @@ FRAME = {
     "sandbox": "allow-scripts allow-downloads",
     "style": "width:100%;height:860px;border:0",
 }
-_SCRIPTS = ("basics", "reading", "text", "matrix", "heads", "figure", "main")
+_EXPLORER_SCRIPTS = ("words", "basics", "reading", "text", "matrix", "heads", "figure", "main")
 
 
 def array(values: Tensor) -> dict[str, Any]:
@@ -40,13 +41,18 @@ def asset(name: str) -> str:
 
 
 def document(title: str, subtitle: str, items: list[dict[str, Any]], first: int = 0, **more: Any) -> str:
-    """Makes the page, which opens at head number `first`. It is ASCII, so it can be written in any encoding."""
+    """Makes the explorer's page, which opens at head number `first`."""
     data = {"title": title, "subtitle": subtitle, "items": items, "first": first, **more}
-    parts = {"css": asset("page.css"), "js": "\n".join(asset(f"{name}.js") for name in _SCRIPTS)}
+    return filled("page", _EXPLORER_SCRIPTS, data)
+
+
+def filled(template: str, scripts: Sequence[str], data: dict[str, Any]) -> str:
+    """Puts the styles, scripts and data into a page. It is ASCII, so it can be written in any encoding."""
+    parts = {"css": asset("page.css"), "js": "\n".join(asset(f"{name}.js") for name in scripts)}
     parts["connect"] = "'self'" if data.get("live") == "server" else "'none'"
     # With no "<" in it, nothing in the data can end its element.
     parts["data"] = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
-    return re.sub(r"\{\{(\w+)\}\}", lambda match: parts[match[1]], asset("page.html"))
+    return re.sub(r"\{\{(\w+)\}\}", lambda match: parts[match[1]], asset(f"{template}.html"))
 
 
 def in_a_frame(page: str) -> str:

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engines.head_scores import induction_targets, row_scores
+from ..engines.head_scores import mass_at
 from ..maps.pooling import plain, pooled, step_for
+from ..maps.readouts import entropy
 from . import packing
-from .scene import Item
+from .items import Item
+from .planes import record_of
 
 _POOLED_CELLS, _MOST_BINS, _FEWEST_BINS = 600_000, 256, 8  # of a whole page, and of a head's side
 _SAMPLED_CELLS, _FEWEST_ROWS = 1 << 20, 32  # of a head, for its figures
@@ -56,34 +58,21 @@ def summarise(item: Item, attention: Tensor, bins: int, is_sampled: bool) -> lis
     """Summarises each head of [H, Q, K]. With `is_sampled`, a picture reads only one row of each bin."""
     steps = step_for(attention.shape[1], bins), step_for(attention.shape[2], bins)
     pictures, rows = pooled(attention, *steps, is_sampled), sampled_rows(item)
-    targets = {name: torch.from_numpy(keys[rows]) for name, keys in _targets(item).items()}
-    summaries = []
+    targets = {name: torch.from_numpy(keys[rows]) for name, keys in item.targets.items()}
+    record, summaries = record_of(attention), []
+    are_shares = record is not None and record.is_shares
     for head, picture in zip(attention, pictures):
         block = plain(head[torch.from_numpy(rows)]).cpu()
-        are_shares = bool(min(block.min(), picture.min()) >= 0 and block.sum(1).max() < 1.02)  # bf16 rounds upwards too
-        figures = _figures(block, targets, item.has_every_key) if are_shares else {}
+        figures = _figures(block, targets, are_shares and item.has_every_key)
         summaries.append(HeadSummary(figures, picture, steps, is_sampled and steps[0] > 1, are_shares))
     return summaries
 
 
-def _figures(block: Tensor, targets: dict[str, Tensor], has_every_key: bool) -> dict[str, Tensor]:
-    """Averages the scores of rows [R, K]. A row of zeros is padding, or is hidden, and does not count."""
-    mass, scores = block.sum(1), row_scores(block, **targets)
-    figures = {"entropy": scores["entropy"][mass > 0].mean()}
-    if has_every_key:  # clamped last, so that the rounding errors of a plain tensor's rows cancel
-        figures["sink"] = (1 - mass)[mass > 0].mean().clamp(min=0)
-    return figures | {name: scores[name][(keys >= 0) & (mass > 0)].mean() for name, keys in targets.items()}
-
-
-def _targets(item: Item) -> dict[str, np.ndarray]:
-    """For each row, the key that a previous-token head looks at, and the one that an induction head does, or -1."""
-    if not item.is_one_sequence:
-        return {}
-    positions = item.keys.positions.tolist()
-    place_of = {position: place for place, position in enumerate(positions)}
-    copied = dict(zip(positions, induction_targets(item.keys.tokens or ())))
-    rows = item.rows.positions.tolist()
-    return {
-        "previous": np.array([place_of.get(row - 1, -1) for row in rows]),
-        "induction": np.array([copied.get(row) or -1 for row in rows]),
-    }
+def _figures(block: Tensor, targets: dict[str, Tensor], are_whole_shares: bool) -> dict[str, Tensor]:
+    """Averages the scores of rows [R, K]. A whole row of zeros sees no key, and does not count."""
+    is_counted = block.sum(1) > 0 if are_whole_shares else torch.ones(len(block), dtype=torch.bool, device="cpu")
+    figures = {name: mass_at(block, keys)[(keys >= 0) & is_counted].mean() for name, keys in targets.items()}
+    if are_whole_shares:  # the sink is clamped last, so that the rounding errors of rows cancel
+        figures["entropy"] = entropy(block)[is_counted].mean()
+        figures["sink"] = (1 - block.sum(1))[is_counted].mean().clamp(min=0)
+    return figures

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,10 @@ from . import packing
 class ExplorerWidget(anywidget.AnyWidget):
     _esm = packing.asset("widget.js")
     frame = traitlets.Dict().tag(sync=True)  # the attributes of the page's iframe
+    still = traitlets.Unicode().tag(sync=True)  # the class of the picture that stands in for a dead widget
 
     def __init__(self, page: str, answer: Callable[[Any], bytes]) -> None:
-        super().__init__(frame={**packing.FRAME, "srcdoc": page})
+        super().__init__(frame={**packing.FRAME, "srcdoc": page}, still=f"hfa-still-{uuid.uuid4().hex}")
         self._answer = answer
         self.on_msg(self._reply)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..engines.scoring import HeadChoice, Scoring, score_on
+from ..engines.scoring import HeadChoice, Scoring, note_origin, score_on
 from .protocol import Order
 
 
@@ -117,5 +117,7 @@ class CapturedSequence:
             start = (end - 1) // layer.chunk * layer.chunk if layer.chunk else end - (layer.window or length)
             k, q = keys.read(range(length)), queries.read(rows)
             result = score_on(self._device, self._selection, q, k, start, end, layer.scoring(), choice)
-            results[number] = [layer.own_heads[head] for head in choice.heads], result
+            results[number] = (heads := [layer.own_heads[head] for head in choice.heads]), result
+            if self._selection.readout is None:
+                note_origin(result, number, heads, rows.start)
         return results

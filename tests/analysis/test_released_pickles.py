@@ -112,7 +112,10 @@ def assert_same_as_second_page(new, old):
     def heads_of(page):
         (item,) = page.pop("items")
         axes = [{"documents": []} | axis for axis in item.pop("axes")]
+        item.pop("name", None)
         for sheet in item["sheets"]:
+            for name in ("address", "name", "label"):  # that release named every head by its place
+                sheet.pop(name, None)
             sheet["axes"] = [axes[number] for number in sheet["axes"]]
             sheet.get("pooled", {}).setdefault("sampled", False)
         return item

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_attn_scores.analysis.tracing.replies import token_texts
 from hf_attn_scores.analysis.tracing.statements import statement_spans
+from hf_attn_scores.viewer.tokens import pieces_from_ids
 
 
 def statements(answer):
@@ -64,4 +64,4 @@ def test_any_answer_gives_statements_in_order(answer):
 
 @given(st.text("aB .\n é你🙂👩‍", max_size=20))
 def test_a_reply_s_pieces_join_to_its_text(tokenizer, text):
-    assert "".join(token_texts(tokenizer, tokenizer(text).input_ids, False)) == text
+    assert "".join(pieces_from_ids(tokenizer, tokenizer(text).input_ids, False)) == text

@@ -16,7 +16,7 @@ from hf_attn_scores.maps.expression.describing import origin_of
 from hf_attn_scores.maps.expression.origins import NO_TOKEN, UNKNOWN, LayerName
 from hf_attn_scores.maps.saving import encoding
 from hf_attn_scores.maps.tensor import unwrap
-from hf_attn_scores.viewer.scene import items_of
+from hf_attn_scores.viewer.items import items_of
 
 from ..support.models import assert_same_maps, batch, generate, small
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import threading
+from xml.etree import ElementTree
 
 import torch
 
@@ -78,6 +79,22 @@ def assert_lit_as(page, weights, pane="#keys"):
         (torch.tensor(list(shown)),), torch.tensor(list(shown.values())).float()
     )
     assert (dense - weights).abs().max() < 1e-3
+
+
+def saved_figure(page, part):
+    with page.expect_download() as download:
+        settled(page).click(f"#export-{part}")
+    return ElementTree.parse(download.value.path()).getroot()
+
+
+def gesture(page, *moments):
+    """Touches the screen. Each moment has the place of every finger."""
+    screen = page.context.new_cdp_session(page)
+    kinds = ["touchStart", *["touchMove"] * (len(moments) - 1), "touchEnd"]
+    for kind, fingers in zip(kinds, [*moments, []]):
+        points = [{"x": x, "y": y, "id": n} for n, (x, y) in enumerate(fingers)]
+        screen.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+        page.evaluate("new Promise(requestAnimationFrame)")
 
 
 def looking_at(targets, **options):

@@ -52,7 +52,7 @@ def test_the_widget_the_page_and_a_bare_map(browser, notebook_url):
     page.goto(notebook_url)
     page.get_by_text("| Idle").wait_for()
     page.evaluate("() => { jupyterapp.commands.execute('notebook:run-all-cells') }")
-    page.get_by_alt_text("Attention").wait_for()
+    page.locator(".jp-Cell:nth-of-type(3)").get_by_alt_text("Attention").wait_for()
     live, whole = (page.wait_for_selector(f".jp-Cell:nth-of-type({n}) iframe").content_frame() for n in (1, 2))
     assert whole.wait_for_selector("#keys span") and whole.text_content("#keys") == "one two three"
 
@@ -64,4 +64,14 @@ def test_the_widget_the_page_and_a_bare_map(browser, notebook_url):
     assert point_at(live, 5000, 5000)[0] == pytest.approx(weights[5000].item(), abs=1e-3)
     token(live, 5000).click()
     assert_lit_as(live, weights)
-    assert live.is_hidden("#fault")
+    still = page.locator(".jp-Cell:nth-of-type(1)").get_by_alt_text("Attention")
+    assert live.is_hidden("#fault") and still.count() == 1 and still.is_hidden()
+
+    page.evaluate("jupyterapp.commands.execute('docmanager:save')")
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    token(live, 4000).click()
+    assert "un this cell again" in live.wait_for_selector("#fault").text_content()
+    page.evaluate("jupyterapp.commands.execute('docmanager:save')")
+    page.reload()
+    still.wait_for()
+    assert "needs a running kernel" in page.text_content(".jp-Cell:nth-of-type(1)")

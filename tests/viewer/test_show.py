@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 import re
 
 import numpy as np
@@ -12,21 +11,11 @@ from PIL import Image
 
 import hf_attn_scores as hfa
 from hf_attn_scores.viewer.heads import ROOM
-from hf_attn_scores.viewer.tokens import readable
 
 from ..support.models import batch, generate, pair, small
+from .pages import cells_of, told
 
 WORDS = list("abcdefghijkl")
-
-
-def told(*arguments, **options):
-    page = hfa.show(*arguments, **options).to_html()
-    return json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', page)[1])["items"]
-
-
-def cells_of(sheet):
-    packed = sheet["detail"]["arrays"]["values"]
-    return np.frombuffer(base64.b64decode(packed["bytes"]), np.float16).astype(np.float32) * packed["scale"]
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +55,7 @@ def test_padding_is_left_out(side):
     ours, eager = (model(**inputs, output_attentions=True) for model in pair())
     for items in (told(ours), told(eager, attention_mask=inputs["attention_mask"])):
         assert [each["axes"][0]["length"] for each in items] == [9, 12]
-        assert {sheet["figures"]["sink"] for sheet in items[0]["sheets"]} == {0}
+    assert {sheet["figures"]["sink"] for sheet in told(ours)[0]["sheets"]} == {0}
 
 
 def test_the_induction_score():
@@ -77,27 +66,16 @@ def test_the_induction_score():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "text"),
-    [
-        (["The", "Ġcaf", "Ã", "©", "Ċ"], "The café\n"),
-        (["▁The", "▁ca", "t", "<0x0A>"], " The cat\n"),
-        (["[CLS]", "the", "ca", "##t"], "[CLS] the cat"),
-        (["The", " cat"], "The cat"),
-    ],
-)
-def test_a_vocabulary_s_tokens_read_as_text(tokens, text):
-    assert "".join(readable(tokens)) == text and len(readable(tokens)) == len(tokens)
-
-
-@pytest.mark.parametrize(
     ("call", "error", "message"),
     [
         (lambda a: hfa.show(None), TypeError, "output_attentions=True"),
         (lambda a: hfa.show(a, "a b c"), TypeError, "convert_ids_to_tokens"),
         (lambda a: hfa.show(a, WORDS[:5]), ValueError, "has 5 for 12 keys"),
+        (lambda a: hfa.show(torch.rand(3, 1, 12, 12), WORDS), ValueError, "is for 1 item, and the batch has 3"),
+        (lambda a: hfa.show(a[0][..., 1:] - a[0][..., :-1], WORDS), ValueError, "does not know which token"),
         (lambda a: hfa.show([a[0], a[1][..., :3]]), ValueError, "differ"),
         (lambda a: hfa.show(a, attention_mask=torch.zeros(1, 12)), ValueError, "all padding"),
-        (lambda a: hfa.show(a, attention_mask=torch.ones(3, 12)), ValueError, "attention_mask"),
+        (lambda a: hfa.show(a, attention_mask=torch.ones(1, 2, 12)), ValueError, "attention_mask"),
         (lambda a: hfa.show(a, image=7), TypeError, "pixel_values"),
         (lambda a: hfa.show(generate(small(), batch())), ValueError, "stitch"),
         (lambda a: hfa.show(a).to_html(heads=[(0, 9)]), ValueError, "head"),

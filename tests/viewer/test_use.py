@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -12,7 +11,18 @@ import hf_attn_scores as hfa
 from hf_attn_scores_cli import main
 
 from ..support.models import batch, pair, small
-from .browser import HOSTILE, PHONE, assert_lit_as, lit, pixel_of, settled, token, under_the_cursor
+from .browser import (
+    HOSTILE,
+    PHONE,
+    assert_lit_as,
+    gesture,
+    lit,
+    pixel_of,
+    saved_figure,
+    settled,
+    token,
+    under_the_cursor,
+)
 
 pytestmark = pytest.mark.slow
 WORDS = list("abcdefghijkl")
@@ -40,7 +50,7 @@ def html(weights):
 @pytest.mark.parametrize("has_mask", [False, True])
 def test_a_saved_left_padded_batch(view, tmp_path, has_mask):
     (model, eager), inputs = pair(), batch(padding=9)
-    saved = {"attentions": model(**inputs, output_attentions=True).attentions, "tokens": WORDS}
+    saved = {"attentions": model(**inputs, output_attentions=True).attentions, "tokens": [WORDS] * 2}
     hfa.save(saved | ({"attention_mask": inputs["attention_mask"]} if has_mask else {}), tmp_path / "a.safetensors")
     page, expected = view(tmp_path / "a.safetensors"), eager(**inputs, output_attentions=True).attentions[0].detach()
     page.select_option("#head", "0")
@@ -74,7 +84,7 @@ def test_the_command_serves(browser, tmp_path, weights):
         finally:
             server.kill()
         token(page, 3).click()
-        assert "Is Python still running?" in settled(page).inner_text("#fault")
+        assert "the server has stopped" in settled(page).inner_text("#fault")
 
 
 def test_by_keyboard_alone_and_the_address_keeps_the_state(visit, html, weights):
@@ -100,26 +110,17 @@ def test_by_keyboard_alone_and_the_address_keeps_the_state(visit, html, weights)
 
 def test_by_touch_on_a_phone(visit, html, weights):
     page = visit(html, **PHONE)
-    screen = page.context.new_cdp_session(page)
-
-    def gesture(*moments):
-        kinds = ["touchStart", *["touchMove"] * (len(moments) - 1), "touchEnd"]
-        for kind, fingers in zip(kinds, [*moments, []]):
-            points = [{"x": x, "y": y, "id": n} for n, (x, y) in enumerate(fingers)]
-            screen.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
-            page.evaluate("new Promise(requestAnimationFrame)")
-
     assert page.evaluate("document.documentElement.scrollWidth") == 390
     boxes = [token(page, index).bounding_box() for index in range(4)]
-    gesture(*([(box["x"] + box["width"] / 2, box["y"] + 8)] for box in boxes))
+    gesture(page, *([(box["x"] + box["width"] / 2, box["y"] + 8)] for box in boxes))
     assert_lit_as(page, weights[0, :4].mean(0))
     token(page, 7).tap()
     assert_lit_as(page, weights[0, 7])
     page.locator("#plot").scroll_into_view_if_needed()
     y = page.locator("#plot").bounding_box()["y"] + 200
-    gesture(*([(220 - reach, y), (220 + reach, y)] for reach in (30, 45, 60, 90)))
+    gesture(page, *([(220 - reach, y), (220 + reach, y)] for reach in (30, 45, 60, 90)))
     before = page.evaluate("state.view")
-    gesture(*([(x, y)] for x in (250, 200, 150)))
+    gesture(page, *([(x, y)] for x in (250, 200, 150)))
     assert before[2] == pytest.approx(20, abs=1) and page.evaluate("state.view")[1] > before[1] + 5
     page.tap("#plot", position=pixel_of(page, 28, 36))
     assert under_the_cursor(page)[0] == pytest.approx(weights[0, 28, 36].item(), rel=1e-3, abs=1e-6)
@@ -156,7 +157,6 @@ def test_all_text_has_contrast_enough(visit, scheme):
 @pytest.mark.parametrize("part", ["matrix", "text"])
 def test_a_figure_is_an_svg_in_which_tokens_stay_text(visit, part):
     page = visit(hfa.show(torch.eye(3), ["<b>&", "two", HOSTILE]).to_html())
-    with page.expect_download() as download:
-        page.click(f"#export-{part}")
-    words = [each.strip() for each in ElementTree.parse(download.value.path()).getroot().itertext()]
-    assert {"<b>&", "two", "Layer 0, head 0"} <= set(words) and page.title() == "Attention"
+    words = [each.strip() for each in saved_figure(page, part).itertext()]
+    assert "<b>&" in words or any(each.startswith("<b>& two") for each in words)
+    assert page.title() == "Attention" and not any("Layer" in each for each in words)

@@ -80,7 +80,7 @@ def test_pooled_bins_do_not_overlap(visit, monkeypatch, length):
     assert page.text_content("#precision") == "pooled only" and "only a pooled picture" in page.text_content(
         "#selection"
     )
-    assert point_at(page, 9, 0)[0] == 1 and "100%" in page.text_content("#cell")
+    assert point_at(page, 9, 0)[0] == 1 and "1.00" in page.text_content("#cell")
     page.select_option("#head", "1")
     for place in (length // 2, length - 3):
         value, rows, keys = point_at(page, place, place)
@@ -101,7 +101,9 @@ def test_a_long_page_says_which_heads_are_exact(visit):
 
 
 def test_a_best_weight_of_under_a_hundredth_is_faint(visit):
-    page = visit(hfa.show(torch.full((3, 3), 0.002) + 0.005 * torch.eye(3), ["a", "b", "c"]).to_html())
+    q, logits = torch.zeros(1, 1, 3, 4), (torch.full((3, 3), 0.002) + 0.005 * torch.eye(3)).log()
+    attention = hfa.attention(q, q, q, mask=logits, sinks=torch.tensor([0.989]).log())[1]
+    page = visit(hfa.show(attention, ["a", "b", "c"]).to_html())
     strength = token(page, 2).evaluate("(each) => parseFloat(each.style.getPropertyValue('--strength'))")
     assert 0 < strength < 10 and page.text_content("#outside").startswith("98.9% goes to a sink")
 
@@ -120,6 +122,7 @@ def test_cross_attention_has_two_texts(visit):
     model, eager = pair("t5")
     inputs = {**batch(side="right"), "decoder_input_ids": torch.tensor([[0, 5, 6]] * 2), "output_attentions": True}
     tokens = {"queries": ["x", "y", "z"], "keys": list("abcdefghijkl")}
+    tokens = {name: [each] * 2 for name, each in tokens.items()}
     page = visit(hfa.show(model(**inputs).cross_attentions, tokens, inputs["attention_mask"]).to_html(), "#head=1.2")
     weights = eager(**inputs).cross_attentions[1][0, 2, :, :9].detach()
     token(page, 1, "#queries").click()

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ...viewer.tokens import pieces_of
+from ...viewer.tokens import pieces_from_ids
 from .context import owners_of
 from .prompts import CHANNELS, TAGS, Prompt, encode
 from .results import Statement
@@ -37,11 +37,6 @@ class Section(NamedTuple):
     statements: list[Said]
 
 
-def token_texts(tokenizer: Any, ids: list[int], skip_special_tokens: bool) -> list[str]:
-    options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
-    return pieces_of(ids, lambda some: tokenizer.decode(some, **options))
-
-
 def supplied_tokens(tokenizer: Any, prompt: Prompt, reply: str) -> tuple[list[int], list[int]]:
     """Returns the tokens that must follow the prompt, and then those of `reply` as this model would write it."""
     ended = _LATEST_END.match(reply)
@@ -61,7 +56,7 @@ def supplied_tokens(tokenizer: Any, prompt: Prompt, reply: str) -> tuple[list[in
 
 def sections_of(tokenizer: Any, reply: list[int], prompt: Prompt, is_supplied: bool) -> tuple[Section, Section]:
     """Returns the thinking, which may be empty, and the answer."""
-    marked = token_texts(tokenizer, reply, skip_special_tokens=False)
+    marked = pieces_from_ids(tokenizer, reply, skip_special_tokens=False)
     text, first = "".join(marked), 0
     if ended := _LATEST_END.match(text):
         first = bisect.bisect_left(list(itertools.accumulate(map(len, marked))), ended.end()) + 1
@@ -69,7 +64,7 @@ def sections_of(tokenizer: Any, reply: list[int], prompt: Prompt, is_supplied: b
         first = len(reply)
     if first == len(reply):
         raise RuntimeError(f"The model was still thinking after {len(reply)} tokens. Raise `max_new_tokens`.")
-    answer = token_texts(tokenizer, reply[first:], skip_special_tokens=not is_supplied)
+    answer = pieces_from_ids(tokenizer, reply[first:], skip_special_tokens=not is_supplied)
     return _section([*_without_markup(marked[:first])], 0, in_thinking=True), _section(answer, first, in_thinking=False)
 
 

@@ -267,5 +267,5 @@ def _packed_statement(statement: Statement, rows: range, passages: list[int]) ->
         "last": rows.stop,
         "sources": sources,
         **words,
-        **_if_any(idle=statement.mattered is False),
+        **_if_any(idle=statement.mattered is False, field=statement.path is not None),
     }

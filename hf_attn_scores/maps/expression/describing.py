@@ -10,15 +10,17 @@ import numpy as np
 
 from . import nodes, patches, row_nodes, trees
 from .cells import COLUMNS, PLANES, ROWS
+from .factors import Factors
 from .nodes import Node
-from .origins import UNKNOWN, Origin
+from .origins import UNKNOWN, Origin, Padding
+from .padding import padding_in
 
 _KEEPING_COLUMNS = frozenset({"softmax", "log_softmax", "cumsum", "cumprod", "logcumsumexp", "scatter", "scatter_add"})
 _AXIS_OF_FIELD = (PLANES, PLANES, PLANES, ROWS, COLUMNS)
 
 
-def origin_of(root: Node) -> Origin | None:
-    """The record of any node, or None if nothing is known of it."""
+def origin_of(root: Node, with_padding: bool = False) -> Origin | None:
+    """The record of any node, or None if nothing is known of it. Padding is read from masks, which waits for a GPU."""
     known: dict[Node, Origin | None] = {}
     pending = [root]
     while pending:
@@ -27,8 +29,17 @@ def origin_of(root: Node) -> Origin | None:
             pending.extend(missing)
             continue
         if pending.pop() not in known:
-            known[node] = node.origin() if node.origin else _derived(node, [known[child] for child in node.children])
+            own = node.origin() if node.origin else _derived(node, [known[child] for child in node.children])
+            is_unread = with_padding and own is not None and own.padding is None and node.origin is not None
+            known[node] = own._replace(padding=_padding_under(node, own)) if own and is_unread else own
     return known[root]
+
+
+def _padding_under(node: Node, origin: Origin) -> tuple[Padding | None, ...] | None:
+    """The padding of a node whose own record lacks it, from the mask of the factors that it is or only wraps."""
+    while isinstance(node, nodes.Cast | nodes.Elementwise):
+        node = node.children[0]
+    return padding_in(node.logits, origin) if isinstance(node, Factors) else None
 
 
 def _derived(node: Node, children: Sequence[Origin | None]) -> Origin | None:
@@ -42,21 +53,26 @@ def _derived(node: Node, children: Sequence[Origin | None]) -> Origin | None:
         return first._replace(is_shares=first.is_shares and node.dtype.is_floating_point)
     if isinstance(node, nodes.Transposed):
         uncut = first.uncut and (first.uncut[1], first.uncut[0])
-        return first._replace(rows=first.columns, columns=first.rows, is_shares=False, uncut=uncut)
+        padding = None if first.is_cross else first.padding
+        return first._replace(rows=first.columns, columns=first.rows, is_shares=False, uncut=uncut, padding=padding)
     if isinstance(node, nodes.Concat):
         return _joined(node, children)
     if isinstance(node, nodes.Elementwise):  # a plain operand has no say in what the cells are
-        return _of_arrays([_agreed(np.stack(field)) for field in zip(*map(_as_arrays, recorded))], False, recorded)
+        fields = [_agreed(np.stack(field)) for field in zip(*map(_as_arrays, recorded))]
+        return _of_arrays(fields, False, recorded)._replace(padding=_padding_of_all(recorded))
     if isinstance(node, nodes.Reduced):
         planes = [_agreed(field.reshape(node.shape[PLANES], node.group).T) for field in _as_arrays(first)[:3]]
-        return _of_arrays([*planes, first.rows, first.columns], first.is_shares and node.operator == "mean", [first])
+        reduced = _of_arrays([*planes, first.rows, first.columns], first.is_shares and node.operator == "mean", [first])
+        groups = zip(*[iter(first.padding or ())] * node.group)
+        return reduced._replace(padding=tuple(map(_common, groups)) or None)
     if isinstance(node, row_nodes.Rowwise):
         columns = first.columns if node.options["operator"] in _KEEPING_COLUMNS else _unknown(node).columns
         return first._replace(columns=columns, is_shares=False)
     if len(node.as_product()) > 1:
         factors = [each or _unknown(child) for each, child in zip(children, node.children)]
         planes = [_agreed(np.stack(field)) for field in zip(*(_as_arrays(each)[:3] for each in factors))]
-        return _of_arrays([*planes, first.rows, factors[-1].columns], False, factors)
+        product = _of_arrays([*planes, first.rows, factors[-1].columns], False, factors)
+        return product._replace(padding=_padding_of_all(factors) if not product.is_cross else None)
     return first._replace(is_shares=False) if isinstance(node, patches.Patched | patches.Scattered) else None
 
 
@@ -71,7 +87,21 @@ def _joined(node: nodes.Concat, children: Sequence[Origin | None]) -> Origin:
         np.concatenate(field) if axis == node.axis else _agreed(np.stack(list(itertools.compress(field, has_a_say))))
         for axis, field in zip(_AXIS_OF_FIELD, zip(*map(_as_arrays, parts)))
     ]
-    return _of_arrays(fields, all(each.is_shares for each in parts), parts if node.axis == PLANES else ())
+    joined = _of_arrays(fields, all(each.is_shares for each in parts), list(itertools.compress(parts, has_a_say)))
+    if node.axis == PLANES:
+        by_plane = [plane for each in parts for plane in each.padding or [None] * len(each.items)]
+        return joined._replace(padding=tuple(by_plane) if any(each.padding for each in parts) else None)
+    return joined._replace(uncut=joined.uncut if node.axis == ROWS else None, padding=_padding_of_all(parts))
+
+
+def _padding_of_all(origins: Sequence[Origin]) -> tuple[Padding | None, ...] | None:
+    return tuple(map(_common, zip(*(each.padding for each in origins if each.padding)))) or None
+
+
+def _common(paddings: Sequence[Padding | None]) -> Padding | None:
+    """The tokens that are padding in every plane that knows its own."""
+    known = {each for each in paddings if each is not None}
+    return frozenset.intersection(*known) if len(known) > 1 else next(iter(known), None)
 
 
 def _unknown(node: Node) -> Origin:
@@ -93,5 +123,7 @@ def _as_arrays(origin: Origin) -> list[np.ndarray]:
 
 
 def _of_arrays(fields: Sequence[np.ndarray], is_shares: bool, sources: Sequence[Origin]) -> Origin:
-    (layers, items, heads, rows, columns), uncut = fields, {each.uncut for each in sources}
-    return Origin(tuple(layers), items, heads, rows, columns, is_shares, uncut.pop() if len(uncut) == 1 else None)
+    uncut, is_cross = {each.uncut for each in sources}, {each.is_cross for each in sources}
+    agreed = uncut.pop() if len(uncut) == 1 else None, is_cross.pop() if len(is_cross) == 1 else None
+    layers, items, heads, rows, columns = fields
+    return Origin(tuple(layers), items, heads, rows, columns, is_shares, *agreed)

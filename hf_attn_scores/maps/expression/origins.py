@@ -13,8 +13,11 @@ from .cells import Cells, as_array
 UNKNOWN, NO_TOKEN = -1, -2  # NO_TOKEN is a column for a compressed key, or for an unused slot of a static cache
 
 
+Padding = frozenset[int]  # positions in the keys' sequence
+
+
 class LayerName(NamedTuple):
-    path: str
+    path: str  # empty for a layer of another engine
     number: int | None  # None outside the stack that numbers count
     is_cross: bool  # its keys are of another sequence than its queries
 
@@ -33,12 +36,15 @@ class Origin(NamedTuple):
     columns: np.ndarray
     is_shares: bool  # each value is the share of its row's attention that went to its column
     uncut: tuple[range, range] | None  # the rows and columns of the one map that this was cut from
+    is_cross: bool | None = None  # whether rows and columns are of two sequences, which outlasts the layers' names
+    padding: tuple[Padding | None, ...] | None = None  # for each plane. None where no mask has told
 
     def picked(self, cells: Cells) -> Origin:
         planes, rows, columns = map(as_array, cells)
         layers = tuple(self.layers[plane] for plane in planes)
-        lines = self.rows[rows], self.columns[columns]
-        return Origin(layers, self.items[planes], self.heads[planes], *lines, self.is_shares, self.uncut)
+        numbers = self.items[planes], self.heads[planes], self.rows[rows], self.columns[columns]
+        padding = self.padding and tuple(self.padding[plane] for plane in planes)
+        return Origin(layers, *numbers, self.is_shares, self.uncut, self.is_cross, padding)
 
 
 # A static cache keeps its length on the device, so a record is worked out only if it is read.
@@ -65,4 +71,5 @@ def origin_of_pass(
     batch, heads, queries, keys = shape
     items, own_heads = np.divmod(np.arange(batch * heads), max(heads, 1))
     uncut = range(first_row, first_row + queries), range(first_key, first_key + keys)
-    return Origin((layer,) * (batch * heads), items, own_heads, as_array(uncut[0]), as_array(uncut[1]), True, uncut)
+    layers, lines = (layer,) * (batch * heads), (as_array(uncut[0]), as_array(uncut[1]))
+    return Origin(layers, items, own_heads, *lines, True, uncut, layer and layer.is_cross)

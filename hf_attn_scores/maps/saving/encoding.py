@@ -99,7 +99,7 @@ class _Encoder:
             return {"array": self._tensor(torch.from_numpy(value.copy()))}
         if isinstance(value, Lazy):
             number = self._node(self._stand_ins[value.node])
-            if (origin := origin_of(value.node)) is not None:
+            if (origin := origin_of(value.node, with_padding=True)) is not None:
                 self.origins[number] = _origin_as_json(origin)
             return {"map": [number, list(map(int, value.shape)), list(map(int, value.axes))]}
         if isinstance(value, Tensor):
@@ -242,11 +242,18 @@ class _Decoder:
 
 def _origin_as_json(origin: Origin) -> dict[str, Any]:
     """Positions mostly count up by one, so each list of a record is stored as runs of equal differences."""
+    shown = frozenset(np.union1d(origin.rows, origin.columns).tolist()) if any(origin.padding or ()) else frozenset()
+    padding = [
+        [None if own is None else _runs_of(np.array(sorted(own & shown), dtype=np.int64)), len(list(run))]
+        for own, run in itertools.groupby(origin.padding or [None] * len(origin.items))
+    ]
     return {
         "layers": [[layer, len(list(run))] for layer, run in itertools.groupby(origin.layers)],
         **{name: _runs_of(getattr(origin, name)) for name in _NUMBERS},
         "is_shares": origin.is_shares,
         "uncut": origin.uncut and [[each.start, each.stop] for each in origin.uncut],
+        "is_cross": origin.is_cross,
+        "padding": padding,
     }
 
 
@@ -260,15 +267,23 @@ def _origin_from_json(fields: dict[str, Any], shape: nodes.Shape) -> LateOrigin:
     """Raises unless the record fits a node of this shape."""
     names = [(name and LayerName(*name), int(count)) for name, count in fields["layers"]]
     runs = [np.array(fields[name], dtype=np.int64).reshape(-1, 2) for name in _NUMBERS]
-    counts = [[count for _, count in names], *(each[:, 1].tolist() for each in runs)]
-    if tuple(map(sum, counts)) != (shape[0], shape[0], *shape) or any(min(each, default=0) < 0 for each in counts):
+    padded = [
+        (None if own is None else np.array(own, dtype=np.int64).reshape(-1, 2), int(count))
+        for own, count in fields.get("padding", [(None, shape[0])])
+    ]
+    counts = [*([count for _, count in each] for each in (padded, names)), *(each[:, 1].tolist() for each in runs)]
+    lengths = [own[:, 1].tolist() for own, _ in padded if own is not None]
+    fits = tuple(map(sum, counts)) == (*[shape[0]] * 3, *shape) and all(sum(each) <= sum(shape) for each in lengths)
+    if not fits or any(min(each, default=0) < 0 for each in (*counts, *lengths)):
         raise ValueError("a map's record does not fit its shape")
     uncut = fields["uncut"] and (range(*fields["uncut"][0]), range(*fields["uncut"][1]))
-    is_shares = bool(fields["is_shares"])
+    is_shares, is_cross = bool(fields["is_shares"]), fields.get("is_cross")
 
     def origin() -> Origin:
         items, heads, rows, columns = (np.repeat(*each.T).cumsum() for each in runs)
         layers = tuple(name for name, count in names for _ in range(count))
-        return Origin(layers, items, heads, rows, columns, is_shares, uncut)
+        tokens = [None if own is None else frozenset(np.repeat(*own.T).cumsum().tolist()) for own, _ in padded]
+        padding = tuple(own for own, (_, count) in zip(tokens, padded) for _ in range(count))
+        return Origin(layers, items, heads, rows, columns, is_shares, uncut, is_cross, padding)
 
     return origin

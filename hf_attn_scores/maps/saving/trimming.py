@@ -6,6 +6,7 @@ Each node becomes the smallest block that holds its shown cells. The block's oth
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,10 +14,11 @@ import torch
 
 from ..expression import nodes
 from ..expression.cells import COLUMNS, PLANES, Cells, Index, as_array, distinct, places_in, simplify, take_each
+from ..expression.describing import origin_of
 from ..expression.evaluation import evaluate
 from ..expression.factors import by_keys
 from ..expression.nodes import Child, Elementwise, Node
-from ..expression.origins import picked_later
+from ..expression.origins import LateOrigin
 from ..expression.patches import Patched, Scattered
 from ..expression.row_nodes import Rowwise, Tiles
 from ..reading.products import Product
@@ -48,8 +50,14 @@ def trimmed(roots: Roots) -> Roots:
             smaller[node] = node if is_same else _trimmed_node(node, kept[node], shown[node], part)
         if node.origin is not None and smaller[node] is not node:
             smaller[node] = copy.copy(smaller[node])  # it may be a node of the untrimmed map
-            smaller[node].origin = picked_later(node.origin, kept[node])
+            smaller[node].origin = _record_of(node, kept[node])
     return Roots(part(root, Cells.all(root.shape)) for root in roots.children)
+
+
+def _record_of(node: Node, cells: Cells) -> LateOrigin | None:
+    """Read at once, since the mask that tells the padding is about to be trimmed."""
+    whole = origin_of(node, with_padding=True)
+    return whole and functools.partial(whole.picked, cells)
 
 
 def _nearest(kept: Index, wanted: Index) -> Index:

@@ -1,10 +1,5 @@
-"use strict";
-// The state that the three views share, and how they write numbers and colours.
-// All text reaches the page through textContent, so none of it is ever read as markup.
-const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("data").textContent);
+// The state that the three views share, and how they write names, numbers and colours.
 const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
-const count = (number) => number.toLocaleString("en");
 
 const state = {
   item: 0,
@@ -15,6 +10,7 @@ const state = {
   view: null, // the matrix's centre row, centre key and span, or null for all of it
   cell: null, // the keyboard's cursor in the matrix
   order: "position",
+  colours: "view", // the matrix's scale fits what is in sight, or with "all", every possible value
 };
 const views = [];
 
@@ -28,24 +24,45 @@ const sheet = () => item().sheets[state.sheet];
 const axesOf = (own) => own.axes.map((number) => item().axes[number]);
 const selection = () => [Math.min(state.anchor, state.cursor), Math.max(state.anchor, state.cursor) + 1];
 const positionOf = (axis, index) => (Array.isArray(axis.positions) ? axis.positions[index] : axis.positions + index);
-const shortName = ({ layer, head }) => (layer === null ? "mean" : `${layer}.${head}`);
-const nameOf = ({ layer, head }) => (layer === null ? "Mean of the traced heads" : `Layer ${layer}, head ${head}`);
+// What a map's record does not tell goes by its place in what was given, in brackets.
+const positionText = (axis, index) => (positionOf(axis, index) < 0 ? `[${count(index)}]` : count(positionOf(axis, index)));
+const addressOf = ({ address, layer, head }) => address ?? (layer === null ? "mean" : `${layer}.${head}`);
+const shortName = (own) => own.label ?? addressOf(own);
+const nameOf = ({ name, layer, head }) => name ?? (layer === null ? "Mean of the traced heads" : `Layer ${layer}, head ${head}`);
 
-function labelOf(axis, index) {
-  const text = axis.tokens?.[index] ?? String(positionOf(axis, index));
-  const label = text.replaceAll("\n", "\u21b5").trim().replace(/[\0-\x1f\ufffe\uffff]/g, "\ufffd").toWellFormed();
-  return label || (text ? "\u2423" : "\u00b7");
+// A character that takes several tokens is shown by the last of them, and the others are empty.
+function holderOf({ tokens }, index) {
+  let holder = index;
+  while (tokens?.[holder] === "" && holder - index < 32) holder++;
+  return tokens?.[holder] ? holder : index;
 }
 
-function add(parent, tag, text = "") {
-  const element = parent.appendChild(document.createElement(tag));
-  element.textContent = text;
-  return element;
+// The token on which another's weight can be seen: an accent or a Thai vowel has no width of its own.
+function carrierOf(axis, index) {
+  let carrier = holderOf(axis, index);
+  const hasNoWidth = (at) => /^[\p{Mn}\p{Me}\u200d]*$/u.test(axis.tokens?.[at] ?? "0");
+  while (carrier > 0 && index - carrier < 32 && hasNoWidth(carrier)) carrier--;
+  return hasNoWidth(carrier) ? index : carrier;
+}
+
+function labelOf(axis, index) {
+  const holder = holderOf(axis, index), text = axis.tokens?.[holder] ?? positionText(axis, index);
+  const label = text.replaceAll("\n", "\u21b5").trim().replace(/[\0-\x1f\ufffe\uffff]/g, "\ufffd").toWellFormed();
+  return (holder === index ? label || "\u2423" : `(${[...label][0] ?? "\u2423"})`).replace(/^(\(?)(\p{M})/u, "$1\u25cc$2");
 }
 
 function addToken(parent, axis, index) {
-  if (axis.tokens) add(parent, "bdi", `\u201c${labelOf(axis, index)}\u201d`);
-  parent.append(axis.tokens ? ` (${count(positionOf(axis, index))})` : count(positionOf(axis, index)));
+  if (axis.tokens) parent.append("\u201c"), add(parent, "bdi", labelOf(axis, index)), parent.append("\u201d");
+  parent.append(axis.tokens ? ` (${positionText(axis, index)})` : positionText(axis, index));
+}
+
+// The positions of a stretch of an axis, which need not be consecutive.
+function stretchText(axis, [first, last]) {
+  const some = Array.isArray(axis.positions) ? axis.positions.slice(first, last) : [];
+  const isInOrder = some.every((each, n) => each >= 0 && (!n || each > some[n - 1]));
+  if (!isInOrder) return `[${count(first)}] to [${count(last - 1)}]`;
+  const hasGaps = some.length && some.at(-1) - some[0] >= some.length;
+  return `${positionText(axis, first)} to ${positionText(axis, last - 1)}${hasGaps ? " with gaps" : ""}`;
 }
 
 function weightText(value, isShare) {
@@ -54,28 +71,23 @@ function weightText(value, isShare) {
   return `${percent && percent < 0.001 ? percent.toExponential(1) : +percent.toPrecision(3)}%`;
 }
 
-function isDark() {
-  const { theme } = document.documentElement.dataset;
-  return theme ? theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-}
-
 // Each runs from the paper's colour at 0, and changes steadily in lightness.
 const RAMPS = {
   light: {
-    shares: [[255, 255, 255], [190, 218, 240], [92, 160, 212], [28, 96, 168], [8, 32, 88]],
+    positive: [[255, 255, 255], [190, 218, 240], [92, 160, 212], [28, 96, 168], [8, 32, 88]],
     signed: [[16, 72, 148], [132, 184, 228], [255, 255, 255], [248, 178, 88], [158, 62, 0]],
   },
   dark: {
-    shares: [[20, 23, 28], [34, 66, 122], [98, 122, 146], [196, 172, 98], [255, 240, 110]],
+    positive: [[20, 23, 28], [34, 66, 122], [98, 122, 146], [196, 172, 98], [255, 240, 110]],
     signed: [[160, 208, 255], [40, 98, 170], [20, 23, 28], [168, 98, 10], [255, 212, 110]],
   },
 };
 
 // A scale from weights to colours. A power below 1 keeps small weights visible.
 class Scale {
-  constructor(isShare, limit, power, dark = isDark()) {
-    Object.assign(this, { isShare, limit: limit || 1, power });
-    this.stops = RAMPS[dark ? "dark" : "light"][isShare ? "shares" : "signed"];
+  constructor({ isShare, isSigned, limit, power, isClipped = false, dark = isDark() }) {
+    Object.assign(this, { isShare, isSigned, limit: limit || 1, power, isClipped });
+    this.stops = RAMPS[dark ? "dark" : "light"][isSigned ? "signed" : "positive"];
   }
 
   strength(value) {
@@ -84,16 +96,17 @@ class Scale {
 
   // Five labels, evenly spaced along the ramp.
   ticks() {
-    const places = this.isShare ? [0, 0.25, 0.5, 0.75, 1] : [-1, -0.5, 0, 0.5, 1];
+    const places = this.isSigned ? [-1, -0.5, 0, 0.5, 1] : [0, 0.25, 0.5, 0.75, 1];
     const valueAt = (place) => Math.sign(place) * Math.abs(place) ** (1 / this.power) * this.limit;
-    return places.map((place) => weightText(+valueAt(place).toPrecision(2), this.isShare));
+    const beyond = this.isClipped ? { 1: "\u2265 ", [-1]: "\u2264 " } : {};
+    return places.map((place) => (beyond[place] ?? "") + weightText(+valueAt(place).toPrecision(2), this.isShare));
   }
 
   image(values, columns, factor = () => 1) {
     const image = new ImageData(columns, values.length / columns), last = this.stops.length - 1;
     values.forEach((value, cell) => {
       const strength = this.strength(value * factor(Math.floor(cell / columns)));
-      const place = last * (this.isShare ? strength : (1 + (value < 0 ? -strength : strength)) / 2);
+      const place = last * (this.isSigned ? (1 + (value < 0 ? -strength : strength)) / 2 : strength);
       const low = Math.min(Math.floor(place), last - 1), from = this.stops[low], to = this.stops[low + 1];
       for (let part = 0; part < 3; part++) image.data[4 * cell + part] = from[part] + (to[part] - from[part]) * (place - low);
       image.data[4 * cell + 3] = 255;
@@ -108,4 +121,5 @@ class Scale {
   }
 }
 
+const hasNegative = (values) => values.some((value) => value < 0);
 const largestOf = (values) => values.reduce((most, value) => (Math.abs(value) > most && isFinite(value) ? Math.abs(value) : most), 0);

@@ -1,19 +1,32 @@
 // The heads: a small picture of each, sorted by a figure, and the choice of one.
 const FIGURES = { entropy: "entropy", sink: "sink mass", previous: "previous token", induction: "induction" };
-const figureText = (name, value) => (name === "entropy" ? `${value.toFixed(2)} nats` : `${(100 * value).toFixed(1)}%`);
+
+function figureText({ figures, shares }, name) {
+  if (name === "entropy") return `${figures[name].toFixed(2)} nats`;
+  return shares ? `${(100 * figures[name]).toFixed(1)}%` : weightText(figures[name], false);
+}
+
+// A name in a list, where the name alone may be missing or the same as another's.
+function choiceNames() {
+  const names = item().sheets.map(nameOf), isDistinct = names.every(Boolean) && new Set(names).size === names.length;
+  return names.map((name, number) => (isDistinct ? name : `${shortName(item().sheets[number])} ${name}`.trim()));
+}
 
 const heads = {
   buttons: [],
   sorted: [],
+  awaitsBest: false, // an order was chosen before every head's figures had come
 
   build() {
     this.builtFor = state.item;
-    byId("head").replaceChildren(...item().sheets.map((own, number) => new Option(nameOf(own), number)));
+    const names = choiceNames();
+    byId("head").replaceChildren(...names.map((name, number) => new Option(name, number)));
+    byId("head").parentNode.hidden = names.length === 1 && !nameOf(sheet());
     this.buttons = item().sheets.map((own, number) => {
       const button = document.createElement("button");
       add(button, "canvas");
       add(button, "span");
-      button.ariaLabel = nameOf(own);
+      button.ariaLabel = button.title = names[number];
       button.className = isExact(own) && !item().sheets.every(isExact) ? "exact" : "";
       button.onclick = button.onfocus = () => state.sheet !== number && showSheet(number);
       return button;
@@ -29,10 +42,10 @@ const heads = {
     this.sorted = sorted;
     sheets.forEach((own, number) => {
       const [canvas, caption] = this.buttons[number].children, block = pooledBlock(own);
-      caption.textContent = shortName(own) + (figure(number) == null ? "" : `\n${figureText(state.order, figure(number))}`);
+      caption.textContent = shortName(own) + (figure(number) == null ? "" : `\n${figureText(own, state.order)}`);
       if (!block || canvas.dark === dark) return;
       Object.assign(canvas, { dark, width: block.bins.keys, height: block.bins.rows });
-      const scale = new Scale(own.shares, own.shares ? 1 : largestOf(block.sums), 0.4);
+      const scale = new Scale({ isSigned: hasNegative(block.sums), limit: own.shares ? 1 : largestOf(block.sums), power: 0.4 });
       canvas.getContext("2d").putImageData(scale.image(block.sums, canvas.width), 0, 0);
     });
     for (const option of [...byId("order").options].slice(1)) option.disabled = sheets.every((own) => own.figures && own.figures[option.value] == null);
@@ -46,15 +59,26 @@ const heads = {
     this.pressed = Object.assign(this.buttons[state.sheet], { ariaPressed: true, tabIndex: 0 });
     [byId("item").value, byId("head").value, byId("order").value] = [state.item, state.sheet, state.order];
     const known = Object.keys(FIGURES).filter((name) => own.figures?.[name] != null);
-    byId("head-figures").textContent = known.map((name) => `${FIGURES[name]} ${figureText(name, own.figures[name])}`).join(" \u00b7 ");
+    byId("head-figures").textContent = known.map((name) => `${FIGURES[name]} ${figureText(own, name)}`).join(" \u00b7 ");
     byId("precision").textContent = isExact(own) ? "exact" : own.detail ? `the ${own.detail.width} largest of each row` : "pooled only";
+    const read = item().sheets.filter((each) => each.figures).length, all = item().sheets.length;
+    const sorting = this.awaitsBest ? " The first in this order opens when all are in." : "";
+    byId("loading").textContent = read < all ? `Still reading the heads: ${count(read)} of ${count(all)} so far.${sorting}` : "";
     byId("precision").classList.toggle("exact", isExact(own));
   },
 };
 
 function showSheet(number) {
   const hasSameAxes = `${item().sheets[number].axes}` === `${sheet().axes}`;
-  update({ sheet: number, cell: null, view: hasSameAxes ? state.view : null });
+  heads.awaitsBest = false;
+  update({ sheet: number, ...(hasSameAxes ? {} : { cell: null, view: null }) });
+}
+
+// Opens the first head of the present order, as soon as it is known which that is.
+function showBest() {
+  heads.awaitsBest = state.order !== "position" && item().sheets.some((own) => !own.figures);
+  if (heads.awaitsBest) update({});
+  else showSheet(heads.sorted[0]);
 }
 
 // A live page asks for each layer's summaries in turn, that of the present head first.
@@ -65,12 +89,13 @@ function summaryWork(sheets) {
     for (const each of data.items[number].sheets) if (each.layer === own.layer) Object.assign(each, summaries[each.head]);
     heads.arrangement = null;
     update({});
+    if (heads.awaitsBest) showBest();
   });
 }
 
 function startHeads() {
   const step = (by) => showSheet(heads.sorted[clamp(heads.sorted.indexOf(state.sheet) + by, 0, heads.sorted.length - 1)]);
-  byId("item").append(...data.items.map((_, number) => new Option(number + 1, number)));
+  byId("item").append(...data.items.map((own, number) => new Option(own.name, number)));
   byId("item-choice").hidden = data.items.length === 1;
   byId("item").onchange = ({ target }) => {
     state.item = +target.value;
@@ -81,7 +106,7 @@ function startHeads() {
   byId("head-after").onclick = () => step(1);
   byId("order").onchange = ({ target }) => {
     update({ order: target.value });
-    showSheet(heads.sorted[0]);
+    showBest();
     byId("grid").scrollTo(0, 0);
   };
   byId("grid").onkeydown = (event) => {

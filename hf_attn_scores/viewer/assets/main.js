@@ -6,11 +6,12 @@ const WAY_TO_EXACT = data.trace
 function writeAddress() {
   const parts = {
     item: state.item || null,
-    head: shortName(sheet()),
+    head: addressOf(sheet()),
     [state.direction]: state.anchor === state.cursor ? state.cursor : `${state.anchor},${state.cursor}`,
     view: state.view?.map((each) => +each.toFixed(2)),
     cell: state.cell,
     order: state.order === "position" ? null : state.order,
+    colours: state.colours === "view" ? null : state.colours,
   };
   const named = Object.entries(parts).filter(([, value]) => value != null);
   history.replaceState(null, "", `#${named.map(([name, value]) => `${name}=${value}`).join("&")}`);
@@ -22,7 +23,7 @@ function readAddress() {
   const numbers = (name) => given.get(name)?.split(",").map(Number).filter(Number.isFinite) ?? [];
   const within = (value, length) => clamp(Math.floor(value), 0, length - 1);
   state.item = within(numbers("item")[0] ?? 0, data.items.length);
-  const found = item().sheets.findIndex((own) => shortName(own) === given.get("head"));
+  const found = item().sheets.findIndex((own) => addressOf(own) === given.get("head"));
   Object.assign(state, firstSelection(), { sheet: found < 0 ? data.first : found });
   ["from", "to"].forEach((direction, a) => {
     const [anchor, cursor = anchor] = numbers(direction).map((each) => within(each, axesOf(item().sheets[0])[a].length));
@@ -33,6 +34,7 @@ function readAddress() {
     view: numbers("view").length === 3 ? numbers("view") : null,
     cell: numbers("cell").length === 2 ? numbers("cell").map((each, a) => within(each, axesOf(sheet())[a].length)) : null,
     order: Object.hasOwn(FIGURES, given.get("order")) ? given.get("order") : "position",
+    colours: given.get("colours") === "all" ? "all" : "view",
   });
 }
 
@@ -43,6 +45,8 @@ function showNotes() {
     "Click, drag or use the arrow keys in the text, with Shift for a range.",
     data.trace && `The traced heads are ${data.trace.heads.map((head) => head.join(".")).join(", ")} (layer.head).`,
     exact.length === sheets.length ? "Every head is exact." : `Exact in this file: ${some}. The others are pooled. ${WAY_TO_EXACT}`,
+    sheets.some((own) => own.label?.includes("[")) && "A number in brackets is a place in what was given, since the map has no record of that layer or head.",
+    sheets.some((own) => !own.shares) && "Values that are not known to be shares of attention are shown as they are, with no entropy or sink mass.",
     "A pooled cell is the mean, over its queries, of their total weight on its keys.",
     measured < rows && `The heads' figures are means over ${count(measured)} evenly spaced rows.`,
     padding && `${count(padding)} padding token${padding > 1 ? "s are" : " is"} left out.`,
@@ -63,7 +67,7 @@ if (item().sheets.length && axesOf(item().sheets[0])[0].length) {
   // After the text: a first picture of every tile, the present layer's figures, then sharpening and the other layers in turn.
   let turn = 0;
   const rest = [() => tileWork(1), () => summaryWork(item().sheets)];
-  workers.push(() => tileWork(1e-12), () => summaryWork([sheet()]), () => rest[++turn % 2]() || rest[(turn + 1) % 2]());
+  workers.push(() => tileWork(1e-12), () => summaryWork(heads.awaitsBest ? item().sheets : [sheet()]), () => rest[++turn % 2]() || rest[(turn + 1) % 2]());
   views.push(showNotes, work);
   readAddress();
   new ResizeObserver(() => update({})).observe(byId("plot"));

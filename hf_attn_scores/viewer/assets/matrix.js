@@ -1,5 +1,6 @@
 // The matrix: a map to pan and zoom, from pooled bins down to single cells with their tokens.
 const CLOSEST = 6, PIXELS_A_BIN = 2, PIXELS_A_LABEL = 11, MOST_TILES = 256;
+const UNCLIPPED = 0.99, MOST_SAMPLED = 4096; // the share of the cells in sight that a fitted scale covers, and those it reads
 
 // What is in sight in a box of this size. Each pair is for the rows and then the keys.
 function geometry(width, height) {
@@ -20,7 +21,7 @@ function labelsAlong({ axes, starts, spans, scales, pixel }, a) {
   const areTokens = scales[a] >= PIXELS_A_LABEL, rough = 48 / scales[a], decade = 10 ** Math.floor(Math.log10(rough));
   const every = areTokens ? 1 : decade * [1, 2, 5, 10].find((each) => each * decade >= rough), labels = [];
   for (let index = Math.ceil((starts[a] - 0.5) / every) * every; index + 0.5 <= starts[a] + spans[a]; index += every) {
-    const letters = [...(areTokens ? labelOf(axes[a], index + 0) : count(positionOf(axes[a], index + 0)))];
+    const letters = [...(areTokens ? labelOf(axes[a], index + 0) : positionText(axes[a], index + 0))];
     labels.push([pixel(a, index + 0.5), letters.length > 10 ? `${letters.slice(0, 9).join("")}\u2026` : letters.join("")]);
   }
   return labels;
@@ -34,6 +35,29 @@ function pooledBlock(own) {
     own.pooled.block = { bins, sums: unpacked(own.pooled.values), done: 1, progress: 1, rowFactor: () => 1, isPooled: true };
   }
   return own.pooled?.block;
+}
+
+// A sample of the sizes of the values in sight, in order, without the zeros.
+function sizesInSight(blocks, { starts, spans }) {
+  const sizes = [];
+  for (const block of blocks) {
+    const { row, rows, row_step, key, keys, key_step } = block.bins;
+    const [[top, bottom], [left, right]] = [[row, rows, row_step], [key, keys, key_step]].map(([first, length, step], a) =>
+      [Math.floor((starts[a] - first) / step), Math.ceil((starts[a] + spans[a] - first) / step)].map((each) => clamp(each, 0, length)));
+    const width = right - left, cells = (bottom - top) * width, taken = Math.min(cells, MOST_SAMPLED);
+    for (let n = 0; n < taken; n++) {
+      const cell = taken === cells ? n : Math.floor(((n * 0.6180339887) % 1) * cells), bin = top + Math.floor(cell / width);
+      const size = Math.abs(block.sums[bin * keys + left + (cell % width)] * block.rowFactor(bin));
+      if (size > 0 && size < Infinity) sizes.push(size);
+    }
+  }
+  return Float32Array.from(sizes).sort();
+}
+
+// Up to 1, 2 or 5 times a power of ten, so that the colours hold still while the view moves a little.
+function roundedUp(value) {
+  const decade = 10 ** Math.floor(Math.log10(value));
+  return decade * [1, 2, 5, 10].find((each) => each * decade >= value * (1 - 1e-6));
 }
 
 const matrix = {
@@ -66,6 +90,9 @@ const matrix = {
     for (const name of this.tiles.keys()) if (this.tiles.size > MOST_TILES) this.tiles.delete(name);
     if (earlier.length && earlier.every((tile) => tile.done)) this.behind = earlier;
     if (this.shownSheet !== own) [this.shownSheet, this.pointer, this.behind] = [own, null, []];
+    byId("plot").classList.toggle("zoomed", Boolean(state.view));
+    byId("colours").value = state.colours;
+    byId("colours").lastElementChild.textContent = own.shares ? "0 to 100%" : "up to the largest";
     this.drawSoon();
   },
 
@@ -79,8 +106,11 @@ const matrix = {
 
   scale(dark) {
     const blocks = (this.wanted.some((tile) => tile.done) ? this.wanted : [pooledBlock(sheet())]).filter((each) => each?.done);
-    const isShare = sheet().shares ?? blocks.every(({ sums }) => sums.every((sum) => sum >= 0));
-    return new Scale(isShare, isShare ? 1 : Math.max(0, ...blocks.map((each) => largestOf(each.sums) * each.rowFactor(0))), 0.4, dark);
+    const isShare = sheet().shares, isSigned = [pooledBlock(sheet()), ...blocks].some((each) => each && hasNegative(each.sums));
+    const sizes = sizesInSight(blocks, this.geometry), fitted = roundedUp(sizes[Math.floor(UNCLIPPED * sizes.length)]);
+    const largest = isShare ? 1 : Math.max(0, ...[pooledBlock(sheet()), ...blocks].map((each) => (each ? largestOf(each.sums) * each.rowFactor(0) : 0)));
+    const limit = state.colours === "view" && fitted < largest ? fitted : largest;
+    return new Scale({ isShare, isSigned, limit, power: 0.4, isClipped: limit < largest, dark });
   },
 
   paint(pen, { margins, sizes, pixel }, scale) {
@@ -123,12 +153,23 @@ const matrix = {
     pen.rect(margins[1], margins[0], sizes[1], sizes[0]);
     pen.clip();
     pen.strokeStyle = style.caretColor;
-    const outline = (rows, keys) => pen.strokeRect(pixel(1, keys[0]), pixel(0, rows[0]), pixel(1, keys[1]) - pixel(1, keys[0]), pixel(0, rows[1]) - pixel(0, rows[0]));
-    if (shape.axes[0] === text.panes[0].axis) state.direction === "from" ? outline(selection(), [0, shape.lengths[1]]) : outline([0, shape.lengths[0]], selection());
-    const bin = this.binAt(this.pointer ?? state.cell);
-    pen.lineWidth = 2;
-    if (bin) outline(...bin.stretches);
+    for (const { x, y, width, height, thickness } of this.outlines(shape)) (pen.lineWidth = thickness), pen.strokeRect(x, y, width, height);
+    byId("in-sight").textContent = this.inSight(shape);
     scale.showIn(byId("matrix-scale"));
+  },
+
+  // The boxes round the selection and the cursor.
+  outlines({ axes, lengths, pixel }) {
+    const chosen = state.direction === "from" ? [selection(), [0, lengths[1]]] : [[0, lengths[0]], selection()];
+    return [axes[0] === text.panes[0].axis && chosen, this.binAt(this.pointer ?? state.cell)?.stretches].flatMap((stretches, n) => {
+      const [[y, bottom], [x, right]] = (stretches || [[], []]).map((ends, a) => ends.map((end) => pixel(a, end)));
+      return stretches ? { x, y, width: right - x, height: bottom - y, thickness: 1 + n } : [];
+    });
+  },
+
+  inSight({ axes, starts, spans }) {
+    const [rows, keys] = axes.map((axis, a) => stretchText(axis, [Math.floor(starts[a] + 1e-9), Math.ceil(starts[a] + spans[a] - 1e-9)]));
+    return `Queries ${rows}, keys ${keys}`;
   },
 
   // The bin that is drawn at a row and a key: its stretch of each, its value, and the block that it is in.
@@ -153,13 +194,13 @@ const matrix = {
     bin.stretches.forEach(([first, last], a) => {
       line.append(a ? " \u2192 " : "", last - first === 1 ? ["Query ", "key "][a] : ["Queries ", "keys "][a]);
       if (last - first === 1) addToken(line, axes[a], first);
-      else line.append(`${count(positionOf(axes[a], first))} to ${count(positionOf(axes[a], last - 1))}`);
+      else line.append(stretchText(axes[a], [first, last]));
     });
     const isOneCell = bin.stretches.every(([first, last]) => last - first === 1), isPartial = !bin.block.isPooled && !isExact(own);
-    const hedge = !isFinal || (bin.block.isPooled && own.pooled.sampled) ? "about " : isPartial && !isOneCell ? "at least " : "";
+    const hedge = !isFinal || (bin.block.isPooled && own.pooled.sampled) ? "about " : isPartial && !isOneCell ? (own.shares ? "at least " : "about ") : "";
     line.append(": ");
-    if (isPartial && !bin.value) line.append(`not among the ${own.detail.width} largest of a row`);
-    else add(line, "b", hedge + weightText(bin.value, own.shares ?? bin.value >= 0));
+    if (isPartial && !bin.value) line.append(notAmongTheLargest());
+    else add(line, "b", hedge + weightText(bin.value, own.shares));
     if (bin.stretches[0][1] - bin.stretches[0][0] > 1) line.append(", on average");
   },
 
@@ -245,6 +286,7 @@ function startMatrix() {
   };
   byId("zoom-in").onclick = () => zoomAtCursor(2);
   byId("zoom-out").onclick = () => zoomAtCursor(0.5);
+  byId("colours").onchange = ({ target }) => update({ colours: target.value });
   byId("zoom-fit").onclick = () => update({ view: null });
   views.push(() => matrix.render());
 }

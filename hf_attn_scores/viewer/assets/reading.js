@@ -60,6 +60,11 @@ function sumsFromPage({ sheet: { detail }, shape }, tile) {
   return sums;
 }
 
+const PATIENCE = 4000;
+const SILENCE = {
+  server: "Waiting for the server, which is still computing.",
+  widget: "Waiting for the kernel. If no cell is running, it has stopped or restarted: run this cell again.",
+};
 const awaited = new Map();
 let requests = 0;
 addEventListener("message", ({ source, data: reply }) => {
@@ -68,18 +73,35 @@ addEventListener("message", ({ source, data: reply }) => {
   awaited.delete(reply.id);
 });
 
+// A kernel that is busy cannot be told from one that has gone, so a long wait is only reported.
 async function ask(request) {
-  if (data.live === "server") {
-    const response = await fetch(`ask?${encodeURIComponent(JSON.stringify(request))}`);
-    if (!response.ok) throw new Error(await response.text());
-    return response.arrayBuffer();
+  const timer = setTimeout(() => warn(SILENCE[data.live]), PATIENCE);
+  try {
+    return await (data.live === "server" ? askServer : askKernel)(request);
+  } finally {
+    clearTimeout(timer);
   }
+}
+
+async function askServer(request) {
+  const response = await fetch(`ask?${encodeURIComponent(JSON.stringify(request))}`).catch(() => {
+    throw new Error("the server has stopped. Start it again, and open the address that it prints");
+  });
+  if (!response.ok) throw new Error(await response.text());
+  return response.arrayBuffer();
+}
+
+async function askKernel(request) {
   const reply = await new Promise((resolve) => {
     awaited.set(++requests, resolve);
     parent.postMessage({ id: requests, request }, "*");
   });
   if (reply.error) throw new Error(reply.error);
   return reply.content;
+}
+
+function warn(message) {
+  byId("fault").hidden = !(byId("fault").textContent = message);
 }
 
 // `rows` x `keys` bins of the present head. A bin's value is the mean, over its rows, of their weight on its keys.
@@ -129,11 +151,10 @@ async function work() {
       const next = workers.reduce((found, offer) => found || offer(), null);
       if (!next) break;
       await next();
-      byId("fault").hidden = true;
+      warn("");
     }
   } catch (error) {
-    byId("fault").hidden = false;
-    byId("fault").textContent = `No weights could be read: ${error.message}. Is Python still running?`;
+    warn(`No weights could be read: ${error.message.replace(/\.$/, "")}.`);
   }
   isWorking = document.body.ariaBusy = false;
 }

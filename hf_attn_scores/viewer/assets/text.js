@@ -1,26 +1,29 @@
 // The text: choose tokens, and see where they look or what looks at them. For a trace, also their sources.
-const MOST_KEYS_CHOSEN = 128, MOST_SOURCES = 5, CLEAR_SHARE = 0.05, FAINTEST = 0.02;
-const SPECIAL = /^\s*(<\|?\/?\w+\|?>|\[[A-Z]+\d*\])$/;
+const MOST_KEYS_CHOSEN = 128, STATEMENTS_SHOWN = 24, MOST_SOURCES = 5, CLEAR_SHARE = 0.05, FAINTEST = 0.02;
 
 // One axis's tokens, as text or as the patches of a picture.
 class Pane {
   constructor(element, axis, picture) {
-    Object.assign(this, { element, axis, picture, marked: {}, spans: [] });
+    Object.assign(this, { element, axis, picture, marked: {}, spans: [], carried: new Map() });
     element.replaceChildren();
     element.classList.toggle("long", axis.length > 5000);
     element.classList.toggle("picture", Boolean(picture));
     const headings = new Map(axis.documents), firstPatch = picture ? axis.length - picture.rows * picture.columns : -1;
-    let block = null;
+    const directions = directionsOf(axis.tokens ?? []);
+    let block = null, direction = "ltr";
     for (let index = 0; index < axis.length; index++) {
-      const text = axis.tokens?.[index] ?? ` ${positionOf(axis, index)}`;
+      const text = axis.tokens?.[index] ?? ` ${positionText(axis, index)}`;
       if (headings.has(index)) add(element, "h3", headings.get(index)), (block = null);
       if (index === firstPatch) block = this.addPatches();
       // Blocks, so that the browser lays out only those in sight.
-      if (!block || (!picture && block.childElementCount > 600 && /^\s/.test(text))) block = add(element, "div");
+      if (!picture && block && (block.childElementCount > (/^\s/.test(text) ? 600 : 2000) && axis.tokens?.[index - 1] !== "")) block = null;
+      if (!block || (directions.has(index) && !picture)) block = Object.assign(add(element, "div"), { dir: (direction = directions.get(index) ?? direction) });
       const span = add(block, "span", text);
       if (SPECIAL.test(text)) span.className = "special";
       if (!data.trace && /^\s*\n\s*$/.test(text)) span.className = "break";
       if (index % 16 === 0 || !span.previousSibling) block.style.setProperty("--lines", 1 + (block.childElementCount >> 4));
+      const carrier = text.charCodeAt(0) < 0x300 ? index : carrierOf(axis, index);
+      if (carrier !== index) this.carried.set(carrier, [...(this.carried.get(carrier) ?? []), index]);
       span.index = this.spans.push(span) - 1;
       if (text.endsWith("\n") && block.childElementCount > 200) block = null;
     }
@@ -40,17 +43,27 @@ class Pane {
   // Gives a class to these stretches of tokens, and to no others.
   mark(name, stretches) {
     for (const span of this.marked[name] ?? []) span.classList.remove(name);
-    this.marked[name] = stretches.flatMap(([first, last]) => this.spans.slice(first, last));
+    this.marked[name] = stretches.flatMap(([first, last]) => (last > first ? this.spans.slice(Math.min(first, carrierOf(this.axis, first)), holderOf(this.axis, last - 1) + 1) : []));
     for (const span of this.marked[name]) span.classList.add(name);
   }
 
   light(weights, scale) {
     for (const span of this.lit ?? []) span.removeAttribute("data-weight"), span.removeAttribute("style");
-    Object.assign(this, { weights, scale, lit: weights ? this.spans.filter((_, at) => scale.strength(weights[at]) > FAINTEST) : [] });
+    // A character is lit by all of its tokens.
+    const shown = weights?.slice() ?? [];
+    for (const [carrier, parts] of weights ? this.carried : []) for (const part of parts) shown[carrier] += weights[part];
+    Object.assign(this, { weights, shown, scale, lit: weights ? this.spans.filter((_, at) => scale.strength(shown[at]) > FAINTEST) : [] });
     for (const span of this.lit) {
-      span.dataset.weight = weights[span.index];
-      span.style.setProperty("--strength", `${100 * scale.strength(weights[span.index])}%`);
+      span.dataset.weight = shown[span.index];
+      span.style.setProperty("--strength", `${100 * scale.strength(shown[span.index])}%`);
     }
+  }
+
+  // What the pointer is told of a token.
+  account(index) {
+    const parts = 1 + (this.carried.get(index)?.length ?? 0);
+    if (!isExact(sheet()) && !this.shown[index]) return notAmongTheLargest();
+    return partialText(this.shown[index], this.scale.isShare, parts) + (parts > 1 ? ` on its ${parts} tokens` : "");
   }
 
   // Scrolls the pane alone, so that the page stays where it is.
@@ -60,6 +73,33 @@ class Pane {
       if (token.top < frame.top || token.bottom > frame.bottom) this.element.scrollTop += token.top - frame.top - frame.height / 3;
     }
   }
+
+  // Scrolls the page too, for a click that asks to see a token.
+  bringIntoView(index) {
+    this.reveal(index);
+    const { top, bottom } = this.spans[index].getBoundingClientRect();
+    if (top < 60 || bottom > innerHeight - 30) scrollBy(0, top - innerHeight / 2);
+  }
+}
+
+// The tokens at which the direction of the lines changes, each with the new one.
+function directionsOf(tokens) {
+  const changes = new Map();
+  for (let first = 0, end = 1, direction = "ltr"; end <= tokens.length; end++) {
+    if (end < tokens.length && !tokens[end - 1].endsWith("\n")) continue;
+    const own = directionOf(tokens.slice(first, end).join("")) ?? direction;
+    if (own !== direction) changes.set(first, (direction = own));
+    first = end;
+  }
+  return changes;
+}
+
+const notAmongTheLargest = () => `not among the ${sheet().detail.width} largest of a row`;
+
+// A sum over several cells of a head that holds only its largest weights may lack some of them.
+function partialText(value, isShare, cells = 1) {
+  const [first, last] = selection(), isPartial = !isExact(sheet()) && cells * (last - first) > 1;
+  return (isPartial ? (isShare ? "at least " : "about ") : "") + weightText(value, isShare);
 }
 
 const text = {
@@ -104,12 +144,13 @@ const text = {
 
   show(block) {
     const factor = state.direction === "from" ? block.rowFactor(0) : 1, weights = block.sums.map((sum) => sum * factor);
-    const pane = this.litPane, isShare = sheet().shares ?? weights.every((weight) => weight >= 0 && weight <= 1);
+    const pane = this.litPane, isShare = sheet().shares;
     // A share is drawn as it is, so that a weak best looks weak. Several tokens each look elsewhere, which thins their
     // mean. A picture's shares are all small, and are set against its best.
     const full = Math.max(state.direction === "from" ? 1 / Math.min(8, block.depth) : 1, Math.min(1, largestOf(weights)));
     const patches = pane.picture ? weights.slice(-pane.picture.rows * pane.picture.columns) : null;
-    pane.light(weights, new Scale(isShare, patches || !isShare ? largestOf(patches ?? weights) : full, 0.5));
+    const limit = patches || !isShare ? largestOf(patches ?? weights) : full;
+    pane.light(weights, new Scale({ isShare, isSigned: hasNegative(weights), limit, power: 0.5 }));
     this.describe(weights);
   },
 
@@ -120,24 +161,25 @@ const text = {
     if (last - first === 1) addToken(line, axis, first);
     else line.append(`${count(last - first)} tokens`);
     line.append(state.direction === "to" ? ":" : last - first === 1 ? " looks at:" : " look, on average, at:");
+    if (this.block && !weights) line.append(" reading\u2026");
     if (!this.block) line.textContent = `This file has only a pooled picture of this head. ${WAY_TO_EXACT}`;
     if (data.trace) showSources(weights);
     drawMinimap();
     byId("text-scale").hidden = !weights;
     if (!weights) return;
-    const strongest = pane.lit.map((span) => span.index).sort((a, b) => Math.abs(weights[b]) - Math.abs(weights[a]));
+    const strongest = pane.lit.map((span) => span.index).filter((index) => weights[index]).sort((a, b) => Math.abs(weights[b]) - Math.abs(weights[a]));
     for (const index of strongest.slice(0, 5)) {
       const button = add(add(byId("strongest"), "li"), "button");
       add(button, "bdi", labelOf(pane.axis, index));
-      add(button, "b", weightText(weights[index], pane.scale.isShare));
-      button.onclick = () => pane.reveal(index);
+      add(button, "b", partialText(weights[index], pane.scale.isShare));
+      button.onclick = () => pane.bringIntoView(index);
     }
     const rest = 1 - weights.reduce((sum, weight) => sum + weight, 0);
     if (pane.scale.isShare && state.direction === "from" && rest > 0.002) {
       const where = data.trace ? "outside the text: to the question, the template, the answer so far or a sink" : "to a sink, or to keys that are not shown";
       byId("outside").textContent = `${weightText(rest, true)} goes ${where}${isExact(sheet()) ? "" : ", or is in smaller weights"}.`;
     }
-    pane.scale.showIn(byId("text-scale"), [...(pane.scale.isShare ? [] : ["var(--less)"]), "transparent", "var(--more)"]);
+    pane.scale.showIn(byId("text-scale"), [...(pane.scale.isSigned ? ["var(--less)"] : []), "transparent", "var(--more)"]);
     if (!data.trace && pane !== this.chosenPane && strongest.length) pane.reveal(strongest[0]);
   },
 };
@@ -149,16 +191,32 @@ function choose(pane, anchor, cursor) {
   update({ direction, anchor, cursor });
 }
 
+// A click in a JSON value chooses the whole value, and a second click there chooses the token.
+function fieldAt(pane, index) {
+  const field = pane === text.panes[0] && data.trace?.statements.find((each) => each.field && each.first <= index && index < each.last);
+  const isChosen = state.direction === "from" && `${selection()}` === `${[field?.first, field?.last]}`;
+  return field && !isChosen ? [field.first, field.last - 1] : null;
+}
+
 function listenTo(pane) {
   const { element } = pane;
-  let pressed;
+  let pressed, origin, before; // the token, the point and the selection at which a gesture began
+  let isDragging = false;
   // A touch stays with the element that it began on, so the one under it has to be looked up.
   const under = ({ clientX, clientY }) => {
     const found = document.elementFromPoint(clientX, clientY);
     return element.contains(found) ? found.index : undefined;
   };
-  const press = (event) => choose(pane, event.shiftKey ? state.anchor : pressed, pressed);
-  element.onpointerdown = (event) => (pressed = under(event)) !== undefined && event.pointerType === "mouse" && press(event);
+  const press = (event) => choose(pane, ...(event.shiftKey ? [state.anchor, pressed] : fieldAt(pane, pressed) ?? [pressed, pressed]));
+  element.onpointerdown = (event) => {
+    [pressed, origin, before] = [under(event), event, { direction: state.direction, anchor: state.anchor, cursor: state.cursor }];
+    isDragging = false;
+    if (pressed !== undefined && event.pointerType === "mouse") press(event);
+  };
+  element.onpointercancel = () => { // the browser has taken the touch as a scroll
+    if (pressed !== undefined) update(before);
+    pressed = undefined;
+  };
   element.onpointerup = (event) => {
     if (pressed !== undefined && event.pointerType !== "mouse" && under(event) === pressed) press(event);
     pressed = undefined;
@@ -166,15 +224,17 @@ function listenTo(pane) {
   element.onpointermove = (event) => {
     const index = under(event);
     if (index === undefined) return;
-    if (event.buttons && pressed !== undefined && (index !== pressed || state.anchor !== state.cursor)) {
+    const [across, down] = ["clientX", "clientY"].map((axis) => Math.abs(event[axis] - origin?.[axis]));
+    if (event.buttons && pressed !== undefined && (isDragging || (index !== pressed && (event.pointerType === "mouse" || across > down)))) {
+      isDragging = true;
       if (pane !== text.chosenPane) choose(pane, pressed, pressed);
       choose(pane, pressed, index);
     }
-    pane.spans[index].title = pane.weights ? weightText(pane.weights[index], pane.scale.isShare) : "";
+    pane.spans[index].title = pane.weights ? pane.account(index) : "";
   };
   element.onkeydown = (event) => {
     const at = pane === text.chosenPane ? state.cursor : 0, line = pane.picture?.columns ?? 10, last = pane.axis.length - 1;
-    const right = isRightToLeft(pane, at) ? -1 : 1;
+    const right = pane.spans[at].parentNode.dir === "rtl" ? -1 : 1;
     const steps = { ArrowLeft: -right, ArrowRight: right, ArrowUp: -line, ArrowDown: line, Home: -last, End: last };
     if (event.key === "Escape") update(firstSelection());
     if (!(event.key in steps) || event.altKey || event.metaKey) return;
@@ -183,12 +243,6 @@ function listenTo(pane) {
     choose(pane, event.shiftKey ? state.anchor : next, next);
   };
   element.onscroll = drawMinimap;
-}
-
-// A line runs as its first letter does.
-function isRightToLeft({ axis: { tokens } }, index) {
-  const line = (tokens ?? []).slice(Math.max(0, index - 300), index + 1).join("").trimEnd().split("\n").at(-1);
-  return /^\P{L}*[\u0590-\u08ff\ufb1d-\ufefc]/u.test(line);
 }
 
 function firstSelection() {
@@ -217,12 +271,13 @@ function showSources(weights) {
   const sources = statement ? statement.sources : best.filter(({ score }) => best[0].score >= CLEAR_SHARE && score >= best[0].score / 10);
   for (const { passage, score, effect, way } of sources) {
     const [from, to, where] = passages[passage], button = add(add(byId("sources"), "li"), "button");
-    add(button, "b", weightText(score, true));
+    add(button, "b", (statement || isExact(sheet()) ? "" : "\u2265 ") + weightText(score, true));
     const words = add(button, "span");
-    add(words, "bdi", keys.axis.tokens.slice(from, to).join("").trim());
+    const passageText = add(words, "bdi", keys.axis.tokens.slice(from, to).join("").trim());
+    passageText.dir = directionOf(passageText.textContent) ?? "ltr";
     add(words, "small", [where, effect == null ? "" : `hiding it costs ${effect.toFixed(1)} nats`].filter(Boolean).map((each) => ` \u00b7 ${each}`).join(""));
     for (const step of way ?? []) add(words, "small", step).className = "step";
-    button.onclick = () => keys.reveal(from);
+    button.onclick = () => keys.bringIntoView(from);
   }
   const remark = (statement && statement.remark) || (sources.length ? "" : "no clear source");
   byId("remark").textContent = remark && `${remark[0].toUpperCase()}${remark.slice(1)}.`;
@@ -264,6 +319,15 @@ function startText() {
       each.button.dir = "auto";
       each.button.disabled = each.last <= each.first;
       each.button.onclick = () => update({ direction: "from", anchor: each.first, cursor: each.last - 1 });
+    }
+    const further = data.trace.statements.slice(STATEMENTS_SHOWN);
+    for (const { button } of further) button.hidden = true;
+    if (further.length) {
+      add(byId("statements"), "button", `Show ${count(further.length)} more`).onclick = ({ target }) => {
+        for (const { button } of further) button.hidden = false;
+        target.remove();
+        further[0].button.focus();
+      };
     }
   }
   views.push(() => text.render());

@@ -2,9 +2,15 @@
 function render({ model, el }) {
   const frame = el.appendChild(document.createElement("iframe")), view = Math.random(); // a widget may be shown twice
   for (const [name, value] of Object.entries(model.get("frame"))) frame.setAttribute(name, value);
+  el.appendChild(document.createElement("style")).textContent = `.${model.get("still")} { display: none; }`;
 
   function forward({ source, data }) {
-    if (source === frame.contentWindow) model.send({ id: [view, data.id], request: data.request });
+    if (source !== frame.contentWindow) return;
+    try {
+      model.send({ id: [view, data.id], request: data.request });
+    } catch {
+      deliver({ id: [view, data.id], error: "the kernel has gone. Run this cell again" });
+    }
   }
 
   function deliver({ id, error }, [bytes] = []) {
