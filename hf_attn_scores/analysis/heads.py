@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from numbers import Integral
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _CHARACTERS_PER_TOKEN, _CHARACTERS_PAST_THE_CUT = 8, 4096
+_HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")
 
 
 class _Means(NamedTuple):
@@ -180,7 +184,7 @@ def profile_heads(
         True
     """
     for name, value, least in (("batch_size", batch_size, 1), ("max_length", max_length, 1), ("examples", examples, 0)):
-        if not isinstance(value, int) or value < least:
+        if not isinstance(value, Integral) or value < least:
             raise ValueError(f"`{name}` must be an integer of {least} or more, not {value!r}.")
     if isinstance(dataset, Mapping):
         raise TypeError(f"`dataset` has several parts ({', '.join(map(str, dataset))}). Pass one: dataset['train'].")
@@ -188,7 +192,7 @@ def profile_heads(
         raise TypeError("`dataset` must hold rows or texts. Pass datasets.load_dataset(name, split=...) or [text].")
     layers, inner = AttentionLayers(model), transformers_model(model)
     layers.running_flash_scores(list(layers.numbered.values()))
-    if inner is None or inner.config.is_encoder_decoder:
+    if inner is None or "decoder_input_ids" in inspect.signature(inner.forward).parameters:
         raise ValueError("`model` must read one text at a time. For an encoder-decoder, pass model.get_encoder().")
     limit = min(max_length, getattr(inner.config.get_text_config(), "max_position_embeddings", None) or max_length)
     limit = min(limit, tokenizer.model_max_length)
@@ -228,6 +232,10 @@ def _texts(rows: Iterable[Any], column: str) -> Iterator[tuple[int, str]]:
         text = row[column] if isinstance(row, Mapping) else row
         if text is not None and not isinstance(text, str):
             raise TypeError(f"Row {number} of `dataset` holds a {type(text).__name__}, where a text should be.")
+        if text and _HALF_A_CHARACTER.search(text):
+            raise ValueError(
+                f"Row {number} of `dataset` has half of a character, as when an emoji is cut. Mend or drop it."
+            )
         if text and not text.isspace():
             yield number, text
 

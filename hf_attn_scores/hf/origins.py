@@ -15,7 +15,7 @@ from ..modules.checkpoints import callers
 from ..torch_compat import is_replica, submodule_at
 from . import compat
 from .layer_state import LayerState, Naming, state_of
-from .layers import AttentionLayers
+from .layers import AttentionLayers, transformers_model
 from .masks.compact import Offsets
 from .placement import offsets_of
 
@@ -42,7 +42,7 @@ def origin_of_call(
     name = _name_of(module, layer, root)
     if name is None or (stated is None and shape[2] == shape[3] and not name.is_cross):  # both count from 0
         return LateCall((_origin, name, None, shape))
-    return LateCall((_origin, name, offsets_of(module, name.is_cross, mask, shape[2], shape[3]), shape))
+    return LateCall((_origin, name, offsets_of(module, bool(name.is_cross), mask, shape[2], shape[3]), shape))
 
 
 def _origin(name: LayerName | None, offsets: Offsets | None, shape: tuple[int, int, int, int]) -> Origin:
@@ -91,5 +91,6 @@ def _name_layers(model: nn.Module, attending: nn.Module) -> None:
     numbers = {path: number for number, path in layers.structure.numbered.items()}
     for path, module in model.named_modules():
         if path in layers.modules or module is attending:
-            name = LayerName(path, numbers.get(path), layers.roles.get(path) == "cross")
+            is_cross = layers.roles.get(path) == "cross" or (False if transformers_model(model) is not None else None)
+            name = LayerName(path, numbers.get(path), is_cross)
             state_of(module).naming = Naming(name, weakref.ref(model), tuple(path.split(".")) if path else ())

@@ -126,10 +126,13 @@ class Explorer:
             packed_item([*heads.values()], details, len(summaries.sampled_rows(item)), item.padding, item.picture)
             for item, heads in zip(self._items, by_item)
         ]
-        places = [batch_index_of(record_of(*item.layers.values())) for item in self._items]
+        records = [record_of(*item.layers.values()) for item in self._items]
+        places = list(map(batch_index_of, records))
         are_known = None not in places and len(set(places)) == len(places)
         for number, (item, packed) in enumerate(zip(self._items, items)):
             packed["name"] = str(places[number]) if are_known else f"[{number}]"
+            for axis in packed["axes"] if records[number] is None else ():
+                axis["by_place"] = axis["tokens"] is None
             for sheet, plane in zip(packed["sheets"], planes_of(item.layers).values()):
                 sheet |= _packed_plane(plane)
         return packing.document(self._title, self._subtitle, items, **more)

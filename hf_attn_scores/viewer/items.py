@@ -63,9 +63,11 @@ def items_of(attentions: Any, tokens: Any, attention_mask: Any, image: Any) -> l
         attention_mask = attentions.get("attention_mask") if attention_mask is None else attention_mask
         attentions = attentions["attentions"]
     layers = layers_of(attentions)
-    batch, _, _, keys = next(iter(layers.values())).shape
     if (are_two_texts := isinstance(tokens, Mapping)) and not set(tokens) <= {"queries", "keys"}:
         raise TypeError(f'`tokens` as a dict takes "queries" and "keys", not {list(tokens)}. Pass lists of strings.')
+    if not are_two_texts and (whole := record_of(*layers.values())) and whole.is_transposed:
+        layers = {key: each.mT for key, each in layers.items()}  # the page calls its rows queries
+    batch, _, _, keys = next(iter(layers.values())).shape
     by_item = [{key: attention[number] for key, attention in layers.items()} for number in range(batch)]
     records = [record_of(*each.values(), with_padding=True) for each in by_item]
     texts = (tokens.get("queries"), tokens.get("keys")) if are_two_texts else (tokens, tokens)
@@ -133,10 +135,15 @@ def _for_each_item(name: str, given: list[Any] | None, records: list[Origin | No
         return [given[place] for place in places]
     if len(given) == 1 and len(places) == len(records) and len(set(places)) == 1:
         return given * len(records)
-    way_out = "[inputs.tokens(n) for n in range(len(inputs.input_ids))]" if name == "tokens" else "the batch's own"
+    one_each = "one for each" + ": [inputs.tokens(n) for n in range(len(inputs.input_ids))]" * (name == "tokens")
+    fewer = (
+        "one item's. Fewer than four axes are the last of [batch, heads, queries, keys], so reduce with keepdim=True"
+    )
     raise ValueError(
         f"`{name}` is for {len(given)} {'item' if len(given) == 1 else 'items'}, and the batch has {len(records)}. "
-        f"Pass {way_out}." + f" For cross-attention, {_BOTH_AXES}." * (name == "tokens")
+        f"Pass {one_each if len(given) < len(records) else fewer}."
+        + f" For cross-attention, {_BOTH_AXES}."
+        * (name == "tokens")
     )
 
 
@@ -146,6 +153,8 @@ def _item(layers: dict[int, Tensor], record: Origin | None, given: _Given) -> It
     rows, keys = _lines(record, queries, width)
     is_cross = record and record.is_cross
     is_one_sequence = not are_two_texts and (rows.length == keys.length if is_cross is None else not is_cross)
+    if picture is not None and not np.array_equal(keys.positions, np.arange(keys.length or 0)):
+        raise ValueError("`image` needs a map with all of its keys, in order. Slice only its heads and rows.")
     if picture is not None and key_tokens is None:
         row_tokens = key_tokens = picture.labels(width)
     if not are_two_texts and key_tokens is not None and UNKNOWN in (*rows.positions, *keys.positions):
@@ -157,12 +166,14 @@ def _item(layers: dict[int, Tensor], record: Origin | None, given: _Given) -> It
     fits_the_rows = is_one_sequence and (_is_whole(key_tokens or (), rows) or queries == width)
     row_axis = key_axis if is_one_sequence and np.array_equal(rows.positions, keys.positions) else None
     row_axis = row_axis or _axis(row_tokens if are_two_texts or fits_the_rows else None, rows, "queries")
-    padding = _padding(record, mask, keys)
-    # A plain tensor's rows are its keys only by the word of whoever gave one text for both.
-    are_placed = is_one_sequence and (record is not None or key_tokens is not None)
+    hidden = _recorded_padding(record)
+    padding = hidden or _masked(mask, keys)  # a user's mask knows nothing of virtual tokens
+    # Unless the record says so, rows are of the keys' text only by the word of whoever gave one text for both.
+    are_placed = is_one_sequence and (is_cross is False or key_tokens is not None)
+    is_one_sequence &= are_placed or mask is not None or not padding
     text = dict(enumerate(key_tokens)) if key_tokens is not None and _is_whole(key_tokens, keys) else {}
     real_keys = np.sort(keys.positions[~np.isin(keys.positions, [*padding])])
-    item = Item(layers, row_axis, key_axis, is_one_sequence, _has_every_key(record, real_keys, padding), 0, picture, {})
+    item = Item(layers, row_axis, key_axis, is_one_sequence, _has_every_key(record, real_keys, hidden), 0, picture, {})
     item = item if picture is not None else _without(item, padding)
     text = {position: token for position, token in text.items() if position not in padding}
     return item._replace(targets=targets_in(item.rows.positions, item.keys.positions, text) if are_placed else {})
@@ -190,14 +201,23 @@ def _axis(tokens: Sequence[Any] | None, line: _Line, name: str) -> Axis:
     pieces = pieces_from_names(tokens)
     is_one_each = len(tokens) == len(positions) and (len(tokens) != line.length or UNKNOWN in positions)
     if _is_whole(tokens, line) and UNKNOWN not in positions and not (is_one_each and line.length):
-        return Axis(positions, [" <no token>" if each == NO_TOKEN else pieces[each] for each in positions.tolist()])
+        return Axis(positions, _pieces_at(pieces, positions.tolist()))
     if is_one_each:
         return Axis(positions, pieces)
     whole = f" of a sequence of {line.length:,}" if line.length not in (None, len(positions)) else ""
     raise ValueError(
         f"`tokens` has {len(tokens):,} for {len(positions):,} {name}{whole}. Give one for each, special tokens and "
-        f"padding included. For cross-attention, {_BOTH_AXES}."
+        f"padding included, and first any virtual tokens of prompt tuning. For cross-attention, {_BOTH_AXES}."
     )
+
+
+def _pieces_at(pieces: list[str], positions: list[int]) -> list[str]:
+    """An empty piece stands for part of the next one's character, so it needs a mark of its own if that is cut off."""
+    following = [*positions[1:], None]
+    return [
+        " <no token>" if own == NO_TOKEN else pieces[own] or ("" if after == own + 1 else BROKEN)
+        for own, after in zip(positions, following)
+    ]
 
 
 def _has_every_key(record: Origin | None, real_keys: np.ndarray, padding: frozenset[int]) -> bool:
@@ -209,13 +229,18 @@ def _has_every_key(record: Origin | None, real_keys: np.ndarray, padding: frozen
     return is_each_once and len(real_keys) == len(whole) - sum(each in whole for each in padding)
 
 
-def _padding(record: Origin | None, mask: np.ndarray | None, keys: _Line) -> frozenset[int]:
-    if mask is not None:  # it may be a prompt's, before generated tokens
-        if keys.length is not None and len(mask) > keys.length + 1:
-            raise ValueError(f"`attention_mask` covers {len(mask):,} tokens, and there are {keys.length:,} keys.")
-        return frozenset(np.flatnonzero(~mask).tolist())
+def _recorded_padding(record: Origin | None) -> frozenset[int]:
     known = {each for each in (record and record.padding) or () if each is not None}
     return frozenset.intersection(*known) if known else frozenset()
+
+
+def _masked(mask: np.ndarray | None, keys: _Line) -> frozenset[int]:
+    if mask is None:
+        return frozenset()
+    if keys.length is not None and len(mask) > keys.length + 1:  # a shorter one is a prompt's, before generated tokens
+        raise ValueError(f"`attention_mask` covers {len(mask):,} tokens, and there are {keys.length:,} keys.")
+    was_sliced_too = len(mask) == len(keys.positions) != keys.length
+    return frozenset((keys.positions[~mask] if was_sliced_too else np.flatnonzero(~mask)).tolist()) - {UNKNOWN}
 
 
 def _without(item: Item, padding: frozenset[int]) -> Item:

@@ -6,7 +6,7 @@ import pickle
 import pandas as pd
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import hf_attn_scores as hfa
 
@@ -96,3 +96,10 @@ def test_examples_are_stored_and_leave_the_table_as_it_is(tokenizer):
     assert pickle.loads(pickle.dumps(kept)).to_html() == kept.to_html()
     with pytest.raises(ValueError, match="`examples` must be an integer of 0 or more"):
         hfa.profile_heads(model, tokenizer, TEXTS, examples=-1)
+
+
+def test_an_encoder_of_t5_is_profiled_and_half_a_character_is_named(tokenizer):
+    encoder = AutoModel.from_pretrained("google-t5/t5-small", attn_implementation="flash_scores").get_encoder()
+    assert len(hfa.profile_heads(encoder, tokenizer, ["a b a b"], examples=1, progress=False)) == 48
+    with pytest.raises(ValueError, match=r"Row 1 .* half of a character"):
+        hfa.profile_heads(encoder, tokenizer, ["a", "a \ud83d b"], progress=False)

@@ -128,3 +128,10 @@ def test_ways_do_not_nest_however_often_a_fact_is_repeated(tokenizer):
     last = dataclasses.asdict(result.statements[-1])
     steps = [step for source in last["sources"] for step in source["through"]]
     assert steps and not any(source["through"] for step in steps for source in step["sources"])
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_a_bare_value_leads_to_the_passage_that_was_asked_about(model, tokenizer, verify):
+    context, reply = f"The last quiz ended with 7391 as its answer. {CONTEXT}", f"{VAULT} So 7391. My answer: 7391"
+    result = hfa.trace(model, tokenizer, context, QUESTION, answer=reply, verify=verify)
+    assert result.statements[-1].sources[0].text == VAULT

@@ -153,3 +153,21 @@ def test_another_line_that_was_asked_for_is_no_source(model, tokenizer, reply):
     result = hfa.trace(model, tokenizer, context, "Give the deposit and parking as JSON.", answer=reply, verify=True)
     best, *others = result.fields["parking"].sources
     assert best.text == "Parking: 60 euros" and all(each.effect < best.effect / 3 for each in others)
+
+
+@pytest.mark.parametrize(
+    ("context", "question", "reply"),
+    [
+        ("Mia is 34 years old. The bus is number 34. Leo is 29 years old. Room 34 is shut.", "How old is Mia?", "34"),
+        ("Mia is 34 years old. Room 34 is shut.", "How old is Mia?", "<think>Mia is 34 years old.</think>34"),
+        ("Rent: 940 euros\nDeposit: 940 euros", "Give the rent and the deposit as JSON.", '{"rent": 940}'),
+        (
+            "Ada is in Cork. Cork has a harbour. Ada has the key.",
+            "Where is the key?",
+            "<think>Ada is in Cork.</think>Cork",
+        ),
+    ],
+)
+def test_a_passage_that_has_the_value_by_chance_is_no_stand_in(model, tokenizer, context, question, reply):
+    (statement,) = hfa.trace(model, tokenizer, context, question, answer=reply, verify=True).statements
+    assert context.startswith(statement.sources[0].text) and statement.mattered and not statement.stand_ins

@@ -13,6 +13,7 @@ from hf_attn_scores.maps.tensor import in_fp32
 from hf_attn_scores.vllm import Worker, protocol, transfer
 
 from ..support.oracle import assert_close
+from ..viewer.pages import told
 from .device import DEVICE, on_device, on_host, watching
 
 HEADS, KV_HEADS, LAYERS = 8, 2, 3
@@ -330,6 +331,7 @@ def test_pieces_join_to_the_whole(monkeypatch, piece_bytes, heads):
         results.append(worker.collect(name, 1)[0])
     attention, readouts = results
     assert_close(attention, worker.expected("map", 0, 20))
+    assert [x["label"] for x in told(attention)[0]["sheets"]] == [f"0.{x}" for x in heads or range(attention.shape[1])]
     for name, readout in READOUTS.items():
         assert_close(readouts[name], readout(attention))
 

@@ -3,6 +3,7 @@
 import pickle
 import re
 
+import peft
 import pytest
 import torch
 from hypothesis import assume, given, settings
@@ -188,3 +189,38 @@ def test_tokens_must_fit_the_items(layers):
     for maps, cause in ((layers[0][[1, 0]], "reordered"), ([layers[0][0], layers[0][1]], "mix the items")):
         with pytest.raises(ValueError, match=cause):
             hfa.show(maps, tokens)
+
+
+def test_a_user_s_mask_does_not_falsify_the_record():
+    inputs, config = batch(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    tuned = peft.get_peft_model(small(), config)(**inputs, output_attentions=True).attentions
+    item = told(tuned, attention_mask=inputs["attention_mask"])[0]
+    assert positions_of(item["axes"][0])[:5] == [0, 1, 2, 3, 7] and item["sheets"][0]["figures"]["sink"] == 0
+    unmasked = small()(inputs["input_ids"], output_attentions=True).attentions[0]
+    item = told(unmasked, attention_mask=inputs["attention_mask"])[0]
+    assert item["padding"] == 3 and "sink" not in item["sheets"][0]["figures"]
+    assert told(unmasked[..., 2:, 2:], attention_mask=inputs["attention_mask"][:, 2:])[0]["padding"] == 1
+
+
+def test_a_plain_module_is_not_taken_for_self_attention():
+    module, (x, y) = torch.nn.MultiheadAttention(8, 2, batch_first=True), torch.randn(2, 1, 10, 8)
+    with hfa.record(module) as maps:
+        module(x, y, y, key_padding_mask=torch.arange(10)[None] > 6)
+    (item,) = told(maps)
+    assert [axis["length"] for axis in item["axes"]] == [7, 10] and "previous" not in item["sheets"][0]["figures"]
+
+
+def test_every_step_of_a_beam_search_knows_its_padding():
+    for step in generate(small(), batch(), 5, num_beams=2).attentions:
+        assert [item["padding"] for item in told(step[0])] == [3, 3, 0, 0]
+
+
+def test_a_transposed_map_is_shown_with_its_queries_down(layers):
+    tokens = list("abcdefghijkl")
+    assert told(layers[1][1].mT, tokens) == told(layers[1][1], tokens)
+
+
+def test_a_picture_needs_every_key():
+    q = torch.randn(1, 1, 17, 4)
+    with pytest.raises(ValueError, match="all of its keys"):
+        hfa.show(hfa.attention(q, q, q)[1][..., :5], image=torch.zeros(3, 64, 64))

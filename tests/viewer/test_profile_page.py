@@ -33,6 +33,12 @@ def test_the_command_s_page_has_the_examples_that_it_prints(visit, tmp_path, cap
     assert page.text_content("#name") == "Layer 4, head 11" and page.input_value("#score") == "previous_token"
 
 
+def test_a_vowel_sign_is_marked_with_its_letter(visit, model, tokenizer):
+    page = visit(hfa.profile_heads(model, tokenizer, ["ดีดีดี"], examples=1, progress=False).to_html())
+    page.select_option("#score", "entropy")
+    assert page.locator("mark").all_text_contents() == ["ดี", "ดี"]
+
+
 def test_a_profile_with_no_examples_says_how_to_get_them(visit, model, tokenizer):
     page = visit(hfa.profile_heads(model, tokenizer, ["a b c"], progress=False).to_html())
     assert "examples=5" in page.text_content("#remark") and "No pair" in page.text_content("#range")

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+import hf_attn_scores as hfa
 from hf_attn_scores.viewer.tokens import pieces_from_ids, pieces_from_names
 
 from .pages import told
@@ -59,3 +60,9 @@ def test_the_induction_figure_comes_from_the_tokens_and_not_from_their_text(gpt2
     assert "" in pieces_from_names(tokens) and told(copying, tokens)[0]["sheets"][0]["figures"]["induction"] == 1
     decoded = [gpt2.convert_tokens_to_string([each]) for each in tokens]
     assert told(copying, decoded)[0]["sheets"][0]["figures"]["induction"] is None
+
+
+def test_part_of_a_character_is_never_joined_to_another_in_a_slice(gpt2):
+    tokens, q = gpt2("鑫淼").tokens(), torch.zeros(1, 1, 6, 4)
+    keys, _ = told(hfa.attention(q, q, q)[1][..., [0, 3, 4, 5]], tokens)[0]["axes"]
+    assert keys["tokens"] == ["\ufffd", "", "", "淼"]

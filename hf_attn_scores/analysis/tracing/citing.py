@@ -15,6 +15,7 @@ from .reader import Reading
 from .replies import Said, Section
 from .results import AnswerToken, Source, Statement
 from .verification import Ablations, Claim, verdict_on
+from .words import is_slight, words_of
 
 
 class Citations(NamedTuple):
@@ -64,13 +65,17 @@ def citations_for(
 
 
 def _claim_of(said: Said, question: str, scores: Tensor, routes: dict[int, Route], words: dict[int, str]) -> Claim:
-    least = max(ranking.CLEAR_SHARE, float(scores.max()) / 4)
-    strong = [route for route in routes.values() if route.weight >= least]
+    def is_strong(route: Route) -> bool:
+        """Stand-ins divide a word's weight, so little is enough for a word that the question does not supply."""
+        unasked = sum(route.by_word[word] for word in route.by_word.keys() - words_of(question) if not is_slight(word))
+        return route.weight >= scores.max() / 4 and max(route.weight, 5 * unasked) >= ranking.CLEAR_SHARE
+
+    strong = list(filter(is_strong, routes.values()))
     copies = frozenset(token for route in strong for token in route.copies)
     tokens = sorted(copies.union(said.tokens, *(route.workings for route in strong)))
     so_far = {token: word for token, word in words.items() if token < said.tokens.stop}
-    text, is_field = said.statement.text, said.statement.path is not None
-    return Claim(text, is_field, question, scores, said.tokens, copies, tokens, so_far)
+    text, path = said.statement.text, said.statement.path
+    return Claim(text, path is not None, question, path or question, scores, said.tokens, copies, tokens, so_far)
 
 
 def verified(statement: Statement, claim: Claim, ablations: Ablations, cite: ranking.Citer) -> Statement:

@@ -46,6 +46,7 @@ class Claim(NamedTuple):
     text: str
     is_field: bool
     question: str
+    topic: str  # a field's path, or else the question
     scores: Tensor  # of each passage
     own: range  # its tokens in the reply
     copies: frozenset[int]  # the earlier tokens that it copied. They are hidden, since beside them no source is needed
@@ -95,10 +96,12 @@ def verdict_on(claim: Claim, ablations: Ablations) -> Verdict:
     else:  # a stand-in's effect has the others hidden, so it cannot be set against another source's
         ranks = effects | dict.fromkeys(stand_ins, least) | trial.effects_alone(stand_ins)
     first, *others = sorted(ranks, key=lambda each: (-ranks[each], -claim.scores[each]))
-    kept = [first, *(each for each in others if each in stand_ins or ranks[each] >= least)]
+    # One that has the words by chance replaces the source for the model, but says something else to a reader.
+    named = trial.on_one_topic(stand_ins)
+    kept = [first, *(x for x in others if (x in named if x in stand_ins else ranks[x] >= least))]
     if claim.is_field and not mattered:  # it was made up or known by heart, so only a passage that has it is a source
         kept = [each for each in kept if words_of(claim.text) <= ablations.context.words[each]]
-    return Verdict(whole, mattered, {each: measured.get(each) for each in kept}, list(stand_ins))
+    return Verdict(whole, mattered, {each: measured.get(each) for each in kept}, named if len(named) > 1 else [])
 
 
 class _Trial:
@@ -160,6 +163,17 @@ class _Trial:
         holders.sort(key=lambda each: -claim.scores[each])
         return holders, [token for token in claim.tokens if claim.words.get(token) in shared]
 
+    def on_one_topic(self, group: Collection[int]) -> list[int]:
+        """Those of a `group` that are about what the one that was looked at most is about, itself included."""
+        if not group:
+            return []
+        context, lead = self._context, max(group, key=lambda each: self._claim.scores[each])
+        own = {word for word in context.words[lead] if context.passages_with(word) <= set(group)}
+        asked, other = own & words_of(self._claim.topic), own - words_of(self._claim.text)
+        rarest = sorted(asked, key=lambda word: (len(context.passages_with(word)), word))[:1]  # as a short name is
+        topic = [x for x in asked if not is_slight(x)] or rarest or [x for x in other if not is_slight(x)]
+        return [x for x in group if context.words[x] & {*topic} or context.words[x] == context.words[lead]]
+
     def stand_ins(self, group: list[int], shared: list[int]) -> dict[int, float | None]:
         """Finds those of a `group` of which any one will do for the `shared` tokens, and the effect of each by itself.
 
@@ -171,9 +185,7 @@ class _Trial:
         whole = float(self.without_context[self._claim.tokens].sum())
         if together < max(_MATTERS, whole / 4, len(self._claim.own) / 4):  # a long statement has some word in common
             return {}
-        # A passage that has the words by chance helps a little too. One that alone shares the question's needs no more.
-        holders = map(self._context.passages_with, words_of(self._claim.question))
-        on_topic = set().union(*(each for each in holders if each <= set(group)))
+        on_topic = self.on_one_topic(group)
         found: dict[int, float | None] = {}
         for number, passage in enumerate(group):
             others = [each for each in group if each != passage]

@@ -37,9 +37,11 @@ def origin_of(root: Node, with_padding: bool = False) -> Origin | None:
 
 def _padding_under(node: Node, origin: Origin) -> tuple[Padding | None, ...] | None:
     """The padding of a node whose own record lacks it, from the mask of the factors that it is or only wraps."""
-    while isinstance(node, nodes.Cast | nodes.Elementwise):
+    # Beams keep the prompt's keys apart from their own, and only the prompt has padding.
+    while isinstance(node, nodes.Cast | nodes.Elementwise) or (isinstance(node, nodes.Concat) and node.axis == COLUMNS):
         node = node.children[0]
-    return padding_in(node.logits, origin) if isinstance(node, Factors) else None
+    own = origin._replace(columns=origin.columns[: node.shape[COLUMNS]])
+    return padding_in(node.logits, own) if isinstance(node, Factors) else None
 
 
 def _derived(node: Node, children: Sequence[Origin | None]) -> Origin | None:
@@ -54,7 +56,8 @@ def _derived(node: Node, children: Sequence[Origin | None]) -> Origin | None:
     if isinstance(node, nodes.Transposed):
         uncut = first.uncut and (first.uncut[1], first.uncut[0])
         padding = None if first.is_cross else first.padding
-        return first._replace(rows=first.columns, columns=first.rows, is_shares=False, uncut=uncut, padding=padding)
+        swapped = first._replace(rows=first.columns, columns=first.rows, is_transposed=not first.is_transposed)
+        return swapped._replace(is_shares=False, uncut=uncut, padding=padding)
     if isinstance(node, nodes.Concat):
         return _joined(node, children)
     if isinstance(node, nodes.Elementwise):  # a plain operand has no say in what the cells are
@@ -125,5 +128,5 @@ def _as_arrays(origin: Origin) -> list[np.ndarray]:
 def _of_arrays(fields: Sequence[np.ndarray], is_shares: bool, sources: Sequence[Origin]) -> Origin:
     uncut, is_cross = {each.uncut for each in sources}, {each.is_cross for each in sources}
     agreed = uncut.pop() if len(uncut) == 1 else None, is_cross.pop() if len(is_cross) == 1 else None
-    layers, items, heads, rows, columns = fields
-    return Origin(tuple(layers), items, heads, rows, columns, is_shares, *agreed)
+    (layers, items, heads, rows, columns), is_transposed = fields, all(each.is_transposed for each in sources)
+    return Origin(tuple(layers), items, heads, rows, columns, is_shares, *agreed, None, is_transposed)

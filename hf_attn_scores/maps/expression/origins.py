@@ -19,7 +19,7 @@ Padding = frozenset[int]  # positions in the keys' sequence
 class LayerName(NamedTuple):
     path: str  # empty for a layer of another engine
     number: int | None  # None outside the stack that numbers count
-    is_cross: bool  # its keys are of another sequence than its queries
+    is_cross: bool | None  # its keys are of another sequence than its queries. Outside Transformers it is unknown
 
 
 class Origin(NamedTuple):
@@ -38,13 +38,14 @@ class Origin(NamedTuple):
     uncut: tuple[range, range] | None  # the rows and columns of the one map that this was cut from
     is_cross: bool | None = None  # whether rows and columns are of two sequences, which outlasts the layers' names
     padding: tuple[Padding | None, ...] | None = None  # for each plane. None where no mask has told
+    is_transposed: bool = False  # its rows are keys
 
     def picked(self, cells: Cells) -> Origin:
         planes, rows, columns = map(as_array, cells)
         layers = tuple(self.layers[plane] for plane in planes)
         numbers = self.items[planes], self.heads[planes], self.rows[rows], self.columns[columns]
         padding = self.padding and tuple(self.padding[plane] for plane in planes)
-        return Origin(layers, *numbers, self.is_shares, self.uncut, self.is_cross, padding)
+        return Origin(layers, *numbers, self.is_shares, self.uncut, self.is_cross, padding, self.is_transposed)
 
 
 # A static cache keeps its length on the device, so a record is worked out only if it is read.

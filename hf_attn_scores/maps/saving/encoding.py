@@ -254,6 +254,7 @@ def _origin_as_json(origin: Origin) -> dict[str, Any]:
         "uncut": origin.uncut and [[each.start, each.stop] for each in origin.uncut],
         "is_cross": origin.is_cross,
         "padding": padding,
+        "is_transposed": origin.is_transposed,
     }
 
 
@@ -269,7 +270,7 @@ def _origin_from_json(fields: dict[str, Any], shape: nodes.Shape) -> LateOrigin:
     runs = [np.array(fields[name], dtype=np.int64).reshape(-1, 2) for name in _NUMBERS]
     padded = [
         (None if own is None else np.array(own, dtype=np.int64).reshape(-1, 2), int(count))
-        for own, count in fields.get("padding", [(None, shape[0])])
+        for own, count in fields["padding"]
     ]
     counts = [*([count for _, count in each] for each in (padded, names)), *(each[:, 1].tolist() for each in runs)]
     lengths = [own[:, 1].tolist() for own, _ in padded if own is not None]
@@ -277,13 +278,13 @@ def _origin_from_json(fields: dict[str, Any], shape: nodes.Shape) -> LateOrigin:
     if not fits or any(min(each, default=0) < 0 for each in (*counts, *lengths)):
         raise ValueError("a map's record does not fit its shape")
     uncut = fields["uncut"] and (range(*fields["uncut"][0]), range(*fields["uncut"][1]))
-    is_shares, is_cross = bool(fields["is_shares"]), fields.get("is_cross")
+    is_shares, is_cross, is_transposed = bool(fields["is_shares"]), fields["is_cross"], bool(fields["is_transposed"])
 
     def origin() -> Origin:
         items, heads, rows, columns = (np.repeat(*each.T).cumsum() for each in runs)
         layers = tuple(name for name, count in names for _ in range(count))
         tokens = [None if own is None else frozenset(np.repeat(*own.T).cumsum().tolist()) for own, _ in padded]
         padding = tuple(own for own, (_, count) in zip(tokens, padded) for _ in range(count))
-        return Origin(layers, items, heads, rows, columns, is_shares, uncut, is_cross, padding)
+        return Origin(layers, items, heads, rows, columns, is_shares, uncut, is_cross, padding, is_transposed)
 
     return origin

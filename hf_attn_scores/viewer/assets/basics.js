@@ -25,7 +25,11 @@ const axesOf = (own) => own.axes.map((number) => item().axes[number]);
 const selection = () => [Math.min(state.anchor, state.cursor), Math.max(state.anchor, state.cursor) + 1];
 const positionOf = (axis, index) => (Array.isArray(axis.positions) ? axis.positions[index] : axis.positions + index);
 // What a map's record does not tell goes by its place in what was given, in brackets.
-const positionText = (axis, index) => (positionOf(axis, index) < 0 ? `[${count(index)}]` : count(positionOf(axis, index)));
+function positionText(axis, index) {
+  const position = positionOf(axis, index);
+  return position < 0 || axis.by_place ? `[${count(position < 0 ? index : position)}]` : count(position);
+}
+
 const addressOf = ({ address, layer, head }) => address ?? (layer === null ? "mean" : `${layer}.${head}`);
 const shortName = (own) => own.label ?? addressOf(own);
 const nameOf = ({ name, layer, head }) => name ?? (layer === null ? "Mean of the traced heads" : `Layer ${layer}, head ${head}`);

@@ -20,9 +20,12 @@ const bestFor = (score) => data.heads.reduce((best, each) => ((each.scores[score
 
 function addExcerpt(parent, [position, before, token, after], kind) {
   const line = Object.assign(add(parent, "p"), { className: "excerpt", dir: directionOf(before + token + after) ?? "ltr" });
-  line.append(before);
-  Object.assign(add(line, "mark", token.replaceAll("\n", "\u21b5")), { className: kind, title: `Token ${count(position)}` });
-  line.append(after);
+  // An accent or a vowel sign has no width, so the mark takes in all of its letter.
+  const whole = before + token + after, letters = new Intl.Segmenter().segment(whole), last = letters.containing(before.length + token.length - 1);
+  const [start, end] = token ? [letters.containing(before.length).index, last.index + last.segment.length] : [before.length, before.length];
+  line.append(whole.slice(0, start));
+  Object.assign(add(line, "mark", whole.slice(start, end).replaceAll("\n", "\u21b5")), { className: kind, title: `Token ${count(position)}` });
+  line.append(whole.slice(end));
 }
 
 function show(score, chosen) {
@@ -52,7 +55,7 @@ function show(score, chosen) {
     addExcerpt(entry, excerpts[1], "key");
   }
   const hasNone = data.heads.every((each) => !Object.keys(each.examples).length);
-  const why = hasNone ? "No examples were kept. Profile again with examples=5." : `No token has any ${spoken(score)} in this head.`;
+  const why = hasNone ? "No examples were kept. Profile again with examples=5." : `No token after a text's first two scores above zero for ${spoken(score)} here.`;
   byId("remark").textContent = byId("examples").childElementCount ? "" : why;
   byId("score").onchange = ({ target }) => choose(target.value, chosen);
 }

@@ -14,6 +14,7 @@ from hf_attn_scores.llama_cpp import capture, ggml, recording
 from ...support import oracle
 from ...support.oracle import assert_close
 from ...support.texts import SMOLLM
+from ...viewer.pages import told
 from ..checkpoints import ENGINES, MINILM, assert_like_eager, eager, gguf, tokens
 from .runs import F32, assert_captures, run
 
@@ -75,6 +76,8 @@ def test_chosen_heads_rows_and_readouts(load, tmp_path):
     for each in (maps, hfa.load(tmp_path / "maps.safetensors")):
         assert list(each) == [20, 3]
         assert_close(each[20].dense(), expected[20][:, [7, 1, 8], 39:], 1e-4)
+        (item,) = told(each[20])
+        assert [x["label"] for x in item["sheets"]] == ["20.7", "20.1", "20.8"] and item["axes"][1]["positions"] == 39
     p = expected[29][:, [4, 2], 5:-2]
     for name, values in zip(readouts, (oracle.entropy(p), oracle.varentropy(p), 1 - p.sum(3), p.sum(2), p.amax(2))):
         assert_close(reduced[-1][name], values, 1e-4)
