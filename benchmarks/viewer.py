@@ -67,8 +67,8 @@ def _served_rows() -> Iterator[list[str]]:
 def _peak_of_profiling(texts: int) -> int:
     name, words = "openai-community/gpt2", manual().split()
     model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="flash_scores")
-    rows = (" ".join(words[20 * number : 20 * number + 20]) for number in range(texts))
-    hfa.profile_heads(model, AutoTokenizer.from_pretrained(name), rows, examples=5, progress=False)
+    rows = (" ".join(words[20 * number : 20 * number + 40]) for number in range(texts))
+    hfa.profile_heads(model, AutoTokenizer.from_pretrained(name), rows, max_length=48, examples=5, progress=False)
     return peak()
 
 
