@@ -84,7 +84,7 @@ def test_each_line_has_its_own_direction(visit):
 def test_a_live_page_says_that_it_is_loading_and_sorts_once_it_knows(browser):
     places = torch.arange(8)
     layers = [looking_at(torch.stack([places, last])) for last in (places * 0, (places - 1).clamp(min=0))]
-    explorer, may_answer = hfa.show(layers), threading.Event()
+    explorer, may_answer = hfa.show(layers, list("abcdefgh")), threading.Event()
     answer = explorer._answer
     explorer._answer = lambda request: (request["layer"] == 0 or may_answer.wait(60)) and answer(request)
     with serving(explorer) as server, browser.new_page() as page:
