@@ -67,13 +67,14 @@ def items_of(attentions: Any, tokens: Any, attention_mask: Any, image: Any) -> l
         raise TypeError(f'`tokens` as a dict takes "queries" and "keys", not {list(tokens)}. Pass lists of strings.')
     if not are_two_texts and (whole := record_of(*layers.values())) and whole.is_transposed:
         layers = {key: each.mT for key, each in layers.items()}  # the page calls its rows queries
-    batch, _, _, keys = next(iter(layers.values())).shape
+    batch, _, queries, keys = next(iter(layers.values())).shape
     by_item = [{key: attention[number] for key, attention in layers.items()} for number in range(batch)]
     records = [record_of(*each.values(), with_padding=True) for each in by_item]
     texts = (tokens.get("queries"), tokens.get("keys")) if are_two_texts else (tokens, tokens)
     asking, asked = (_for_each_item("tokens", _token_lists(each), records) for each in texts)
     masks = _for_each_item("attention_mask", _mask_rows(attention_mask), records)
-    given = zip(asking, asked, [are_two_texts] * batch, masks, pictures_by_item(image, batch, keys))
+    pictures = pictures_by_item(image, batch, _lines(records[0], queries, keys)[1].length or keys)
+    given = zip(asking, asked, [are_two_texts] * batch, masks, pictures)
     return [_item(own, record, _Given(*each)) for own, record, each in zip(by_item, records, given)]
 
 
@@ -136,14 +137,11 @@ def _for_each_item(name: str, given: list[Any] | None, records: list[Origin | No
     if len(given) == 1 and len(places) == len(records) and len(set(places)) == 1:
         return given * len(records)
     one_each = "one for each" + ": [inputs.tokens(n) for n in range(len(inputs.input_ids))]" * (name == "tokens")
-    fewer = (
-        "one item's. Fewer than four axes are the last of [batch, heads, queries, keys], so reduce with keepdim=True"
-    )
+    fewer = "one item's, or reduce with keepdim=True: fewer than four axes are the last of [B, H, Q, K]"
+    if_cross = f" For cross-attention, {_BOTH_AXES}." if name == "tokens" else ""
     raise ValueError(
         f"`{name}` is for {len(given)} {'item' if len(given) == 1 else 'items'}, and the batch has {len(records)}. "
-        f"Pass {one_each if len(given) < len(records) else fewer}."
-        + f" For cross-attention, {_BOTH_AXES}."
-        * (name == "tokens")
+        f"Pass {one_each if len(given) < len(records) else fewer}.{if_cross}"
     )
 
 
@@ -153,10 +151,12 @@ def _item(layers: dict[int, Tensor], record: Origin | None, given: _Given) -> It
     rows, keys = _lines(record, queries, width)
     is_cross = record and record.is_cross
     is_one_sequence = not are_two_texts and (rows.length == keys.length if is_cross is None else not is_cross)
-    if picture is not None and not np.array_equal(keys.positions, np.arange(keys.length or 0)):
-        raise ValueError("`image` needs a map with all of its keys, in order. Slice only its heads and rows.")
-    if picture is not None and key_tokens is None:
-        row_tokens = key_tokens = picture.labels(width)
+    if picture is not None:
+        patches = picture.rows * picture.columns
+        if not np.array_equal(keys.positions[-patches:], np.arange(keys.length or 0)[-patches:]):
+            raise ValueError("`image` needs a map with all of its patches as keys, in order. Slice its heads and rows.")
+        if key_tokens is None:
+            row_tokens = key_tokens = picture.labels(keys.length or width)
     if not are_two_texts and key_tokens is not None and UNKNOWN in (*rows.positions, *keys.positions):
         raise ValueError(
             "This map does not know which token each row and key is, as after a sort or a sum of different slices. "

@@ -220,7 +220,11 @@ def test_a_transposed_map_is_shown_with_its_queries_down(layers):
     assert told(layers[1][1].mT, tokens) == told(layers[1][1], tokens)
 
 
-def test_a_picture_needs_every_key():
-    q = torch.randn(1, 1, 17, 4)
-    with pytest.raises(ValueError, match="all of its keys"):
-        hfa.show(hfa.attention(q, q, q)[1][..., :5], image=torch.zeros(3, 64, 64))
+def test_a_picture_needs_every_patch():
+    q, image = torch.randn(1, 1, 17, 4), torch.zeros(3, 64, 64)
+    attention = hfa.attention(q, q, q)[1]
+    (item,) = told(attention[..., :1, 1:], image=image)
+    assert item["picture"]["rows"] == 4 and item["axes"][0]["tokens"][0].strip() == "0,0"
+    for some in (attention[..., :5], attention[..., 7:]):
+        with pytest.raises(ValueError, match="all of its patches"):
+            hfa.show(some, image=image)
