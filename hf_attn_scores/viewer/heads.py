@@ -44,12 +44,15 @@ def packed_item(
 ) -> dict[str, Any]:
     """One sequence, as the page's script takes it. Its heads' figures are means over `measured` rows."""
     axes = {id(axis): axis for head in heads for axis in (head.keys, head.rows)}
-    sheets = [
+    sheets: list[dict[str, Any]] = [
         {"layer": head.layer, "head": head.head, "axes": [list(axes).index(id(x)) for x in (head.rows, head.keys)]}
         | (head.summary.packed() if head.summary else {})
         | ({"detail": details[head]} if head in details else {})
         for head in heads
     ]
+    for sheet in sheets:
+        if sheet.get("detail", {}).get("kind") == "cells" and [*sheet.get("pooled", {}).get("steps", ())] == [1, 1]:
+            del sheet["pooled"]["values"]  # a short input's picture is its cells
     payload = {"axes": [axis.packed() for axis in axes.values()], "sheets": sheets}
     return payload | {"padding": padding, "picture": picture and picture._asdict(), "measured": measured}
 

@@ -118,6 +118,8 @@ def assert_same_as_second_page(new, old):
                 sheet.pop(name, None)
             sheet["axes"] = [axes[number] for number in sheet["axes"]]
             sheet.get("pooled", {}).setdefault("sampled", False)
+            if "pooled" in sheet and "values" not in sheet["pooled"]:
+                sheet["pooled"]["values"] = sheet["detail"]["arrays"]["values"]
         return item
 
     old = copy.deepcopy(old)

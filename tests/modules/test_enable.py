@@ -70,7 +70,7 @@ def test_a_map_knows_its_layer_and_can_be_shown_and_saved(is_fused):
     with hfa.record(model) as maps:
         model(tokens(batch=1))
     assert list(maps) == ["blocks.0.attn", "blocks.1.attn"] and maps[-1] is maps["blocks.1.attn"]
-    assert origin_of(maps[1][0]._held.node).layers[0] == ("blocks.1.attn", 1, False)
+    assert origin_of(maps[1][0]._held.node).layers[0] == ("blocks.1.attn", 1, None)
     assert "t19" in hfa.show(maps, [f"t{n}" for n in range(20)]).to_html()
     torch.save(maps[1][0].detach(), stream := io.BytesIO())
     assert torch.equal(torch.load(io.BytesIO(stream.getvalue())).dense(), maps[1][0].dense())

@@ -3,13 +3,26 @@
 import inspect
 import re
 
+from hf_attn_scores.analysis.head_examples import Excerpt, HeadExample
 from hf_attn_scores.analysis.heads import HeadProfile, HeadScores
 from hf_attn_scores.analysis.sampling import StepStatistics
 from hf_attn_scores.analysis.tracing import AnswerToken, Source, Statement, Trace
 from hf_attn_scores.documents.document import Document
 from hf_attn_scores.viewer.explorer import Explorer
 
-KINDS = (Trace, Statement, Source, AnswerToken, Document, Explorer, HeadProfile, HeadScores, StepStatistics)
+KINDS = (
+    Trace,
+    Statement,
+    Source,
+    AnswerToken,
+    Document,
+    Explorer,
+    HeadProfile,
+    HeadScores,
+    HeadExample,
+    Excerpt,
+    StepStatistics,
+)
 RESULTS = {each.__name__: each for each in KINDS}
 
 

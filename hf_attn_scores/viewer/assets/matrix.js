@@ -32,7 +32,7 @@ function pooledBlock(own) {
   if (own.pooled && !own.pooled.block) {
     const [row_step, key_step] = own.pooled.steps, [rows, keys] = axesOf(own).map(({ length }, a) => Math.ceil(length / own.pooled.steps[a] - 1e-9));
     const bins = { row: 0, rows, row_step, key: 0, keys, key_step };
-    own.pooled.block = { bins, sums: unpacked(own.pooled.values), done: 1, progress: 1, rowFactor: () => 1, isPooled: true };
+    own.pooled.block = { bins, sums: unpacked(own.pooled.values ?? own.detail.arrays.values), done: 1, progress: 1, rowFactor: () => 1, isPooled: true };
   }
   return own.pooled?.block;
 }
