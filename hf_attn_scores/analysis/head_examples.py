@@ -28,7 +28,7 @@ class Excerpt(NamedTuple):
 
     Example:
         >>> profile = hfa.profile_heads(model, tokenizer, ["one two three one two"], examples=1, progress=False)
-        >>> query = profile[0].examples["induction"][0].query
+        >>> query = max(profile, key=lambda head: head.induction).examples["induction"][0].query
         >>> query.position, str(query)
         (4, 'one two three one two')
     """
