@@ -27,10 +27,10 @@ class Excerpt(NamedTuple):
         after: The text of up to 6 tokens after it.
 
     Example:
-        >>> profile = hfa.profile_heads(model, tokenizer, ["one two three one two"], examples=1, progress=False)
+        >>> profile = hfa.profile_heads(model, tokenizer, ["Say one two and one two"], examples=1, progress=False)
         >>> query = max(profile, key=lambda head: head.induction).examples["induction"][0].query
         >>> query.position, str(query)
-        (4, 'one two three one two')
+        (5, 'Say one two and one two')
     """
 
     position: int

@@ -60,6 +60,9 @@ class Digits:
     def __call__(self, texts, **options):
         return {"input_ids": [[int(digit) + 2 for digit in text] for text in texts]}
 
+    def decode(self, ids, **options):
+        return "".join(str(each - 2) for each in ids)
+
 
 HEADS_APART = {
     f"model.layers.*.self_attn.{name}": "rowwise" if name == "o_proj" else "colwise"
@@ -73,8 +76,9 @@ def tensor_parallel(folder, processes, plan=HEADS_APART):
     with torch.no_grad():
         output = model(**batch(padding=0), output_attentions=True)
     assert output.attentions[0].shape == (2, 4 // processes if plan is HEADS_APART else 4, 12, 12)
-    profile = hfa.profile_heads(model, Digits(), ["3141592631415", "2718281828"], progress=False)
+    profile = hfa.profile_heads(model, Digits(), ["3141592631415", "2718281828"], examples=1, progress=False)
     figures = {f"{row[:2]} {name}": value for row in profile for name, value in row._asdict().items()}
+    figures |= {f"{row[:2]} example": row.examples["entropy"][0].score for row in profile}
     return figures | dict(enumerate(output.logits[:, -1].flatten().tolist()))
 
 
