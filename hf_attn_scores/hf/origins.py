@@ -89,8 +89,8 @@ def _name_layers(model: nn.Module, attending: nn.Module) -> None:
     """Names all of a model's attention modules, and one that is `attending` although its code did not show that."""
     layers = AttentionLayers(model)
     numbers = {path: number for number, path in layers.structure.numbered.items()}
+    otherwise = False if transformers_model(model) is not None else None  # a plain module may attend to anything
     for path, module in model.named_modules():
         if path in layers.modules or module is attending:
-            is_cross = layers.roles.get(path) == "cross" or (False if transformers_model(model) is not None else None)
-            name = LayerName(path, numbers.get(path), is_cross)
+            name = LayerName(path, numbers.get(path), layers.roles.get(path) == "cross" or otherwise)
             state_of(module).naming = Naming(name, weakref.ref(model), tuple(path.split(".")) if path else ())

@@ -6,7 +6,7 @@ import functools
 import importlib.util
 import itertools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -94,7 +94,7 @@ class Explorer:
             >>> "<html" in page
             True
         """
-        asked = [] if heads is None else list(dict.fromkeys(map(self._place_of, head_pairs(heads))))
+        asked = [] if heads is None else list(dict.fromkeys(self._places_of(head_pairs(heads))))
         bins = summaries.bins_for(len(self._heads) * len(self._items))
         by_item: list[dict[Head, HeadData]] = []
         with torch.no_grad():
@@ -106,13 +106,14 @@ class Explorer:
             details = details_of(ranked, len(asked) * len(by_item), moved=self._moved)
         return self._page(by_item, details, first=self._heads.index(order[0]))
 
-    def _place_of(self, address: Head) -> Head:
+    def _places_of(self, addresses: list[Head]) -> Iterator[Head]:
         places = {plane.address: place for item in self._items for place, plane in planes_of(item.layers).items()}
-        layer = layer_number(dict.fromkeys(layer for layer, _ in places), address[0], "heads")
-        if (layer, address[1]) not in places:
-            there = [head for own, head in places if own == layer]
-            raise ValueError(f"`heads` names head {address[1]} of layer {layer}, which has {there} here.")
-        return places[layer, address[1]]
+        for number, head in addresses:
+            layer = layer_number(dict.fromkeys(layer for layer, _ in places), number, "heads")
+            if (layer, head) not in places:
+                there = [each for own, each in places if own == layer]
+                raise ValueError(f"`heads` names head {head} of layer {layer}, which has {there} here.")
+            yield places[layer, head]
 
     def _heads_of(self, item: Item, found: Iterable[summaries.HeadSummary] = ()) -> dict[Head, HeadData]:
         rows = item.keys if item.has_one_axis else item.rows

@@ -13,6 +13,7 @@ from ..engines.head_scores import induction_targets
 from ..hf.recording import Results
 from ..maps.expression.cells import selector, simplify
 from ..maps.expression.origins import NO_TOKEN, UNKNOWN, Origin
+from ..maps.expression.padding import common_padding
 from ..spec import describe
 from .given import layers_of
 from .images import Picture, pictures_by_item
@@ -166,7 +167,7 @@ def _item(layers: dict[int, Tensor], record: Origin | None, given: _Given) -> It
     fits_the_rows = is_one_sequence and (_is_whole(key_tokens or (), rows) or queries == width)
     row_axis = key_axis if is_one_sequence and np.array_equal(rows.positions, keys.positions) else None
     row_axis = row_axis or _axis(row_tokens if are_two_texts or fits_the_rows else None, rows, "queries")
-    hidden = _recorded_padding(record)
+    hidden = common_padding((record and record.padding) or ()) or frozenset()
     padding = hidden or _masked(mask, keys)  # a user's mask knows nothing of virtual tokens
     # Unless the record says so, rows are of the keys' text only by the word of whoever gave one text for both.
     are_placed = is_one_sequence and (is_cross is False or key_tokens is not None)
@@ -227,11 +228,6 @@ def _has_every_key(record: Origin | None, real_keys: np.ndarray, padding: frozen
     whole, tokens = record.uncut[1], real_keys[real_keys >= 0]
     is_each_once = len(np.unique(tokens)) == len(tokens)
     return is_each_once and len(real_keys) == len(whole) - sum(each in whole for each in padding)
-
-
-def _recorded_padding(record: Origin | None) -> frozenset[int]:
-    known = {each for each in (record and record.padding) or () if each is not None}
-    return frozenset.intersection(*known) if known else frozenset()
 
 
 def _masked(mask: np.ndarray | None, keys: _Line) -> frozenset[int]:

@@ -41,13 +41,11 @@ def planes_of(layers: Mapping[int, Tensor]) -> dict[Head, Plane]:
             own = record and (record.layers[index], int(record.heads[index]), record.is_shares)
             known[key, index] = own or (None, UNKNOWN, False)
     named = {place: _plane(place, *own) for place, own in known.items()}
-    if len({each.address for each in named.values()}) == len({each.label for each in named.values()}) == len(named):
-        return named
-    labels = {each.label for each in named.values()}
-    return {
-        place: plane._replace(address=place, label=plane.label if len(labels) == len(named) else _bracketed(place))
-        for place, plane in named.items()
-    }
+    if len({each.label for each in named.values()}) < len(named):
+        return {place: plane._replace(address=place, label=_bracketed(place)) for place, plane in named.items()}
+    if len({each.address for each in named.values()}) < len(named):
+        return {place: plane._replace(address=place) for place, plane in named.items()}
+    return named
 
 
 def _plane(place: Head, layer: LayerName | None, head: int, is_shares: bool) -> Plane:

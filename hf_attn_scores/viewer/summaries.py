@@ -70,9 +70,10 @@ def summarise(item: Item, attention: Tensor, bins: int, is_sampled: bool) -> lis
 
 def _figures(block: Tensor, targets: dict[str, Tensor], are_whole_shares: bool) -> dict[str, Tensor]:
     """Averages the scores of rows [R, K]. A whole row of zeros sees no key, and does not count."""
-    is_counted = block.sum(1) > 0 if are_whole_shares else torch.ones(len(block), dtype=torch.bool, device="cpu")
+    mass = block.sum(1)
+    is_counted = mass > 0 if are_whole_shares else torch.ones(len(block), dtype=torch.bool, device="cpu")
     figures = {name: mass_at(block, keys)[(keys >= 0) & is_counted].mean() for name, keys in targets.items()}
     if are_whole_shares:  # the sink is clamped last, so that the rounding errors of rows cancel
         figures["entropy"] = entropy(block)[is_counted].mean()
-        figures["sink"] = (1 - block.sum(1))[is_counted].mean().clamp(min=0)
+        figures["sink"] = (1 - mass)[is_counted].mean().clamp(min=0)
     return figures

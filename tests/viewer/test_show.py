@@ -76,6 +76,7 @@ def test_the_induction_score():
         (lambda a: hfa.show([a[0], a[1][..., :3]]), ValueError, "differ"),
         (lambda a: hfa.show(a, attention_mask=torch.zeros(1, 12)), ValueError, "all padding"),
         (lambda a: hfa.show(a, attention_mask=torch.ones(1, 2, 12)), ValueError, "attention_mask"),
+        (lambda a: hfa.show(a[0].dense(), attention_mask=torch.ones(3, 12)), ValueError, "attention_mask"),
         (lambda a: hfa.show(a, image=7), TypeError, "pixel_values"),
         (lambda a: hfa.show(generate(small(), batch())), ValueError, "stitch"),
         (lambda a: hfa.show(a).to_html(heads=[(0, 9)]), ValueError, "head"),

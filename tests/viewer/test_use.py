@@ -158,5 +158,5 @@ def test_all_text_has_contrast_enough(visit, scheme):
 def test_a_figure_is_an_svg_in_which_tokens_stay_text(visit, part):
     page = visit(hfa.show(torch.eye(3), ["<b>&", "two", HOSTILE]).to_html())
     words = [each.strip() for each in saved_figure(page, part).itertext()]
-    assert "<b>&" in words or any(each.startswith("<b>& two") for each in words)
+    assert {"<b>&", "two"} <= set(words) if part == "matrix" else any(x.startswith("<b>& two") for x in words)
     assert page.title() == "Attention" and not any("Layer" in each for each in words)

@@ -65,9 +65,11 @@ def citations_for(
 
 
 def _claim_of(said: Said, question: str, scores: Tensor, routes: dict[int, Route], words: dict[int, str]) -> Claim:
+    asked = words_of(question)
+
     def is_strong(route: Route) -> bool:
         """Stand-ins divide a word's weight, so little is enough for a word that the question does not supply."""
-        unasked = sum(route.by_word[word] for word in route.by_word.keys() - words_of(question) if not is_slight(word))
+        unasked = sum(route.by_word[word] for word in route.by_word.keys() - asked if not is_slight(word))
         return route.weight >= float(scores.max()) / 4 and max(route.weight, 5 * unasked) >= ranking.CLEAR_SHARE
 
     strong = list(filter(is_strong, routes.values()))

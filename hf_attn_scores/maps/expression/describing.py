@@ -13,7 +13,7 @@ from .cells import COLUMNS, PLANES, ROWS
 from .factors import Factors
 from .nodes import Node
 from .origins import UNKNOWN, Origin, Padding
-from .padding import padding_in
+from .padding import common_padding, padding_in
 
 _KEEPING_COLUMNS = frozenset({"softmax", "log_softmax", "cumsum", "cumprod", "logcumsumexp", "scatter", "scatter_add"})
 _AXIS_OF_FIELD = (PLANES, PLANES, PLANES, ROWS, COLUMNS)
@@ -67,7 +67,7 @@ def _derived(node: Node, children: Sequence[Origin | None]) -> Origin | None:
         planes = [_agreed(field.reshape(node.shape[PLANES], node.group).T) for field in _as_arrays(first)[:3]]
         reduced = _of_arrays([*planes, first.rows, first.columns], first.is_shares and node.operator == "mean", [first])
         groups = zip(*[iter(first.padding or ())] * node.group)
-        return reduced._replace(padding=tuple(map(_common, groups)) or None)
+        return reduced._replace(padding=tuple(map(common_padding, groups)) or None)
     if isinstance(node, row_nodes.Rowwise):
         columns = first.columns if node.options["operator"] in _KEEPING_COLUMNS else _unknown(node).columns
         return first._replace(columns=columns, is_shares=False)
@@ -98,13 +98,7 @@ def _joined(node: nodes.Concat, children: Sequence[Origin | None]) -> Origin:
 
 
 def _padding_of_all(origins: Sequence[Origin]) -> tuple[Padding | None, ...] | None:
-    return tuple(map(_common, zip(*(each.padding for each in origins if each.padding)))) or None
-
-
-def _common(paddings: Sequence[Padding | None]) -> Padding | None:
-    """The tokens that are padding in every plane that knows its own."""
-    known = {each for each in paddings if each is not None}
-    return frozenset.intersection(*known) if len(known) > 1 else next(iter(known), None)
+    return tuple(map(common_padding, zip(*(each.padding for each in origins if each.padding)))) or None
 
 
 def _unknown(node: Node) -> Origin:

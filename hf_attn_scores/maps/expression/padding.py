@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -37,6 +38,12 @@ def padding_in(logits: Logits, origin: Origin) -> tuple[Padding, ...]:
         is_hidden[:, columns.numpy(force=True)] |= ~sees_itself & sees_itself.any(1, keepdims=True)
     by_item = [frozenset(origin.columns[each & (origin.columns >= 0)].tolist()) for each in is_hidden]
     return tuple(padding for padding in by_item for _ in range(heads))
+
+
+def common_padding(paddings: Iterable[Padding | None]) -> Padding | None:
+    """The tokens that are padding in every plane that knows its own."""
+    known = {each for each in paddings if each is not None}
+    return frozenset.intersection(*known) if len(known) > 1 else next(iter(known), None)
 
 
 def wholly_masked_rows(logits: Logits) -> Tensor:
