@@ -8,6 +8,14 @@ import sys
 from pathlib import Path
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+class _Model(argparse.Action):
+    """A model that is named takes the place of both defaults."""
+
+    def __call__(self, _: object, arguments: argparse.Namespace, name: object, option: object = None) -> None:  # type: ignore[override]
+        arguments.model = arguments.vision_model = name
 
 
 def _count(text: str) -> int:
@@ -45,7 +53,10 @@ def _parser() -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if name not in ("doctor", "run"):
             kinds = "a name, a folder or a .gguf file" if name == "trace" else "a name or a folder"
-            added.add_argument("--model", default=DEFAULT_MODEL, metavar="NAME", help=f"{kinds} (default: %(default)s)")
+            usual = "%(default)s" + f", or for pictures {DEFAULT_VISION_MODEL}" * (name == "trace")
+            added.add_argument(
+                "--model", action=_Model, default=DEFAULT_MODEL, metavar="NAME", help=f"{kinds} (default: {usual})"
+            )
             added.add_argument("--device", help="such as cpu, cuda:1 or mps (default: cuda, else mps, else cpu)")
             added.add_argument(
                 "--dtype",
@@ -56,7 +67,8 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     trace = command("trace", "answer questions about documents, and show where each statement came from")
-    trace.add_argument("file", type=_file, nargs="+", metavar="FILE", help="text, PDF, Word or HTML files")
+    trace.add_argument("file", type=_file, nargs="+", metavar="FILE", help="text, PDF, Word or HTML files, or pictures")
+    trace.set_defaults(vision_model=DEFAULT_VISION_MODEL)
     trace.add_argument("-q", "--question", required=True, action="append", help="may be given several times")
     trace.add_argument("--answer", action="append", help="trace this answer instead of generating one")
     trace.add_argument("--system", metavar="TEXT", help="a system message")

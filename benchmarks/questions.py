@@ -109,7 +109,7 @@ def compare(model: Any, tokenizer: Any, question: Question) -> tuple[Checked, li
     with hfa.record(model, lambda a: a[0, :, -1:].float().mean((0, 1))) as every_head:
         checked = check(model, tokenizer, question)
     context = checked.ablations.context
-    passages, length = range(len(context.passages)), len(context.prompt.ids)
+    passages, length = range(len(context)), len(context.prompt.ids)
     starts = [context.source(each, 0).start for each in passages]
     rows = torch.stack([steps[token][:length] for steps in every_head.values() for token in checked.tokens])
     words = words_of(f"{question.text} {checked.plain.text}")
@@ -119,7 +119,7 @@ def compare(model: Any, tokenizer: Any, question: Question) -> tuple[Checked, li
 
     choices = {
         "word overlap": max(passages, key=lambda each: len(words & words_of(context.text_of(each)))),
-        "all heads": int(summed(rows.mean(0), context.passage_of, len(passages)).argmax()),
+        "all heads": int(summed(rows.mean(0), context.column_of, len(passages)).argmax()),
         "`trace`": choice_of(checked.plain),
         "`trace` with `verify`": choice_of(checked.verified),
         "labelled": max(each for each in passages if starts[each] <= question.place_of(question.answer_start)),

@@ -53,7 +53,7 @@ def _flashtrace(size: str) -> Callable[[Restated], str]:
         spans = {"output_span": (first, len(offsets) - 1), "reasoning_span": (0, first - 1)}
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             scores = tracer.trace(prompt=context.prompt.text, target=case.answer, **spans).scores
-        return context.text_of(int(summed(torch.tensor(scores), context.passage_of, len(context.passages)).argmax()))
+        return context.text_of(int(summed(torch.tensor(scores), context.column_of, len(context)).argmax()))
 
     return top_source
 

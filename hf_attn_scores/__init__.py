@@ -8,6 +8,8 @@ from .analysis.sampling import EntropySampler
 from .analysis.tracing import trace
 from .attention import attention
 from .documents.files import read_document
+from .documents.images.pages import read_images
+from .documents.images.tokens import image_tokens
 from .errors import PerformanceWarning
 from .hf.callback import AttentionStatsCallback
 from .hf.editing import edit
@@ -31,12 +33,14 @@ __all__ = [
     "edit",
     "enable",
     "entropy",
+    "image_tokens",
     "load",
     "max_logit",
     "patch",
     "pool",
     "profile_heads",
     "read_document",
+    "read_images",
     "record",
     "rollout",
     "save",

@@ -76,9 +76,15 @@ def set_explorer_state(explorer: Any, state: dict[str, Any]) -> None:
     def converted(old: Any) -> Any:
         text = dict(zip(old.keys.positions.tolist(), old.keys.tokens or ()))
         targets = _find("viewer.items:targets_in")(old.rows.positions, old.keys.positions, text)
-        return _find("viewer.items:Item")(*old, targets if old.is_one_sequence else {})
+        pictures = () if old.picture is None else (_on_its_grid(old.picture, int(old.keys.positions[-1]) + 1),)
+        return _find("viewer.items:Item")(*old[:-1], pictures, targets if old.is_one_sequence else {})
 
     vars(explorer).update(state, _items=[converted(x) if isinstance(x, _Item) else x for x in state["_items"]])
+
+
+def _on_its_grid(old: Any, keys: int) -> Any:
+    """A picture used to be stretched over rows and columns of patches, which were the last keys."""
+    return _find("viewer.pictures:grid_of")(old.url, (old.columns, old.rows), old.rows, old.columns, 1, keys)
 
 
 def set_trace_state(trace: Any, state: dict[str, Any]) -> None:
@@ -123,7 +129,8 @@ def _evidence_in(page: Any) -> Any:
     mean, passages = head(None, None, None, page.weights), list(map(tuple, page.passages))
     spans = [range(statement["first"], statement["last"]) for statement in page.statements]
     cited = [[source["passage"] for source in statement["sources"]] for statement in page.statements]
-    return evidence_of(page.subtitle, mean, heads, page.heads, page.documents, passages, spans, cited, page.leading)
+    of_the_text = page.documents, passages, spans, cited, page.leading
+    return evidence_of(page.subtitle, mean, heads, page.heads, *of_the_text, [], {})
 
 
 def _find(name: str) -> Any:
@@ -135,6 +142,7 @@ class _Page:
 
 
 _Item = collections.namedtuple("_Item", "layers rows keys is_one_sequence has_every_key padding picture")
+_Picture = collections.namedtuple("_Picture", "url rows columns")
 _LayerSummary = collections.namedtuple("_LayerSummary", "entropy sink_mass shares queries keys")
 
 
@@ -151,5 +159,6 @@ class _RemovedModule(ModuleType):
 
 _RemovedModule("analysis.overview", LayerSummary="migrations:_LayerSummary")
 _RemovedModule("llama_cpp.capturing", Attentions="llama_cpp.attentions:Attentions")
+_RemovedModule("viewer.images", Picture="migrations:_Picture")
 _RemovedModule("viewer.scene", Item="migrations:_Item")
 _RemovedModule("viewer.page", Page="migrations:_Page")

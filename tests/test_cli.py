@@ -5,6 +5,8 @@ import sys
 
 import datasets
 import pytest
+from PIL import Image
+from reportlab.pdfgen.canvas import Canvas
 from transformers import AutoTokenizer
 
 import hf_attn_scores as hfa
@@ -12,6 +14,7 @@ from hf_attn_scores_cli import main
 
 from .support.models import batch, small
 from .support.texts import FACT, QUESTION, SMOLLM, with_a_fact
+from .support.vision import family, noise
 
 ROWS = ["Café one, two, one, two.", 'He said "naïve".']
 
@@ -151,3 +154,35 @@ def test_a_full_disk_leaves_the_earlier_page_whole(run, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert status == 1 and "Could not write page.html" in err and (tmp_path / "page.html").read_text() == "earlier"
     assert sorted(each.name for each in tmp_path.iterdir()) == ["maps.safetensors", "page.html"]
+
+
+@pytest.fixture
+def seeing(tmp_path, monkeypatch):
+    """Puts a small vision-language model in the place of the default one."""
+    for each in family("idefics3"):
+        each.save_pretrained(tmp_path / "seeing")
+    monkeypatch.setattr("hf_attn_scores_cli.DEFAULT_VISION_MODEL", "seeing")
+
+
+@pytest.mark.parametrize(("name", "where"), [("a.jpg", ""), ("a.tiff", ""), ("a.pdf", "page 1  ")])
+def test_a_picture_or_a_scan_gets_a_model_that_sees(run, tmp_path, seeing, name, where):
+    noise((200, 150)).save(name)
+    status, out, err = run("trace", name, "-q", "What is it?", "--answer", "A cat.", "--html", "a.html")
+    assert status == 0 and "Loading seeing" in err and f"%  {where}box (" in out
+    assert "data:image/jpeg" in (tmp_path / "a.html").read_text()
+
+
+def test_a_stamp_does_not_make_a_scan_text_unless_the_model_cannot_see(run, seeing, tiny):
+    canvas = Canvas("a.pdf", (200, 150))
+    canvas.drawInlineImage(Image.new("L", (200, 150), 240), 0, 0)
+    canvas.drawString(5, 5, "Scanned on Monday")
+    canvas.save()
+    arguments = "trace", "a.pdf", "-q", "What is it?", "--answer", "A cat.", "--json"
+    assert json.loads(run(*arguments)[1])["sources"][0]["text"] == ""
+    assert json.loads(run(*arguments, "--model", tiny)[1])["unread"] == ["Not read: scans with no OCR layer (page 1)."]
+
+
+def test_a_model_for_text_refuses_a_picture_before_it_is_loaded(run, tiny):
+    noise((20, 20)).save("a.png")
+    status, _, err = run("trace", "a.png", "-q", "What is it?", "--model", tiny)
+    assert status == 1 and "is given only text. Leave out --model" in err and "Loading" not in err

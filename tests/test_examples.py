@@ -70,6 +70,12 @@ def test_image_relevance(run_example, tmp_path):
     )
 
 
+def test_scanned_invoice(run_example, tmp_path):
+    assert "Ada Byrne" in run_example("scanned_invoice", "--size", "512")
+    left, top, right, bottom = run_example.variables["results"][1].sources[0].box
+    assert left < 360 and right > 220 and top < 200 and bottom > 175 and (tmp_path / "invoice.html").exists()
+
+
 def test_knock_out(run_example, tmp_path):
     assert "' Paris'" in run_example("knock_out")
     assert (tmp_path / "knock_out.png").read_bytes().startswith(b"\x89PNG")

@@ -11,8 +11,10 @@ from typing import Any
 from torch import nn
 
 from ..engines.interface import Engine, Figures, Watcher, is_instance
-from ..hf.engine import transformers_engine
-from ..hf.layers import transformers_model
+from ..hf.engine import DecoderEngine, EncoderDecoderEngine
+from ..hf.image_engine import ImageEngine
+from ..hf.layers import AttentionLayers, transformers_model
+from ..hf.pixel_owners import merges_images_into_text
 from ..hf.watcher import TransformersWatcher
 from ..llama_cpp.engine import LlamaEngine
 from ..llama_cpp.watcher import LlamaWatcher
@@ -38,7 +40,10 @@ def engine_for(model: Any, tokenizer: Any, rereads: bool = False) -> Engine:
         return VllmEngine(model, tokenizer)
     if is_instance(model, "llama_cpp", "Llama"):
         return LlamaEngine(model, tokenizer)
-    return transformers_engine(model, tokenizer, rereads)
+    layers = AttentionLayers(model)
+    if model.config.is_encoder_decoder:
+        return EncoderDecoderEngine(model, tokenizer, layers)
+    return (ImageEngine if merges_images_into_text(model) else DecoderEngine)(model, tokenizer, layers, rereads)
 
 
 def watcher_for(model: Any, layers: Iterable[Any], figures: Figures, stack: contextlib.ExitStack) -> Watcher:

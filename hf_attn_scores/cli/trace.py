@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..analysis.tracing import Source, Trace, trace
-from ..analysis.tracing.reports import figures_of, one_line, report
-from ..documents.files import read_document
+from ..analysis.tracing.reports import content_of, figures_of, one_line, report
+from ..documents.images.pages import Pages, read_text_or_images
 from ..llama_cpp.engine import load_gguf
 from ..terminal import printable
-from .models import is_gguf, load_model
+from .models import is_gguf, load_model, sees_pictures
 from .output_files import check_writable, write_page
 
 
@@ -24,9 +25,13 @@ def run(arguments: Namespace) -> None:
     if answers and len(answers) != len(questions):
         raise ValueError(f"There are {len(questions)} of -q and {len(answers)} of --answer. Give one for each.")
     names = [file.name for file in files] if len({file.name for file in files}) == len(files) else [*map(str, files)]
-    texts = {name: read_document(file, arguments.encoding) for name, file in zip(names, files)}
+    texts = dict(zip(names, _read(files, arguments)))
+    has_pictures = any(isinstance(each, Pages) for each in texts.values())
+    arguments.model = arguments.vision_model if has_pictures else arguments.model
     pages = _page_paths(arguments.html, len(questions), files)
-    model, tokenizer = _load(arguments, [*texts.values(), arguments.system or "", *questions, *(answers or ())])
+    model, tokenizer = _load(
+        arguments, [*texts.values(), arguments.system or "", *questions, *(answers or ())], has_pictures
+    )
     options = {name: getattr(arguments, name) for name in ("system", "verify", "answer", "max_new_tokens")}
     context = texts if len(texts) > 1 else texts[names[0]]
     results = trace(model, tokenizer, context, list(questions), overview=bool(pages), progress=True, **options)
@@ -39,6 +44,19 @@ def run(arguments: Namespace) -> None:
             _print(result, texts)
     for page, result in zip(pages, results):
         write_page(page, result.to_html())
+
+
+def _read(files: list[Path], arguments: Namespace) -> Iterator[Any]:
+    """Each file's text, or its pictures. The model's config is read only where it matters."""
+    is_blind = functools.cache(lambda: not sees_pictures(arguments.vision_model))
+    for file in files:
+        content = read_text_or_images(file, arguments.encoding, is_blind)
+        if isinstance(content, Pages) and is_blind():
+            raise ValueError(
+                f"{file} is a picture or a scan, and {arguments.model} is given only text. Leave out --model, name a "
+                "Transformers vision-language model, or run OCR on the file first."
+            )
+        yield content
 
 
 def _page_paths(target: str | None, count: int, files: list[Path]) -> list[Path]:
@@ -58,23 +76,23 @@ def _page_paths(target: str | None, count: int, files: list[Path]) -> list[Path]
     return pages
 
 
-def _load(arguments: Namespace, texts: list[str]) -> tuple[Any, Any]:
+def _load(arguments: Namespace, texts: list[Any], has_pictures: bool) -> tuple[Any, Any]:
     if not is_gguf(arguments.model):
-        return load_model(arguments)
+        return load_model(arguments, for_pictures=has_pictures)
     if arguments.device or arguments.dtype:
         raise ValueError("Leave out --device and --dtype: llama.cpp places a GGUF model, and its file sets its dtype.")
     return load_gguf(Path(arguments.model).expanduser(), " ".join(texts), arguments.max_new_tokens), None
 
 
-def _print(result: Trace, texts: Mapping[str, str]) -> None:
+def _print(result: Trace, texts: Mapping[str, Any]) -> None:
     in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     bold, marked, plain = ("\x1b[1m", "\x1b[30;103m", "\x1b[0m") if in_colour else ("", "", "")
 
     def line_for(source: Source) -> str:
         text = texts[str(source.document or next(iter(texts)))]
-        line = text.count("\n", 0, source.start) + 1
-        place = f"page {source.page}" if source.page else source.place or f"line {line}"
-        where = f"{source.document or ''} {place}".strip()
-        return f"{figures_of(source)}  {printable(where)}  {marked}{printable(one_line(source.text))}{plain}"
+        line = "line {}".format(text.count("\n", 0, source.start) + 1) if source.text else ""
+        place = f"page {source.page}" if source.page else source.place or line
+        where, content = f"{source.document or ''} {place}".strip(), f"{marked}{printable(content_of(source))}{plain}"
+        return "  ".join(filter(None, [figures_of(source), printable(where), content]))
 
     print("\n".join(report(result, line_for, lambda text: f"{bold}{text}{plain}")))

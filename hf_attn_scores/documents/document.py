@@ -54,6 +54,8 @@ class Document(str):
     unread: tuple[str, ...] = ()
     _blocks: tuple[Block, ...] = ()  # none in plain text, whose lines are all the structure that it has
     _words: tuple[Word, ...] = ()
+    _pdf: bytes = b""  # the file, from which a trace draws the pages that it cites
+    _is_mostly_scans: bool = False  # so its text is no more than stamps and page numbers
 
 
 def document_of(parts: Iterable[Part], unread: Iterable[str] = ()) -> Document:
@@ -67,6 +69,10 @@ def document_of(parts: Iterable[Part], unread: Iterable[str] = ()) -> Document:
     document = Document("".join(texts))
     document.unread, document._blocks, document._words = tuple(unread), tuple(blocks), tuple(words)
     return document
+
+
+def pdf_of(text: str) -> bytes:
+    return text._pdf if isinstance(text, Document) else b""
 
 
 def blocks_of(text: str) -> Sequence[Block]:

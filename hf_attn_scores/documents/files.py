@@ -40,15 +40,23 @@ def read_document(path: str | os.PathLike[str], encoding: str | None = None) -> 
         >>> hfa.read_document(path)
         'Rent is ~~940~~ 990 for 25 m².'
     """
-    path = Path(path)
-    with naming(path), path.open("rb") as file:
+    with naming(path := Path(path)):
+        return document_in(bytes_of(path), path.suffix, encoding)
+
+
+def bytes_of(path: Path) -> bytes:
+    with path.open("rb") as file:
         FILE_BYTES.check(size := os.fstat(file.fileno()).st_size)
         data = file.read(size or FILE_BYTES.most + 1)  # a pipe has no size
-        FILE_BYTES.check(len(data))
-        document = _read(kind_of(data, path.suffix.lower()), data, encoding)
-        if not document or document.isspace():
-            unread = f" Not read: {'; '.join(document.unread)}." if document.unread else ""
-            raise ValueError(f"has no text in it.{unread}")
+    FILE_BYTES.check(len(data))
+    return data
+
+
+def document_in(data: bytes, suffix: str, encoding: str | None) -> Document:
+    document = _read(kind_of(data, suffix.lower()), data, encoding)
+    if not document or document.isspace():
+        unread = f" Not read: {'; '.join(document.unread)}." if document.unread else ""
+        raise ValueError(f"has no text in it.{unread}")
     return document
 
 

@@ -30,4 +30,7 @@ DEPTH = Limit(256, "levels of nesting")  # libxml2's own
 CELLS = Limit(2_000_000, "table cells")  # a merged cell counts once for each place that it covers
 STYLE_CHARACTERS = Limit(8_000_000, "characters of CSS")
 STYLE_TESTS = Limit(500_000_000, "comparisons of a style rule with a tag")
+PICTURE_PIXELS = Limit(64_000_000, "pixels in one picture")
+FILE_PIXELS = Limit(256_000_000, "pixels")
+FILE_PICTURES = Limit(50, "pages to read as pictures")
 ROW_CHARACTERS = Limit(16_000_000, "characters in one row")

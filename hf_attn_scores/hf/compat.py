@@ -200,6 +200,12 @@ def runs_our_attention(model: Any) -> bool:
     return any(config._attn_implementation == NAME for config in _with_sub_configs([model.config]))
 
 
+def forget_positions_after_images(model: Any) -> None:
+    """Qwen-VL keeps its last prompt's shift of positions, and would apply it to any later call that has a cache."""
+    if getattr(model.base_model, "rope_deltas", None) is not None:
+        model.base_model.rope_deltas = None
+
+
 def was_passed_in(cache: Any) -> bool:
     """Whether the caller of `generate` passed this cache in."""
     return getattr(cache, "_is_user_defined", False)

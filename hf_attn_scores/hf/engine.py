@@ -131,7 +131,7 @@ class DecoderEngine(_ModelEngine):
         is_plain = set(kinds) <= _PLAIN_CACHE_LAYERS and not self._virtual_tokens
         slides = "DynamicSlidingWindowLayer" in kinds
         self.reuses_prefixes = rereads and is_plain and (not slides or self._masks_its_windows())
-        self._cache_layers = len(kinds)
+        self._cache_layers, self._rereads = len(kinds), rereads
         self._kept_ids: list[int] = []
         self._kept: Any = None
 
@@ -156,10 +156,15 @@ class DecoderEngine(_ModelEngine):
 
     def _resumed(self, ids: list[int], most: int) -> tuple[int, dict[str, Any]]:
         """How many of `ids`, up to `most`, need not be read again, and the keyword with a cache that holds them."""
+        known = min(most, self._known_of(ids))
+        if not known:
+            compat.forget_positions_after_images(transformers_model(self._model))
         if not self.reuses_prefixes:
             return 0, {}
-        known = min(most, common_length(ids, self._kept_ids))
         return known, {self._cache_keyword: cache_with_prefix(self._cache_layers, self._kept, known)}
+
+    def _known_of(self, ids: list[int]) -> int:
+        return common_length(ids, self._kept_ids) if self.reuses_prefixes else 0
 
     def run(self, request: EngineTask, observe: Observer) -> list[int]:
         ids, reply = request.ids, []
@@ -212,13 +217,6 @@ class EncoderDecoderEngine(_ModelEngine):
 
     def log_probabilities(self, prompt: list[int], reply: list[int], hidden: Sequence[range] = ()) -> Tensor:
         return self._scores_of(reply, hidden, **self._inputs(prompt, reply[:-1]))
-
-
-def transformers_engine(model: Any, tokenizer: Any, rereads: bool) -> DecoderEngine | EncoderDecoderEngine:
-    layers = AttentionLayers(model)
-    if model.config.is_encoder_decoder:
-        return EncoderDecoderEngine(model, tokenizer, layers)
-    return DecoderEngine(model, tokenizer, layers, rereads)
 
 
 def _greedy_options(generation_config: Any) -> dict[str, Any]:

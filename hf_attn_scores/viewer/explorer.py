@@ -36,7 +36,8 @@ def show(attentions: Any, tokens: Any = None, attention_mask: Any = None, image:
         tokens: A string for each token, from ``convert_ids_to_tokens`` or as words. For a batch, a list for each item.
             For cross-attention, ``{"queries": ..., "keys": ...}``.
         attention_mask: [B, K], with 0 for padding, which is left out. A model's maps know their own.
-        image: For a vision model, the picture to lay a row over: its `pixel_values`, an array, a PIL image or a path.
+        image: The pictures to lay a row over, from `image_tokens`. A vision model also takes its `pixel_values`, or
+            a PIL image, an array or a path that it saw with no resizing or cropping.
 
     Returns:
         An `Explorer`. A notebook shows it, and ``to_html()`` gives the page.
@@ -124,7 +125,7 @@ class Explorer:
 
     def _page(self, by_item: Iterable[dict[Head, HeadData]], details: Details, **more: Any) -> str:
         items = [
-            packed_item([*heads.values()], details, len(summaries.sampled_rows(item)), item.padding, item.picture)
+            packed_item([*heads.values()], details, len(summaries.sampled_rows(item)), item.padding, item.pictures)
             for item, heads in zip(self._items, by_item)
         ]
         records = [record_of(*item.layers.values()) for item in self._items]

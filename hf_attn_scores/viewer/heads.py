@@ -13,7 +13,7 @@ from ..maps.pooling import plain
 from ..maps.reading.limits import format_bytes
 from ..maps.tensor import in_fp32
 from . import factored, packing
-from .images import Picture
+from .pictures import Picture
 from .summaries import HeadSummary
 from .tokens import Axis
 
@@ -40,7 +40,7 @@ Details = Mapping[HeadData, dict[str, Any]]  # the packed weights of the heads t
 
 
 def packed_item(
-    heads: Sequence[HeadData], details: Details, measured: int, padding: int = 0, picture: Picture | None = None
+    heads: Sequence[HeadData], details: Details, measured: int, padding: int = 0, pictures: Sequence[Picture] = ()
 ) -> dict[str, Any]:
     """One sequence, as the page's script takes it. Its heads' figures are means over `measured` rows."""
     axes = {id(axis): axis for head in heads for axis in (head.keys, head.rows)}
@@ -54,7 +54,8 @@ def packed_item(
         if sheet.get("detail", {}).get("kind") == "cells" and [*sheet.get("pooled", {}).get("steps", ())] == [1, 1]:
             del sheet["pooled"]["values"]  # a short input's picture is its cells
     payload = {"axes": [axis.packed() for axis in axes.values()], "sheets": sheets}
-    return payload | {"padding": padding, "picture": picture and picture._asdict(), "measured": measured}
+    shown = [picture.packed(head.keys) for head in heads[:1] for picture in pictures]
+    return payload | {"padding": padding, "pictures": shown, "measured": measured}
 
 
 def exact_size(head: HeadData, bits: int = 32) -> float:

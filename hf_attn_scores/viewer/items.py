@@ -16,7 +16,7 @@ from ..maps.expression.origins import NO_TOKEN, UNKNOWN, Origin
 from ..maps.expression.padding import common_padding
 from ..spec import describe
 from .given import layers_of
-from .images import Picture, pictures_by_item
+from .pictures import Keys, Picture, labelled, names_of_a_tower_s_tokens, pictures_by_item
 from .planes import record_of
 from .tokens import BROKEN, Axis, is_list, pieces_from_names
 
@@ -32,7 +32,7 @@ class Item(NamedTuple):
     is_one_sequence: bool  # the rows and the keys are of the same text
     has_every_key: bool
     padding: int  # keys that were left out
-    picture: Picture | None
+    pictures: tuple[Picture, ...]
     targets: dict[str, np.ndarray]  # for each figure that is a weight on one key, each row's key or -1
 
     @property
@@ -54,7 +54,7 @@ class _Given(NamedTuple):
     key_tokens: Sequence[Any] | None
     are_two_texts: bool
     mask: np.ndarray | None
-    picture: Picture | None
+    pictures: tuple[Picture, ...]
 
 
 def items_of(attentions: Any, tokens: Any, attention_mask: Any, image: Any) -> list[Item]:
@@ -68,15 +68,25 @@ def items_of(attentions: Any, tokens: Any, attention_mask: Any, image: Any) -> l
         raise TypeError(f'`tokens` as a dict takes "queries" and "keys", not {list(tokens)}. Pass lists of strings.')
     if not are_two_texts and (whole := record_of(*layers.values())) and whole.is_transposed:
         layers = {key: each.mT for key, each in layers.items()}  # the page calls its rows queries
-    batch, _, queries, keys = next(iter(layers.values())).shape
+    batch = len(next(iter(layers.values())))
     by_item = [{key: attention[number] for key, attention in layers.items()} for number in range(batch)]
     records = [record_of(*each.values(), with_padding=True) for each in by_item]
     texts = (tokens.get("queries"), tokens.get("keys")) if are_two_texts else (tokens, tokens)
     asking, asked = (_for_each_item("tokens", _token_lists(each), records) for each in texts)
     masks = _for_each_item("attention_mask", _mask_rows(attention_mask), records)
-    pictures = pictures_by_item(image, batch, _lines(records[0], queries, keys)[1].length or keys)
+    pictures = [()] * batch if image is None else pictures_by_item(image, [*map(_keys_of, by_item, records)])
     given = zip(asking, asked, [are_two_texts] * batch, masks, pictures)
     return [_item(own, record, _Given(*each)) for own, record, each in zip(by_item, records, given)]
+
+
+def _keys_of(layers: dict[int, Tensor], record: Origin | None) -> Keys:
+    attention = next(iter(layers.values()))
+    rows, keys = _lines(record, *attention.shape[1:])
+    looks_back_only = False
+    if record is not None and record.is_shares and 0 <= rows.positions.min() < keys.positions.max():
+        ahead = np.flatnonzero(keys.positions > rows.positions.min()).tolist()
+        looks_back_only = not attention[:, int(rows.positions.argmin()), ahead].any()
+    return Keys(batch_index_of(record), keys.length or attention.shape[2], record, looks_back_only)
 
 
 def batch_index_of(record: Origin | None) -> int | None:
@@ -148,22 +158,18 @@ def _for_each_item(name: str, given: list[Any] | None, records: list[Origin | No
 
 def _item(layers: dict[int, Tensor], record: Origin | None, given: _Given) -> Item:
     _, queries, width = next(iter(layers.values())).shape
-    row_tokens, key_tokens, are_two_texts, mask, picture = given
+    row_tokens, key_tokens, are_two_texts, mask, pictures = given
     rows, keys = _lines(record, queries, width)
     is_cross = record and record.is_cross
     is_one_sequence = not are_two_texts and (rows.length == keys.length if is_cross is None else not is_cross)
-    if picture is not None:
-        patches = picture.rows * picture.columns
-        if not np.array_equal(keys.positions[-patches:], np.arange(keys.length or 0)[-patches:]):
-            raise ValueError("`image` needs a map with all of its patches as keys, in order. Slice its heads and rows.")
-        if key_tokens is None:
-            row_tokens = key_tokens = picture.labels(keys.length or width)
+    if pictures and pictures[0].is_alone and key_tokens is None:
+        row_tokens = key_tokens = names_of_a_tower_s_tokens(pictures[0], keys.length or width)
     if not are_two_texts and key_tokens is not None and UNKNOWN in (*rows.positions, *keys.positions):
         raise ValueError(
             "This map does not know which token each row and key is, as after a sort or a sum of different slices. "
             f"To label them by their places, {_BOTH_AXES} with one string for each."
         )
-    key_axis = _axis(key_tokens, keys, "keys")
+    key_axis = labelled(_axis(key_tokens, keys, "keys"), pictures)
     fits_the_rows = is_one_sequence and (_is_whole(key_tokens or (), rows) or queries == width)
     row_axis = key_axis if is_one_sequence and np.array_equal(rows.positions, keys.positions) else None
     row_axis = row_axis or _axis(row_tokens if are_two_texts or fits_the_rows else None, rows, "queries")
@@ -174,8 +180,8 @@ def _item(layers: dict[int, Tensor], record: Origin | None, given: _Given) -> It
     is_one_sequence &= are_placed or mask is not None or not padding
     text = dict(enumerate(key_tokens)) if key_tokens is not None and _is_whole(key_tokens, keys) else {}
     real_keys = np.sort(keys.positions[~np.isin(keys.positions, [*padding])])
-    item = Item(layers, row_axis, key_axis, is_one_sequence, _has_every_key(record, real_keys, hidden), 0, picture, {})
-    item = item if picture is not None else _without(item, padding)
+    item = Item(layers, row_axis, key_axis, is_one_sequence, _has_every_key(record, real_keys, hidden), 0, pictures, {})
+    item = _without(item, padding)
     text = {position: token for position, token in text.items() if position not in padding}
     return item._replace(targets=targets_in(item.rows.positions, item.keys.positions, text) if are_placed else {})
 

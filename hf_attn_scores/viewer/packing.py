@@ -18,7 +18,7 @@ FRAME = {
     "sandbox": "allow-scripts allow-downloads",
     "style": "width:100%;height:860px;border:0",
 }
-_EXPLORER_SCRIPTS = ("words", "basics", "reading", "text", "matrix", "heads", "figure", "main")
+_EXPLORER_SCRIPTS = ("words", "basics", "reading", "pictures", "text", "matrix", "heads", "figure", "main")
 
 
 def array(values: Tensor) -> dict[str, Any]:

@@ -126,6 +126,7 @@ def assert_same_as_second_page(new, old):
     for statement in old.get("trace", {}).get("statements", []):
         if statement["remark"] == "nothing in the context mattered":
             statement["idle"] = True  # so that its sources are not underlined
+    assert old.pop("picture") is None and new.pop("pictures") == []
     assert heads_of(new) == heads_of(old) and new == old
 
 
@@ -165,3 +166,10 @@ def test_an_explorer_that_was_pickled_with_protocol_0_keeps_its_page():
     """That protocol rebuilds a named tuple from its stored items alone, so a field added since would be missing."""
     explorer = pickle.loads((FIXTURES / "second_release.pickle").read_bytes())["explorer"]
     assert page_data(pickle.loads((FIXTURES / "second_release.protocol_0").read_bytes())) == page_data(explorer)
+
+
+def test_an_explorer_keeps_its_picture_and_the_places_of_its_patches():
+    explorer = pickle.loads((FIXTURES / "second_release.picture").read_bytes())
+    (picture,) = json.loads(re.search(r'"pictures":(\[.*?\]),"measured"', explorer.to_html())[1])
+    assert picture["url"].startswith("data:image/jpeg") and picture["keys"] == [1, 2, 3, 4, 5, 6]
+    assert picture["boxes"][4] == pytest.approx([1 / 3, 1 / 2, 2 / 3, 1], abs=1e-4)

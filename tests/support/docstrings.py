@@ -8,6 +8,8 @@ from hf_attn_scores.analysis.heads import HeadProfile, HeadScores
 from hf_attn_scores.analysis.sampling import StepStatistics
 from hf_attn_scores.analysis.tracing import AnswerToken, Source, Statement, Trace
 from hf_attn_scores.documents.document import Document
+from hf_attn_scores.documents.images.pages import Pages
+from hf_attn_scores.documents.images.tokens import ImageTokens
 from hf_attn_scores.viewer.explorer import Explorer
 
 KINDS = (
@@ -16,6 +18,8 @@ KINDS = (
     Source,
     AnswerToken,
     Document,
+    Pages,
+    ImageTokens,
     Explorer,
     HeadProfile,
     HeadScores,

@@ -86,7 +86,7 @@ def describe_class(path, kind, known):
     for base in foreign[:-1]:
         if base is foreign[0] or base.__module__ in ("builtins", "collections.abc"):
             yield f"{path} is a {base.__name__}", {}
-    if issubclass(kind, tuple):
+    if hasattr(kind, "_fields"):
         yield f"{path} unpacks", {"fields": list(kind._fields)}
     for base in vars(kind).get("__orig_bases__", ()):
         yield from describe_contents(f"{path}[]", list(typing.get_args(base)), known)

@@ -2,6 +2,7 @@ import functools
 from pydoc_data.topics import topics
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @functools.cache

@@ -220,11 +220,8 @@ def test_a_transposed_map_is_shown_with_its_queries_down(layers):
     assert told(layers[1][1].mT, tokens) == told(layers[1][1], tokens)
 
 
-def test_a_picture_needs_every_patch():
+def test_a_slice_of_the_keys_keeps_its_place_in_a_picture():
     q, image = torch.randn(1, 1, 17, 4), torch.zeros(3, 64, 64)
     attention = hfa.attention(q, q, q)[1]
-    (item,) = told(attention[..., :1, 1:], image=image)
-    assert item["picture"]["rows"] == 4 and item["axes"][0]["tokens"][0].strip() == "0,0"
-    for some in (attention[..., :5], attention[..., 7:]):
-        with pytest.raises(ValueError, match="all of its patches"):
-            hfa.show(some, image=image)
+    (item,) = told(attention[..., :1, 7:], image=image)
+    assert item["pictures"][0]["boxes"][0] == [0.5, 0.25, 0.75, 0.5] and item["axes"][0]["tokens"][0].strip() == "1,2"

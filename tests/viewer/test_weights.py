@@ -145,6 +145,6 @@ def test_a_row_lies_over_the_picture(visit, registers):
     weights = torch.zeros(1 + registers + 6, 1 + registers + 6)
     weights[:, -2] = 1  # the middle of the lower row of patches
     page = visit(hfa.show(weights, image=Image.new("RGB", (48, 32), "red")).to_html())
-    patch, picture = (settled(page).locator(each).bounding_box() for each in (".patches [data-weight]", ".patches"))
+    patch, picture = (settled(page).locator(each).bounding_box() for each in (".frame [data-weight]", ".frame"))
     place = (patch["x"] - picture["x"]) / picture["width"], (patch["y"] - picture["y"]) / picture["height"]
     assert place == pytest.approx((1 / 3, 1 / 2), abs=0.01) and page.locator(".special").count() == 1 + registers

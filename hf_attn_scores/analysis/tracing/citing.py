@@ -6,12 +6,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ...engines.selection import Head
 from . import ranking
 from .following import Follower, Route, with_routes
-from .reader import Reading
+from .reader import Job, Reading
 from .replies import Said, Section
 from .results import AnswerToken, Source, Statement
 from .verification import Ablations, Claim, verdict_on
@@ -28,10 +29,14 @@ def citations_for(
     reading: Reading, heads: list[Head], thinking: Section, answer: Section, ablations: Ablations | None
 ) -> Citations:
     """Takes the statements in order, since each may have copied from those before it."""
-    context, words, by_passage = reading.job.context, thinking.words | answer.words, reading.by_passage(heads)
+    context, words, by_column = reading.job.context, thinking.words | answer.words, reading.by_column(heads)
+    sections = [(section, said) for section in (thinking, answer) for said in section.statements]
+    direct = [shares for section in (thinking, answer) for shares in _direct_shares(by_column, section, reading.job)]
+    regions = [context.add_regions(shares, ranking.MOST_SOURCES) for shares in direct]
     follower = Follower(context, reading.job.question, words, reading.looks_at_the_reply(heads))
     earlier: list[Statement] = []  # as they appear in `through`
-    statements, rows = [], by_passage[list(answer.pieces)]
+    statements, rows = [], context.by_passage(by_column[list(answer.pieces)])
+    is_open = torch.arange(len(context), device="cpu").lt(len(context.sentences)).repeat(len(rows), 1)  # to a token
     routes_of_token: dict[int, dict[int, Route]] = {}
 
     def citer(routes: Mapping[int, Route]) -> ranking.Citer:
@@ -41,27 +46,38 @@ def citations_for(
 
         return cite
 
-    for section, own_rows in ((thinking, by_passage[list(thinking.pieces)]), (answer, rows)):
-        for said in section.statements:
-            shares = ranking.shares_of(own_rows, said.pieces, said.statement.path is not None)
-            scores, routes = follower.add(said, shares)
-            statement = dataclasses.replace(said.statement, sources=ranking.ranked(scores, citer(routes)))
-            if section is answer:
-                if ablations is not None:
-                    claim = _claim_of(said, reading.job.question, scores, routes, words)
-                    statement = verified(statement, claim, ablations, citer(routes))
-                statements.append(statement)
-                routes_of_token |= dict.fromkeys(said.tokens, routes)
-            earlier.append(_as_a_step(statement))
+    for (section, said), by_own_column, own_regions in zip(sections, direct, regions):
+        shares = context.by_passage(by_own_column[None])[0]
+        shares[[each for each in range(len(context.sentences), len(context)) if each not in own_regions]] = 0
+        scores, routes = follower.add(said, shares)
+        statement = dataclasses.replace(said.statement, sources=ranking.ranked(scores, citer(routes)))
+        if section is answer:
+            if ablations is not None:
+                claim = _claim_of(said, reading.job.question, scores, routes, words)
+                statement = verified(statement, claim, ablations, citer(routes))
+            statements.append(statement)
+            routes_of_token |= dict.fromkeys(said.tokens, routes)
+            is_open[said.pieces.start : said.pieces.stop, own_regions] = True
+        earlier.append(_as_a_step(statement))
 
     tokens, followed = [], []
-    for (position, piece), row in zip(answer.pieces.items(), rows):
+    for (position, piece), row in zip(answer.pieces.items(), rows * is_open):
         routes = routes_of_token.get(position, {})
         weights = {passage: route.by_word.get(words.get(position, ""), 0) for passage, route in routes.items()}
         followed.append({passage: weight for passage, weight in weights.items() if weight > ranking.CLEAR_SHARE})
         cite = citer({passage: routes[passage] for passage in followed[-1]})
-        tokens.append(AnswerToken(piece, ranking.ranked(with_routes(row, followed[-1]), cite)))
+        tokens.append(
+            AnswerToken(piece, ranking.ranked(context.without_overlaps(with_routes(row, followed[-1])), cite))
+        )
     return Citations(statements, tokens, followed)
+
+
+def _direct_shares(by_column: Tensor, section: Section, job: Job) -> list[Tensor]:
+    """The weights [columns] of each statement's own rows."""
+    rows, words = by_column[list(section.pieces)], [*map(section.words.get, section.pieces)]
+    if job.context.grids:
+        return [ranking.shares_of_what_is_new(rows, said, words, job.question) for said in section.statements]
+    return [ranking.shares_of(rows, said.pieces, said.statement.path is not None) for said in section.statements]
 
 
 def _claim_of(said: Said, question: str, scores: Tensor, routes: dict[int, Route], words: dict[int, str]) -> Claim:

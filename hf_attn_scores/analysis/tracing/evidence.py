@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 
 import numpy as np
 import torch
@@ -13,31 +14,44 @@ from ...maps.expression.cells import even_parts
 from ...maps.pooling import over_rows, step_for
 from ...spec import BLOCK_CELLS
 from ...viewer.heads import HeadData
+from ...viewer.pictures import labelled
 from ...viewer.summaries import HeadSummary
 from ...viewer.tokens import Axis
-from .ranking import substance_first
+from .exhibits import Exhibits
+from .ranking import key_of, substance_first
 from .reader import Reading
 from .replies import Section
-from .results import Evidence, Source, Statement
+from .reports import where_in_words
+from .results import Evidence, Statement
 
 _ROW_BINS, _LARGEST_OF_THE_MEAN = 16, 256
 
 
 def evidence_of(
-    reading: Reading, answer: Section, traced: list[Head], statements: list[Statement], induction: dict[Head, float]
+    reading: Reading,
+    answer: Section,
+    traced: list[Head],
+    statements: list[Statement],
+    induction: dict[Head, float],
+    exhibits: Exhibits,
 ) -> Evidence:
     """With `induction` scores, every head is kept."""
     context = reading.job.context
     shown, starts = list(answer.pieces), [start for start, _ in context.pieces]
-    sources = [context.source(passage, 0) for passage in range(len(context.passages))]
-    numbers = {(source.document, source.start): number for number, source in enumerate(sources)}
+    sources = [context.source(passage, 0) for passage in range(len(context))]
+    numbers = {key_of(source): number for number, source in enumerate(sources)}
+    cited = [[numbers[key_of(source)] for source in each.sources] for each in statements]
+    pictures, marks = exhibits.of(context, (x for rank in itertools.zip_longest(*cited) for x in rank if x is not None))
     documents = [
-        (bisect.bisect_left(starts, start), _name_of(document.name))
+        (bisect.bisect_left(starts, start), where_in_words(document.name, None, None))
         for document, (start, _) in zip(context.prompt.documents, context.prompt.places)
         if document.name is not None
     ]
     rows = Axis(np.arange(len(shown)), list(answer.pieces.values()))
-    keys = Axis(np.arange(len(starts)), [context.prompt.text[slice(*each)] for each in context.pieces])
+    texts = [context.prompt.text[slice(*each)] for each in context.pieces]
+    for piece in context.piece_of[context.patches].tolist():
+        texts[piece] = " [SINK]"  # `labelled` names the others
+    keys = labelled(Axis(np.arange(len(starts)), texts), pictures)
     steps, heads = (step_for(len(shown), _ROW_BINS), reading.keys_a_bin), {}
     for head, kept in reading.heads.items():
         if shown and (induction or head in traced):
@@ -48,22 +62,15 @@ def evidence_of(
             heads[head] = HeadData(*head, rows, keys, kept.values[shown], summary, places)
     weights, places = _mean([heads[head] for head in traced]) if shown else (torch.empty(0, device="cpu"), None)
     mean = HeadData(None, None, rows, keys, weights, None, places)
+    stretches = [(bisect.bisect_right(starts, x) - 1, bisect.bisect_left(starts, y)) for x, y in context.sentences]
     passages = [
-        (bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, end), _where(source))
-        for (start, end), source in zip(context.passages, sources)
+        (first, last, where_in_words(source.document, source.page, source.place))
+        for (first, last), source in zip(stretches + [(0, 0)] * len(context.regions), sources)
     ]
-    cited = [[numbers[source.document, source.start] for source in each.sources] for each in statements]
     leading = next(map(statements.index, substance_first(statements, reading.job.question)), 0)
     spans = [said.pieces for said in answer.statements]
-    return Evidence(reading.model_name, mean, [*heads.values()], traced, documents, passages, spans, cited, leading)
-
-
-def _name_of(document: int | str | None) -> str:
-    return "" if document is None else f"[{document}]" if isinstance(document, int) else str(document)
-
-
-def _where(source: Source) -> str:
-    return ", ".join(filter(None, [_name_of(source.document), f"page {source.page}" if source.page else source.place]))
+    of_the_text = documents, passages, spans, cited, leading
+    return Evidence(reading.model_name, mean, [*heads.values()], traced, *of_the_text, pictures, marks)
 
 
 def _mean(heads: list[HeadData]) -> tuple[Tensor, Tensor | None]:

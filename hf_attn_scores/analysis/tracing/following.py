@@ -86,6 +86,7 @@ class Follower:
         routes = {passage: self._route(own, said.tokens.start) for passage, own in steps.items()}
         routes = {passage: route for passage, route in routes.items() if route.weight > _LEAST_PART * shares[passage]}
         scores = with_routes(shares, {passage: route.weight for passage, route in routes.items()})
+        scores = self._context.without_overlaps(scores)
         values, best = (each.tolist() for each in scores.topk(min(MOST_SOURCES, len(scores))))
         self._statement_of |= dict.fromkeys(said.tokens, len(self._said))
         self._sources.append({passage: value for passage, value in zip(best, values) if value > 0})
@@ -98,9 +99,11 @@ class Follower:
         copied, looked = self._links(said)
         for word, links in looked.items():
             holders, copies = self._context.passages_with(word), copied.get(word, {})
-            if is_slight(word) and len(holders) > max(1, len(self._context.passages) / 3):
+            if is_slight(word) and len(holders) > max(1, len(self._context.sentences) / 3):
                 continue  # such as "the"
             for number, attention in (copies if holders else links).items():
+                if self._context.grids and not self._is_drafted(word, number, said):
+                    continue
                 sources, sureness = self._sources[number], copies.get(number, 0) / (sum(copies.values()) + _HALF_SURE)
                 best = max(sources.values(), default=1)
                 for passage, score in sources.items():
@@ -109,10 +112,18 @@ class Follower:
                         here, there = (_fit(each, passage, holders) for each in (cover, self._covers[number]))
                         fit = here**3 * there**1.5 / len(holders)
                         yield _Step(word, number, passage, _COPIED_WORD * sureness * fit * score**2 / best, True)
+                    elif self._context.region_of(passage):
+                        if sureness:
+                            yield _Step(word, number, passage, sureness * score**2 / best, True)
                     elif not holders:
                         # A number that the context lacks was worked out. Any other such word may be a translation.
                         weight = max(attention / len(said.tokens), sureness if word.isdigit() else 0)
                         yield _Step(word, number, passage, weight * score, False)
+
+    def _is_drafted(self, word: str, number: int, said: Said) -> bool:
+        """A picture has no words to tell a turn of phrase by. Beside one, only what the thinking found is followed."""
+        is_own = not is_slight(word) and word not in self._asked
+        return is_own and self._said[number].statement.in_thinking and not said.statement.in_thinking
 
     def _links(self, said: Said) -> tuple[_Links, _Links]:
         """For each of a statement's words, the attention on each earlier statement: on that very word, and on any."""

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import uuid
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from ...documents.images.processing import placeholder_of
+from ...documents.images.tokens import ImageTokens
 from ...documents.passages import Span
 from .conversations import Chat, Document
+from .image_parts import ImagePart
+from .processors import Processing, is_processor
 
 _CHARACTERS_AT_ONCE = 1 << 16
 # What begins and what ends a model's thinking: in most models, and in GPT-OSS.
 TAGS, CHANNELS = ("<think>", "</think>"), ("<|channel|>analysis", "<|channel|>final<|message|>")
+
+
+class Shown(NamedTuple):
+    part: ImagePart
+    tokens: ImageTokens
 
 
 class Prompt(NamedTuple):
@@ -26,6 +36,7 @@ class Prompt(NamedTuple):
     question_document: int | None  # the document that is the question, if there are other documents
     is_thinking: bool  # the template has opened the model's thinking
     has_channels: bool  # the reply must name one
+    pictures: list[Shown]
 
     @property
     def before_answer(self) -> str:
@@ -33,9 +44,12 @@ class Prompt(NamedTuple):
         return f"{TAGS[1]}\n\n" if self.is_thinking else CHANNELS[1] if self.has_channels else ""
 
 
-def build_prompt(tokenizer: Any, chat: Chat, has_encoder: bool = False) -> Prompt:
-    """Renders `chat` through the tokenizer's chat template, if it has one."""
-    parts = _parts(tokenizer, chat, has_encoder)
+def build_prompt(tokenizer: Any, chat: Chat, has_encoder: bool = False, processing: Processing | None = None) -> Prompt:
+    """Renders `chat` through the chat template of the processor or the tokenizer, if there is one."""
+    parts = _parts(tokenizer if processing is None else processing.processor, chat, has_encoder)
+    opening: list[int] = []
+    if processing is not None:
+        parts[::2], opening = processing.expanded(list(map(_text_of, parts[::2])))
     text, places, position = "".join(map(_text_of, parts)), [], 0
     for part in parts:
         position += len(_text_of(part))
@@ -44,9 +58,7 @@ def build_prompt(tokenizer: Any, chat: Chat, has_encoder: bool = False) -> Promp
     # A document that quotes a control token must not end the user's turn.
     own = [_text_of(part) for part in parts[1::2]]
     quotes_one = any(encode(tokenizer, each)[0] != encode(tokenizer, each, is_only_text=False)[0] for each in own)
-    ids: list[int] = []
-    offsets: list[Span] = []
-    position = 0
+    ids, offsets, position = list(opening), [(0, 0)] * len(opening), 0
     for number, part in enumerate(map(_text_of, parts) if quotes_one else [text]):
         encoded = encode(tokenizer, part, is_only_text=number % 2 == 1)
         ids += encoded[0]
@@ -56,7 +68,10 @@ def build_prompt(tokenizer: Any, chat: Chat, has_encoder: bool = False) -> Promp
     is_thinking, has_channels = after.rfind(TAGS[0]) > after.rfind(TAGS[1]), after.endswith("<|start|>assistant")
     documents = chat.documents
     asked = [number for number, each in enumerate(documents) if each.text == chat.question and len(documents) > 1]
-    return Prompt(text, ids, offsets, documents, places, asked[-1] if asked else None, is_thinking, has_channels)
+    pictures = list(map(Shown, chat.images, processing.pictures_in(ids) if processing else ()))
+    return Prompt(
+        text, ids, offsets, documents, places, asked[-1] if asked else None, is_thinking, has_channels, pictures
+    )
 
 
 def _text_of(part: str | Document) -> str:
@@ -68,14 +83,20 @@ def _parts(tokenizer: Any, chat: Chat, has_encoder: bool) -> list[str | Document
     mark, own = uuid.uuid4().hex, []
 
     def stand_in(part: str | Document) -> str:
-        if not _text_of(part).strip():  # some templates trim it
-            return _text_of(part)
-        own.append(part)
-        return f"{mark}{len(own) - 1}{mark}"
+        text = _text_of(part)
+        if not text.strip():
+            return text
+        before, core, after = text.partition(text.strip())  # some templates trim the space around it
+        own.append(part if isinstance(part, Document) else core)
+        return f"{before}{mark}{len(own) - 1}{mark}{after}"
 
     def rendered(text_of: Callable[[str | Document], str]) -> str:
-        filled = [{**each, "content": "".join(map(text_of, each["content"] or ()))} for each in chat.messages]
-        return _render(tokenizer, filled, has_encoder)
+        filled = [{**each, "content": _content_of(each["content"] or [], text_of)} for each in chat.messages]
+        return (
+            _render_with(tokenizer, filled)
+            if is_processor(tokenizer)
+            else _render(tokenizer, _as_text(filled), has_encoder)
+        )
 
     pieces = re.split(rf"{mark}(\d+){mark}", rendered(stand_in))
     parts = [own[int(piece)] if number % 2 else piece for number, piece in enumerate(pieces)]
@@ -88,14 +109,40 @@ def _parts(tokenizer: Any, chat: Chat, has_encoder: bool) -> list[str | Document
     return parts
 
 
+def _content_of(parts: list[Any], text_of: Callable[[str | Document], str]) -> list[dict[str, str]]:
+    """A message's content in the form that processors take."""
+    content = []
+    for are_images, group in itertools.groupby(parts, lambda part: isinstance(part, ImagePart)):
+        some = list(group)
+        content += (
+            [{"type": "image"}] * len(some) if are_images else [{"type": "text", "text": "".join(map(text_of, some))}]
+        )
+    return content or [{"type": "text", "text": ""}]
+
+
+def _as_text(messages: list[dict[str, Any]], picture: str = "") -> list[dict[str, Any]]:
+    return [{**each, "content": "".join(part.get("text", picture) for part in each["content"])} for each in messages]
+
+
+def _render_with(processor: Any, messages: list[dict[str, Any]]) -> str:
+    """A processor with no template, as PaliGemma's, adds its own start and end."""
+    if processor.chat_template:
+        return _templated(processor, messages)
+    return "\n".join(each["content"] for each in _as_text(messages, placeholder_of(processor) or ""))
+
+
+def _templated(owner: Any, messages: list[dict[str, Any]]) -> str:
+    import jinja2
+
+    try:
+        return owner.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    except jinja2.TemplateError as error:
+        raise ValueError(f"This model's chat template refuses these messages: {error}") from None
+
+
 def _render(tokenizer: Any, messages: list[dict[str, Any]], has_encoder: bool) -> str:
     if tokenizer.chat_template:
-        import jinja2
-
-        try:
-            return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        except jinja2.TemplateError as error:
-            raise ValueError(f"This model's chat template refuses these messages: {error}") from None
+        return _templated(tokenizer, messages)
     is_dialogue = any(each["role"] == "assistant" for each in messages)
     turns = (f"{each['role'].title()}: " * is_dialogue + each["content"] for each in messages)
     ending = tokenizer.eos_token or "" if has_encoder else "\n\nAssistant:" if is_dialogue else "\nAnswer:"
@@ -118,17 +165,22 @@ def refuse_far_too_long(tokenizer: Any, texts: Iterable[str], limit: int) -> Non
         for start in range(0, len(text), _CHARACTERS_AT_ONCE):
             count += len(encode(tokenizer, text[start : start + _CHARACTERS_AT_ONCE])[0]) - 8  # a cut may add a few
             if count > limit:
-                raise _too_long(f"over {count:,}", limit)
+                raise too_long(f"over {count:,}", limit)
 
 
-def room_after(limit: int, tokens: int) -> int:
+def room_after(limit: int, tokens: int, has_pictures: bool = False) -> int:
     """Returns how many more tokens fit in a context of `limit`, and raises if none does."""
     if tokens >= limit:
-        raise _too_long(f"{tokens:,}", limit)
+        raise too_long(f"{tokens:,}", limit, has_pictures)
     return limit - tokens
 
 
-def _too_long(tokens: str, limit: int) -> ValueError:
+def too_long(tokens: str, limit: int, has_pictures: bool = False) -> ValueError:
+    if has_pictures:
+        return ValueError(
+            f"The pictures and the text come to {tokens} tokens, and this model reads {limit:,}. Give fewer pages, or "
+            "use another model."
+        )
     return ValueError(
         f"The text comes to {tokens} tokens, and this model reads {limit:,}. Shorten it, or use another model."
     )

@@ -20,13 +20,14 @@ from .context import Context, summed
 
 _KEPT_CELLS = 1 << 23  # for the page: of the traced heads, and again of all the others
 _FEWEST_KEPT, _KEY_BINS = 16, 64
+_SINK_ROWS = 12
 _REPLY_KEYS = 4  # that a row keeps: a head that copies looks at few
 
 
 class HeadRows(NamedTuple):
     """Holds what is kept of one head. Each tensor has a row for each token of the reply, and one more if given."""
 
-    by_passage: Tensor  # the weight on each passage; no columns unless the head may be traced
+    by_column: Tensor  # the weight on each column of the `Context`; no columns unless the head may be traced
     reply_weights: Tensor  # the largest weights on the reply itself; likewise
     reply_places: Tensor  # the positions in the reply that have them
     values: Tensor  # the weights on every piece of the context, or the largest of them
@@ -61,13 +62,25 @@ class Reading:
         self._traced_width = max(_FEWEST_KEPT, _KEPT_CELLS // (max(1, len(traced)) * most_rows))
         self._other_width = max(_FEWEST_KEPT, _KEPT_CELLS // (max(1, others) * most_rows))
         self._parts: dict[tuple[int, tuple[int, ...]], list[HeadRows]] = defaultdict(list)  # by layer and heads
-        task = EngineTask(ids, new_tokens, None if others else traced, first_row, progress, len(prompt))
+        # Every head is asked for the prompt's last rows, which tell a picture's sinks from what the question is about.
+        first_asked = (
+            min(first_row, max(len(prompt) - _SINK_ROWS, context.patches[-1] + 2)) if context.patches else first_row
+        )
+        self._sink_rows, self._on_patches = (
+            range(first_asked, len(prompt)),
+            torch.zeros(len(prompt) - first_asked, len(context.patches), device="cpu"),
+        )
+        task = EngineTask(
+            ids, new_tokens, None if others or context.patches else traced, first_asked, progress, len(prompt)
+        )
         generated = engine.run(task, self._add)
+        for grid, least in zip(context.grids, context.by_picture(self._on_patches.amin(0))):
+            grid.leave_out_sinks(least)
         self.reply, self.heads = generated if isinstance(reply, int) else reply, self._joined()
 
-    def by_passage(self, heads: list[Head]) -> Tensor:
-        """The mean of some heads' weights [reply, passages]."""
-        first, *others = (self.heads[head].by_passage for head in heads)
+    def by_column(self, heads: list[Head]) -> Tensor:
+        """The mean of some heads' weights [reply, columns]."""
+        first, *others = (self.heads[head].by_column for head in heads)
         return (sum(others) + first) / len(heads)
 
     def looks_at_the_reply(self, heads: list[Head]) -> list[dict[int, float]]:
@@ -82,6 +95,9 @@ class Reading:
         return looks
 
     def _add(self, seen: Observation) -> None:
+        if self.job.context.patches and self._sink_rows.start in seen.positions:
+            totals = plain(in_fp32(seen.rows_from(self._sink_rows.start))).sum(0).cpu()
+            self._on_patches += F.pad(totals, (seen.first_key, 0))[:, self.job.context.patches]
         traced = self._traced.get(seen.layer, [])
         others = [head for head in seen.heads if head not in traced] if self._has_overview else []
         first = self._next_row[seen.layer]
@@ -101,7 +117,7 @@ class Reading:
         nothing = block.new_empty(*block.shape[:2], 0)
         reply_weights, reply_places = _largest(rows[..., in_prompt:]) if is_traced else (nothing, nothing)
         reply_places = (reply_places + in_prompt + seen.first_key - len(self.job.prompt)).int()
-        by_passage = summed(block, context.passage_of, len(context.passages)) if is_traced else nothing
+        by_column = summed(block, context.column_of, context.columns) if is_traced else nothing
         by_piece = summed(block, context.piece_of, len(context.pieces))
         width = self._traced_width if is_traced else self._other_width
         values, places = (by_piece, nothing) if width >= by_piece.shape[2] else by_piece.topk(width)
@@ -110,7 +126,7 @@ class Reading:
             previous = torch.arange(rows.shape[1], device="cpu") + first_row - 1 - seen.first_key
             figures = torch.stack([*row_scores(rows, previous=previous).values()], 2).cpu()
         pooled = over_keys(by_piece, self.keys_a_bin)
-        return HeadRows(by_passage, reply_weights, reply_places, values, places.int(), pooled, figures)
+        return HeadRows(by_column, reply_weights, reply_places, values, places.int(), pooled, figures)
 
     def _joined(self) -> dict[Head, HeadRows]:
         result: dict[Head, HeadRows] = {}

@@ -19,6 +19,20 @@ def label_of(statement: Statement) -> str:
     return statement.text if statement.path is None else f"{statement.path}: {statement.text}"
 
 
+def where_in_words(document: int | str | None, page: int | None, place: str | None) -> str:
+    name = "" if document is None else f"[{document}]" if isinstance(document, int) else str(document)
+    return ", ".join(filter(None, [name, f"page {page}" if page else "", place]))
+
+
+def content_of(source: Source) -> str:
+    """A passage's text, or a region's box."""
+    return (
+        one_line(source.text)
+        if source.text or not source.box
+        else "box ({:.0f}, {:.0f}, {:.0f}, {:.0f})".format(*source.box)
+    )
+
+
 def figures_of(source: Source) -> str:
     return f"{source.score:4.0%}" + ("" if source.effect is None else f"  {source.effect:5.1f} nats")
 
@@ -46,7 +60,12 @@ def notices_on(result: Trace) -> list[str]:
 
 def at_offsets(source: Source) -> str:
     document = "" if source.document is None else repr(source.document)
-    return printable(f"  {figures_of(source)}  {document}[{source.start}:{source.end}]  {one_line(source.text)}")
+    where = (
+        f"{document}[{source.start}:{source.end}]"
+        if source.text
+        else where_in_words(source.document, source.page, source.place)
+    )
+    return printable("  " + "  ".join(filter(None, [figures_of(source), where, content_of(source)])))
 
 
 def report(result: Trace, line_for: Callable[[Source], str], emphasise: Callable[[str], str] = str) -> Iterator[str]:

@@ -12,6 +12,7 @@ from ...maps.pooling import pooled, step_for
 from ...migrations import set_trace_state
 from ...viewer import packing
 from ...viewer.heads import HeadData, details_of, packed_item
+from ...viewer.pictures import Picture
 from ...viewer.summaries import HeadSummary
 from . import reports
 
@@ -21,19 +22,19 @@ _PAGE_ROOM, _MEAN_BINS = 2_800_000, 128
 # It is a tuple of its first four fields too, as every release has promised. A further field needs only a default.
 @dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
 class Source(collections.namedtuple("Source", "text start end score")):  # type: ignore[misc]
-    """Names a sentence, row or line of the context that an answer was read from. It unpacks to its first four.
+    """Names a sentence, a row or a picture's region that an answer was read from. It unpacks to its first four.
 
     Attributes:
-        text: The passage, which is ``document[start:end]``.
+        text: The passage, which is ``document[start:end]``. For a region it is "", and the offsets are 0.
         start: Where it begins in its document, in characters.
         end: Where it ends.
         score: Its share of the chosen heads' attention, from 0 to 1, raised by what reached it `through` the reply.
         document: The document's index or name, or the message's number. None if the context is one string.
-        page: Its page, from 1, in a text whose pages end in form feeds. Otherwise None.
+        page: Its page, from 1, in a text whose pages end in form feeds, or among a file's pictures. Otherwise None.
         effect: With `verify`, the nats of the statement's log-probability that are lost when this source is hidden.
             What could replace it is out of sight: the reply's earlier copies of it, and the other stand-ins.
-        box: In a PDF from `read_document`, ``(left, top, right, bottom)`` in points from the top left of its page.
-        place: In a web page or a Word file from `read_document`, where a person finds it, in words.
+        box: ``(left, top, right, bottom)``, in a picture's pixels or in points from the top left of a PDF's page.
+        place: In words, where a person finds it: in a web page, in a Word file, or among one message's pictures.
         through: The statements of the thinking or the answer by which it was reached, from the context on, or ``()``.
 
     Example:
@@ -144,6 +145,8 @@ class Evidence(NamedTuple):
     rows: list[range]  # of each statement
     cited: list[list[int]]  # for each statement, the passage of each of its sources
     leading: int  # the statement to show first
+    pictures: list[Picture]
+    marks: dict[int, tuple[int, Box]]  # for each passage that lies on one of `pictures`: which one, and where
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -225,12 +228,13 @@ class Trace:
             >>> "<html" in page
             True
         """
-        name, mean, heads, traced, documents, passages, rows, cited, leading = self._evidence
+        name, mean, heads, traced, documents, passages, rows, cited, leading, pictures, marks = self._evidence
         statements = list(map(_packed_statement, self.statements, rows, cited))
         payload = {"statements": statements, "passages": passages, "heads": traced, "leading": leading}
         followed = {row: [*weights.items()] for row, weights in enumerate(self._followed) if weights}
         payload |= _if_any(followed=followed, thinking=self.thinking, notices=reports.notices_on(self))
-        item = _packed_heads(mean, heads, traced)
+        payload |= _if_any(marks={passage: [n, pictures[n].parts(box)] for passage, (n, box) in marks.items()})
+        item = _packed_heads(mean, heads, traced, pictures)
         item["axes"][:1] = [keys | {"documents": documents} for keys in item["axes"][:1]]
         return packing.document(self.question, name, [item], trace=payload)
 
@@ -241,7 +245,9 @@ class Trace:
         return "\n".join(reports.report(self, reports.at_offsets))
 
 
-def _packed_heads(mean: HeadData, heads: list[HeadData], traced: list[tuple[int, int]]) -> dict[str, Any]:
+def _packed_heads(
+    mean: HeadData, heads: list[HeadData], traced: list[tuple[int, int]], pictures: list[Picture]
+) -> dict[str, Any]:
     """The page's room goes to the mean first, and then to the traced heads."""
     if rows := len(mean.weights):
         steps = step_for(rows, _MEAN_BINS), step_for(len(mean.keys.positions), _MEAN_BINS)
@@ -249,7 +255,9 @@ def _packed_heads(mean: HeadData, heads: list[HeadData], traced: list[tuple[int,
         heads = [dataclasses.replace(mean, summary=HeadSummary({}, picture, steps)), *heads]
     ranks = {head: rank for rank, head in enumerate([(None, None), *traced])}
     ranked = sorted(heads, key=lambda each: ranks.get((each.layer, each.head), len(ranks)))
-    return packed_item(heads, details_of([each for each in ranked if len(each.weights)], room=_PAGE_ROOM), rows)
+    return packed_item(
+        heads, details_of([each for each in ranked if len(each.weights)], room=_PAGE_ROOM), rows, pictures=pictures
+    )
 
 
 def _if_any(**values: Any) -> dict[str, Any]:

@@ -79,7 +79,9 @@ def verdict_on(claim: Claim, ablations: Ablations) -> Verdict:
             effects[passage] = trial.effect_of([passage], {*claim.tokens, *(restated if passage in bridge else ())})
     # Sources that say the same in other words share nothing that `copies` could find.
     pair = sorted(effects, key=lambda each: -claim.scores[each])[:2]
-    if not stand_ins and max(effects.values()) < whole / 2 and trial.can_hide(pair):
+    # Regions would pass that test whatever they show, since a vision tower spreads each over the others.
+    is_text = not any(map(ablations.context.region_of, pair))
+    if is_text and not stand_ins and max(effects.values()) < whole / 2 and trial.can_hide(pair):
         apart = sum(max(0, effects[each]) for each in pair)
         if trial.effect_of(pair, claim.tokens) >= max(2 * apart, apart + _MATTERS, *effects.values()):
             stand_ins = trial.stand_ins(pair, claim.tokens)
@@ -95,6 +97,10 @@ def verdict_on(claim: Claim, ablations: Ablations) -> Verdict:
         ranks = effects | dict.fromkeys([*stand_ins, *passing], best)
     else:  # a stand-in's effect has the others hidden, so it cannot be set against another source's
         ranks = effects | dict.fromkeys(stand_ins, least) | trial.effects_alone(stand_ins)
+    if ablations.context.grids:
+        # For the same reason, a small effect clears nothing.
+        looked_at = (each for each in ranks if claim.scores[each] >= claim.scores.max() / 3)
+        ranks |= dict.fromkeys([each for each in looked_at if ranks[each] < _MATTERS], _MATTERS)
     first, *others = sorted(ranks, key=lambda each: (-ranks[each], -claim.scores[each]))
     # One that has the words by chance replaces the source for the model, but says something else to a reader.
     named = trial.on_one_topic(stand_ins)

@@ -3,6 +3,6 @@
 PDFium supplies glyphs, paths and renderings. `pages` leads a page through the other modules, in `process`'s child.
 """
 
-from .process import read_pdf
+from .process import read_pdf, render_pdf
 
-__all__ = ["read_pdf"]
+__all__ = ["read_pdf", "render_pdf"]

@@ -11,6 +11,7 @@ import pypdfium2 as pdfium
 import pypdfium2.raw as raw
 
 from ..document import Document, Part, document_of
+from ..kinds import PictureError
 from ..limits import Limit
 from .annotations import Annotations, flatten
 from .drawing import Drawing
@@ -27,6 +28,8 @@ CHARACTERS = Limit(4_000_000, "characters of text")
 PAGE_CHARACTERS = Limit(100_000, "characters on one page")
 _SMALLEST_PICTURE = 8  # in points. Smaller ones are bullets and rules
 _MOST_RANGES_IN_A_NOTE = 8
+_BARE_SCANS = "scans with no OCR layer"
+_LEAST_OF_A_SCAN, _MOST_IN_A_STAMP = 0.7, 100  # of the page's area, and characters
 
 
 class RefusalError(ValueError):
@@ -37,7 +40,7 @@ def read_pages(data: bytes, on_page: Callable[[], object] = lambda: None) -> Doc
     """Reads a PDF in this process, and calls `on_page` as a sign of life."""
     pages: list[list[Passage]] = []
     notes: dict[str, list[int]] = collections.defaultdict(list)
-    with _opened(data) as pdf:
+    with opened(data) as pdf:
         _count_characters(pdf, on_page)
         for number in range(len(pdf)):
             try:
@@ -53,22 +56,24 @@ def read_pages(data: bytes, on_page: Callable[[], object] = lambda: None) -> Doc
         raise RefusalError("could not be read as a PDF: its pages are damaged. Save it again.")
     if not any(text.strip(f"{UNKNOWN} ") for text in texts):
         cause = "has fonts that name no letters" if texts else "has no text in it, so it is probably a scan"
-        raise RefusalError(f"{cause}. Run OCR on it first, such as ocrmypdf.")
+        raise PictureError(cause)
     vocabulary = {word for text in texts for word in WORD.findall(text.lower())}
     parts = []
     while pages:  # frees each page as it is spelled
         parts += _parts(pages.pop(0), vocabulary)
         on_page()
-    return document_of(parts, (f"{note} ({_page_list(numbers)})" for note, numbers in notes.items()))
+    document = document_of(parts, (f"{note} ({_page_list(numbers)})" for note, numbers in notes.items()))
+    document._is_mostly_scans = 2 * len(notes.get(_BARE_SCANS, ())) > document.count("\f")
+    return document
 
 
-def _opened(data: bytes) -> pdfium.PdfDocument:
+def opened(data: bytes) -> pdfium.PdfDocument:
     try:
         pdf = pdfium.PdfDocument(data)
         pdf.init_forms()
     except pdfium.PdfiumError as error:
         raise RefusalError(f"could not be read as a PDF: {error} Save it again, with no password.") from None
-    _check(len(pdf), PAGES)
+    check(len(pdf), PAGES)
     return pdf
 
 
@@ -77,8 +82,8 @@ def _count_characters(pdf: pdfium.PdfDocument, on_page: Callable[[], object]) ->
     total = 0
     for number in range(len(pdf)):
         with contextlib.suppress(pdfium.PdfiumError), contextlib.closing(pdf[number]) as page:
-            _check(count := page.get_textpage().count_chars(), PAGE_CHARACTERS)
-            _check(total := total + count, CHARACTERS)
+            check(count := page.get_textpage().count_chars(), PAGE_CHARACTERS)
+            check(total := total + count, CHARACTERS)
         on_page()
 
 
@@ -91,7 +96,7 @@ def _parts(page: list[Passage], vocabulary: set[str]) -> list[Part]:
     return [*parts, part_of(page[-1], vocabulary)._replace(ending="\n\f") if page else Part("", ending="\f")]
 
 
-def _check(count: int, limit: Limit) -> None:
+def check(count: int, limit: Limit) -> None:
     if count > limit.most:
         raise RefusalError(*limit.refusal().args)
 
@@ -106,15 +111,17 @@ def _read_page(pdf: pdfium.PdfDocument, number: int) -> tuple[list[Passage], set
         page = pdf[number]
     with contextlib.closing(page):
         text_page = page.get_textpage()
-        _check(text_page.count_chars(), PAGE_CHARACTERS)  # now with its fields
+        check(text_page.count_chars(), PAGE_CHARACTERS)  # now with its fields
         drawing = Drawing(page, own_objects)
         glyphs, hidden, is_scan = sight_of(drawing, glyphs_of(drawing, text_page))
         passages = _passages(drawing, glyphs, hidden, annotations)
         width, height = page.get_size()
-    has_pictures = any(
-        min(min(right, width) - max(left, 0), min(bottom, height) - max(top, 0)) >= _SMALLEST_PICTURE
+    sides = [
+        (min(right, width) - max(left, 0), min(bottom, height) - max(top, 0))
         for left, top, right, bottom in drawing.pictures
-    )
+    ]
+    areas = [across * down for across, down in sides if min(across, down) >= _SMALLEST_PICTURE]
+    is_bare_scan = not is_scan and sum(areas) >= _LEAST_OF_A_SCAN * width * height and len(glyphs) <= _MOST_IN_A_STAMP
     words = {(glyph.owner, glyph.order) for glyph in glyphs}
     notes = {
         "the hidden ends of words or numbers that are cut off": any(
@@ -122,7 +129,8 @@ def _read_page(pdf: pdfium.PdfDocument, number: int) -> tuple[list[Passage], set
         ),
         "the fields of an XFA form": pdf.get_formtype() == raw.FORMTYPE_XFA_FULL,
         "scans, which are given as their own OCR layer has them": is_scan,
-        "pictures": has_pictures and not is_scan,
+        _BARE_SCANS: is_bare_scan,
+        "pictures": bool(areas) and not (is_scan or is_bare_scan),
         "drawings": drawing.has_curves,
         "pages with no text": not passages,
         f"glyphs that name no letter, guessed or shown as {UNKNOWN}": any(

@@ -11,11 +11,16 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import psutil
 
 from ..document import Document
+from ..kinds import PictureError
 from .pages import RefusalError, read_pages
+from .rendering import Rendering, render_pages
+
+Result = TypeVar("Result")
 
 MOST_MEMORY, MOST_SECONDS_A_PAGE = 1 << 30, 30
 _REMEDY = "Print the pages that you need to a new PDF."
@@ -31,9 +36,20 @@ __import__(module, fromlist=["serve"]).serve()
 
 def read_pdf(data: bytes) -> Document:
     """Reads a PDF. The message of a `ValueError` continues a sentence that starts with the file's name."""
+    document = _in_a_child(read_pages, data)
+    document._pdf = data
+    return document
+
+
+def render_pdf(data: bytes, numbers: list[int] | None, longest_side: int) -> list[Rendering]:
+    """Draws some pages, or all. It raises as `read_pdf` does."""
+    return _in_a_child(render_pages, data, numbers, longest_side)
+
+
+def _in_a_child(work: Callable[..., Result], *given: Any) -> Result:
     arguments = [str(Path(__file__).parents[2]), __name__.partition(".")[0], __name__, *map(str, sys.path)]
     with tempfile.TemporaryFile() as source, tempfile.TemporaryFile() as result, tempfile.TemporaryFile() as log:
-        source.write(data)
+        pickle.dump((work, given), source)
         source.seek(0)
         command = [sys.executable, "-c", _CHILD, *arguments]
         environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # numpy reserves memory for each thread
@@ -49,9 +65,9 @@ def read_pdf(data: bytes) -> Document:
                 f"could not be read as a PDF: it is damaged, or needs more memory than there is ({cause}). {_REMEDY}"
             )
         result.seek(0)
-        outcome: Document | str = pickle.loads(result.read().lstrip(b"."))
-    if not isinstance(outcome, Document):
-        raise ValueError(outcome)
+        outcome: Result | ValueError = pickle.loads(result.read().lstrip(b"."))
+    if isinstance(outcome, ValueError):
+        raise outcome
     return outcome
 
 
@@ -72,10 +88,10 @@ def _watch(child: subprocess.Popen[bytes], progress: Callable[[], int]) -> None:
 
 
 def serve() -> None:
-    """The child's side: reads standard input, and writes a dot for each page and then the document or the refusal."""
-    outcome: str
+    """The child's side: reads its task from standard input, and writes a dot for each page and then the outcome."""
+    work, given = pickle.load(sys.stdin.buffer)
     try:
-        outcome = read_pages(sys.stdin.buffer.read(), on_page=lambda: os.write(sys.stdout.fileno(), b"."))
-    except RefusalError as error:
-        outcome = str(error)
+        outcome = work(*given, on_page=lambda: os.write(sys.stdout.fileno(), b"."))
+    except (RefusalError, PictureError) as error:
+        outcome = error
     pickle.dump(outcome, sys.stdout.buffer)

@@ -86,27 +86,36 @@ function addLines(svg, block, parts, frame) {
   }
 }
 
+function savePicture() {
+  const { element, url, canvas, marks, name } = pictures.all[pictures.shown], { clientWidth: width, clientHeight: height } = element;
+  if (!pictures.scale) return;
+  saveFigure("picture", [width, height, 0], pictures.scale, pictures.colours(), [name, isolated(byId("selection")).replace(/:$/, " this")], (svg) => {
+    for (const href of [url, canvas.toDataURL()]) addShape(svg, "image", { width, height, href, preserveAspectRatio: "none" });
+    for (const { box: [left, top, right, bottom], rank } of marks) {
+      const box = { x: left * width, y: top * height, width: (right - left) * width, height: (bottom - top) * height };
+      addShape(svg, "rect", { ...box, fill: "none", stroke: "#0b5cb8", "stroke-width": rank ? 1 : 3 });
+    }
+  });
+}
+
 function saveText() {
-  const { element, spans, shown, scale, picture } = text.litPane, frame = element.getBoundingClientRect();
+  const { element, spans, shown, scale } = text.litPane, frame = element.getBoundingClientRect();
   if (!text.litPane.weights) return;
   const boxOf = ({ left, top, width, height }) => ({ x: left - frame.left, y: top - frame.top, width, height });
   const isInSight = ({ top, bottom }) => bottom > frame.top && top < frame.bottom;
   const isWhollyInSight = ({ top, bottom }) => top >= frame.top && bottom <= frame.bottom;
   const colours = [...(scale.isSigned ? ["#7fb8f5"] : []), "#fff", "#ffb000"];
   saveFigure("text", [element.clientWidth, frame.height, 0], scale, colours, [], (svg) => {
-    const patches = element.querySelector(".patches");
-    if (picture) addShape(svg, "image", { ...boxOf(patches.getBoundingClientRect()), href: picture.url, preserveAspectRatio: "none" });
     const blocks = new Set([...element.children].filter((block) => isInSight(block.getBoundingClientRect())));
     const visible = spans.filter((each) => blocks.has(each.parentNode) && isInSight(each.getBoundingClientRect()));
     for (const span of visible) {
-      const weight = shown[span.index], strength = scale.strength(weight), isPatch = span.parentNode === patches;
+      const weight = shown[span.index], strength = scale.strength(weight);
       for (const box of [...span.getClientRects()].filter((each) => each.width && isWhollyInSight(each)).map(boxOf)) {
-        if (isPatch) addShape(svg, "rect", { ...box, "fill-opacity": 0.72 * (1 - strength), "shape-rendering": "crispEdges" });
-        addShape(svg, "rect", { ...box, fill: weight < 0 ? colours[0] : "#ffb000", "fill-opacity": isPatch ? 0.3 * strength : strength });
+        addShape(svg, "rect", { ...box, fill: weight < 0 ? colours[0] : "#ffb000", "fill-opacity": strength });
         if (span.classList.contains("chosen")) addShape(svg, "rect", { ...box, y: box.y + box.height, height: 2.5, fill: "#0b5cb8" });
       }
     }
-    for (const block of [...blocks].filter((each) => each !== patches)) {
+    for (const block of blocks) {
       addLines(svg, block, visible.filter((each) => each.parentNode === block).flatMap(partsOf).filter(isWhollyInSight), frame);
     }
   });

@@ -57,10 +57,12 @@ document.title = byId("title").textContent = data.title;
 byId("subtitle").textContent = data.subtitle;
 byId("theme").onclick = () => ((document.documentElement.dataset.theme = isDark() ? "light" : "dark"), update({}));
 byId("export-matrix").onclick = saveMatrix;
+byId("export-picture").onclick = savePicture;
 byId("export-text").onclick = saveText;
 matchMedia("(prefers-color-scheme: dark)").onchange = () => update({});
 
 if (item().sheets.length && axesOf(item().sheets[0])[0].length) {
+  startPictures();
   startText();
   startMatrix();
   startHeads();

@@ -1,43 +1,41 @@
 // The text: choose tokens, and see where they look or what looks at them. For a trace, also their sources.
-const MOST_KEYS_CHOSEN = 128, STATEMENTS_SHOWN = 24, MOST_SOURCES = 5, CLEAR_SHARE = 0.05, FAINTEST = 0.02;
+const MOST_KEYS_CHOSEN = 128, STATEMENTS_SHOWN = 24, MOST_SOURCES = 5, CLEAR_SHARE = 0.05, CLEAR_SHARE_OF_A_REGION = 0.025, FAINTEST = 0.02;
 
-// One axis's tokens, as text or as the patches of a picture.
+// One axis's tokens, as text and as the patches of `seen` pictures.
 class Pane {
-  constructor(element, axis, picture) {
-    Object.assign(this, { element, axis, picture, marked: {}, spans: [], carried: new Map() });
+  constructor(element, axis, seen = []) {
+    Object.assign(this, { element, axis, marked: {}, spans: [], carried: new Map() });
+    this.patches = new Map(seen.flatMap((picture) => picture.keys.map((key, number) => [key, { picture, number }])));
     element.replaceChildren();
-    element.classList.toggle("long", axis.length > 5000);
-    element.classList.toggle("picture", Boolean(picture));
-    const headings = new Map(axis.documents), firstPatch = picture ? axis.length - picture.rows * picture.columns : -1;
-    const directions = directionsOf(axis.tokens ?? []);
+    element.classList.toggle("long", axis.length - this.patches.size > 5000);
+    const headings = new Map(axis.documents), directions = directionsOf(axis.tokens ?? []);
     let block = null, direction = "ltr";
     for (let index = 0; index < axis.length; index++) {
-      const text = axis.tokens?.[index] ?? ` ${positionText(axis, index)}`;
+      const text = axis.tokens?.[index] ?? ` ${positionText(axis, index)}`, patch = this.patches.get(index);
       if (headings.has(index)) add(element, "h3", headings.get(index)), (block = null);
-      if (index === firstPatch) block = this.addPatches();
       // Blocks, so that the browser lays out only those in sight.
-      if (!picture && block && (block.childElementCount > (/^\s/.test(text) ? 600 : 2000) && axis.tokens?.[index - 1] !== "")) block = null;
-      if (!block || (directions.has(index) && !picture)) block = Object.assign(add(element, "div"), { dir: (direction = directions.get(index) ?? direction) });
-      const span = add(block, "span", text);
+      if (block && (block.childElementCount > (/^\s/.test(text) ? 600 : 2000) && axis.tokens?.[index - 1] !== "")) block = null;
+      if (!block || directions.has(index)) block = Object.assign(add(element, "div"), { dir: (direction = directions.get(index) ?? direction) });
+      if (patch?.number === 0) addLinkTo(patch.picture, block);
+      const span = patch ? patch.picture.addPatch(patch.number, text) : add(block, "span", text);
+      span.index = this.spans.push(span) - 1;
+      if (patch) continue;
       if (SPECIAL.test(text)) span.className = "special";
       if (!data.trace && /^\s*\n\s*$/.test(text)) span.className = "break";
       if (index % 16 === 0 || !span.previousSibling) block.style.setProperty("--lines", 1 + (block.childElementCount >> 4));
       const carrier = text.charCodeAt(0) < 0x300 ? index : carrierOf(axis, index);
       if (carrier !== index) this.carried.set(carrier, [...(this.carried.get(carrier) ?? []), index]);
-      span.index = this.spans.push(span) - 1;
       if (text.endsWith("\n") && block.childElementCount > 200) block = null;
     }
   }
 
-  addPatches() {
-    const { url, rows, columns } = this.picture, grid = add(this.element, "div");
-    grid.className = "patches";
-    Object.assign(grid.style, {
-      aspectRatio: `${columns} / ${rows}`,
-      backgroundImage: `url(${url})`,
-      gridTemplate: `repeat(${rows}, minmax(0, 1fr)) / repeat(${columns}, minmax(0, 1fr))`,
-    });
-    return grid;
+  // The token a line above or below: in a picture, the nearest patch of the same size there.
+  beside(index, lines) {
+    const { picture, number } = this.patches.get(index) ?? {}, box = picture?.boxes[number];
+    if (!box) return index + 10 * lines;
+    const moved = box.map((edge, side) => edge + (side % 2) * lines * (box[3] - box[1]));
+    const fits = picture.boxes.map((other) => sharedArea(moved, other) / Math.max(areaOf(moved), areaOf(other))), best = largestOf(fits);
+    return best > 0.5 ? picture.keys[fits.indexOf(best)] : picture.keys.at(lines < 0 ? 0 : -1) + lines;
   }
 
   // Gives a class to these stretches of tokens, and to no others.
@@ -48,7 +46,7 @@ class Pane {
   }
 
   light(weights, scale) {
-    for (const span of this.lit ?? []) span.removeAttribute("data-weight"), span.removeAttribute("style");
+    for (const span of this.lit ?? []) span.removeAttribute("data-weight"), span.style.removeProperty("--strength");
     // A character is lit by all of its tokens.
     const shown = weights?.slice() ?? [];
     for (const [carrier, parts] of weights ? this.carried : []) for (const part of parts) shown[carrier] += weights[part];
@@ -68,6 +66,7 @@ class Pane {
 
   // Scrolls the pane alone, so that the page stays where it is.
   reveal(index) {
+    if (this.patches.has(index)) return data.trace || pictures.turnTo(pictures.all.indexOf(this.patches.get(index).picture));
     for (let tries = 0; tries < 2; tries++) {
       const token = this.spans[index].getBoundingClientRect(), frame = this.element.getBoundingClientRect();
       if (token.top < frame.top || token.bottom > frame.bottom) this.element.scrollTop += token.top - frame.top - frame.height / 3;
@@ -77,9 +76,17 @@ class Pane {
   // Scrolls the page too, for a click that asks to see a token.
   bringIntoView(index) {
     this.reveal(index);
+    if (this.patches.has(index)) pictures.turnTo(pictures.all.indexOf(this.patches.get(index).picture));
     const { top, bottom } = this.spans[index].getBoundingClientRect();
     if (top < 60 || bottom > innerHeight - 30) scrollBy(0, top - innerHeight / 2);
   }
+}
+
+function addLinkTo(picture, block) {
+  add(block, "button", `${picture.name || "Picture"}: ${count(picture.keys.length)} tokens`).onclick = () => {
+    pictures.turnTo(pictures.all.indexOf(picture));
+    picture.element.scrollIntoView({ block: "nearest" });
+  };
 }
 
 // The tokens at which the direction of the lines changes, each with the new one.
@@ -116,13 +123,15 @@ const text = {
   },
 
   build() {
-    const [rows, keys] = axesOf(item().sheets[0]), keyPane = new Pane(byId("keys"), keys, item().picture);
+    pictures.build();
+    const [rows, keys] = axesOf(item().sheets[0]), keyPane = new Pane(byId("keys"), keys, pictures.all.filter((each) => !each.printed));
     this.panes = [rows === keys ? keyPane : new Pane(byId("queries"), rows), keyPane];
     this.builtFor = state.item;
     byId("queries-part").hidden = byId("direction").hidden = false;
     byId(rows === keys ? "queries-part" : "direction").hidden = true;
-    byId("keys-title").textContent = data.trace ? "Context" : item().picture ? "Image" : rows === keys ? "Text" : "Keys";
-    for (const pane of new Set(this.panes)) listenTo(pane);
+    byId("keys-title").textContent = data.trace ? "Context" : rows === keys ? "Text" : "Keys";
+    for (const pane of new Set(this.panes)) listenTo(pane, pane.element);
+    listenTo(keyPane, byId("frames"));
   },
 
   render() {
@@ -146,10 +155,9 @@ const text = {
     const factor = state.direction === "from" ? block.rowFactor(0) : 1, weights = block.sums.map((sum) => sum * factor);
     const pane = this.litPane, isShare = sheet().shares;
     // A share is drawn as it is, so that a weak best looks weak. Several tokens each look elsewhere, which thins their
-    // mean. A picture's shares are all small, and are set against its best.
+    // mean.
     const full = Math.max(state.direction === "from" ? 1 / Math.min(8, block.depth) : 1, Math.min(1, largestOf(weights)));
-    const patches = pane.picture ? weights.slice(-pane.picture.rows * pane.picture.columns) : null;
-    const limit = patches || !isShare ? largestOf(patches ?? weights) : full;
+    const limit = isShare ? full : largestOf(weights);
     pane.light(weights, new Scale({ isShare, isSigned: hasNegative(weights), limit, power: 0.5 }));
     this.describe(weights);
   },
@@ -163,6 +171,7 @@ const text = {
     line.append(state.direction === "to" ? ":" : last - first === 1 ? " looks at:" : " look, on average, at:");
     if (this.block && !weights) line.append(" reading\u2026");
     if (!this.block) line.textContent = `This file has only a pooled picture of this head. ${WAY_TO_EXACT}`;
+    pictures.light(pane === this.panes[1] ? weights : null, sheet().shares);
     if (data.trace) showSources(weights);
     drawMinimap();
     byId("text-scale").hidden = !weights;
@@ -198,8 +207,7 @@ function fieldAt(pane, index) {
   return field && !isChosen ? [field.first, field.last - 1] : null;
 }
 
-function listenTo(pane) {
-  const { element } = pane;
+function listenTo(pane, element) {
   let pressed, origin, before; // the token, the point and the selection at which a gesture began
   let isDragging = false;
   // A touch stays with the element that it began on, so the one under it has to be looked up.
@@ -207,7 +215,11 @@ function listenTo(pane) {
     const found = document.elementFromPoint(clientX, clientY);
     return element.contains(found) ? found.index : undefined;
   };
-  const press = (event) => choose(pane, ...(event.shiftKey ? [state.anchor, pressed] : fieldAt(pane, pressed) ?? [pressed, pressed]));
+  const press = (event) => {
+    const field = event.shiftKey ? null : fieldAt(pane, pressed);
+    pictures.isWanted = Boolean(field) && event.pointerType !== "mouse"; // a scroll under a pressed mouse would drag
+    choose(pane, ...(event.shiftKey ? [state.anchor, pressed] : field ?? [pressed, pressed]));
+  };
   element.onpointerdown = (event) => {
     [pressed, origin, before] = [under(event), event, { direction: state.direction, anchor: state.anchor, cursor: state.cursor }];
     isDragging = false;
@@ -233,9 +245,9 @@ function listenTo(pane) {
     pane.spans[index].title = pane.weights ? pane.account(index) : "";
   };
   element.onkeydown = (event) => {
-    const at = pane === text.chosenPane ? state.cursor : 0, line = pane.picture?.columns ?? 10, last = pane.axis.length - 1;
+    const at = pane === text.chosenPane ? state.cursor : 0, last = pane.axis.length - 1;
     const right = pane.spans[at].parentNode.dir === "rtl" ? -1 : 1;
-    const steps = { ArrowLeft: -right, ArrowRight: right, ArrowUp: -line, ArrowDown: line, Home: -last, End: last };
+    const steps = { ArrowLeft: -right, ArrowRight: right, ArrowUp: pane.beside(at, -1) - at, ArrowDown: pane.beside(at, 1) - at, Home: -last, End: last };
     if (event.key === "Escape") update(firstSelection());
     if (!(event.key in steps) || event.altKey || event.metaKey) return;
     event.preventDefault();
@@ -247,7 +259,8 @@ function listenTo(pane) {
 
 function firstSelection() {
   const rows = axesOf(item().sheets[0])[0].length, statements = data.trace?.statements ?? [];
-  const { first, last } = statements[data.trace?.leading] ?? { first: item().picture || data.trace ? 0 : rows - 1 };
+  const isOnlyAPicture = item().pictures[0]?.alone; // its class token comes first
+  const { first, last } = statements[data.trace?.leading] ?? { first: isOnlyAPicture || data.trace ? 0 : rows - 1 };
   return { direction: "from", anchor: Math.min(first, rows - 1), cursor: clamp((last ?? first + 1) - 1, 0, rows - 1) };
 }
 
@@ -258,31 +271,49 @@ function showSources(weights) {
   byId("sources").replaceChildren();
   byId("remark").textContent = "";
   keys.mark("source", []);
+  pictures.mark([]);
   if (!weights || state.direction !== "from") return;
   const statement = sheet().layer === null && statements.find(isOf);
-  const shares = passages.map(([from, to], passage) => ({ passage, score: weights.subarray(from, to).reduce((a, b) => a + b, 0) }));
+  const regionOf = (passage) => (passages[passage][0] < passages[passage][1] ? null : data.trace.marks?.[passage]);
+  const shares = passages.map(([from, to], passage) => {
+    const [number, box] = regionOf(passage) ?? [];
+    return { passage, score: box ? pictures.all[number].shareIn(box, weights) : weights.subarray(from, to).reduce((a, b) => a + b, 0) };
+  });
   // What the chosen tokens copied from earlier in the reply counts for the passages that it first came from.
   const followed = new Map();
   for (let row = first; row < last && sheet().layer === null; row++) {
     for (const [passage, weight] of data.trace.followed?.[row] ?? []) followed.set(passage, (followed.get(passage) ?? 0) + weight / (last - first));
   }
   for (const [passage, weight] of followed) shares[passage] = { passage, score: (shares[passage].score + weight) / (1 + weight), way: ["through the reply"] };
-  const best = shares.sort((a, b) => b.score - a.score).slice(0, MOST_SOURCES);
-  const sources = statement ? statement.sources : best.filter(({ score }) => best[0].score >= CLEAR_SHARE && score >= best[0].score / 10);
+  // Regions were found for each statement, so those of different statements may overlap.
+  const overlap = (a, b) => a && b && a[0] === b[0] && sharedArea(a[1], b[1]) > 1e-6, best = [];
+  for (const each of shares.sort((a, b) => b.score - a.score)) {
+    if (best.length < MOST_SOURCES && !best.some(({ passage }) => overlap(regionOf(passage), regionOf(each.passage)))) best.push(each);
+  }
+  const isClear = best[0]?.score >= (best[0] && regionOf(best[0].passage) ? CLEAR_SHARE_OF_A_REGION : CLEAR_SHARE);
+  const sources = statement ? statement.sources : best.filter(({ score }) => isClear && score >= best[0].score / 10);
   for (const { passage, score, effect, way } of sources) {
     const [from, to, where] = passages[passage], button = add(add(byId("sources"), "li"), "button");
     add(button, "b", (statement || isExact(sheet()) ? "" : "\u2265 ") + weightText(score, true));
     const words = add(button, "span");
-    const passageText = add(words, "bdi", keys.axis.tokens.slice(from, to).join("").trim());
+    const passageText = add(words, "bdi", regionOf(passage) ? regionText(regionOf(passage)[1]) : keys.axis.tokens.slice(from, to).join("").trim());
     passageText.dir = directionOf(passageText.textContent) ?? "ltr";
     add(words, "small", [where, effect == null ? "" : `hiding it costs ${effect.toFixed(1)} nats`].filter(Boolean).map((each) => ` \u00b7 ${each}`).join(""));
     for (const step of way ?? []) add(words, "small", step).className = "step";
-    button.onclick = () => keys.bringIntoView(from);
+    button.onclick = () => (pictures.reveal(passage, true) ? from < to && keys.reveal(from) : keys.bringIntoView(from));
   }
   const remark = (statement && statement.remark) || (sources.length ? "" : "no clear source");
   byId("remark").textContent = remark && `${remark[0].toUpperCase()}${remark.slice(1)}.`;
   if (!statement?.idle) keys.mark("source", sources.map(({ passage }) => passages[passage]));
-  if (sources.length) keys.reveal(passages[sources[0].passage][0]);
+  if (!statement?.idle) pictures.mark(sources.map(({ passage }) => passage));
+  pictures.isWanted = false;
+  if (sources.length && !regionOf(sources[0].passage)) keys.reveal(passages[sources[0].passage][0]);
+}
+
+function regionText([left, top, right, bottom]) {
+  const third = (middle, names) => names[Math.min(2, Math.floor(3 * middle))];
+  const words = [third((top + bottom) / 2, ["top", "", "bottom"]), third((left + right) / 2, ["left", "", "right"])].filter(Boolean);
+  return `A region at the ${words.join(" ") || "centre"}`;
 }
 
 function drawMinimap() {
@@ -318,7 +349,7 @@ function startText() {
       each.button = add(byId("statements"), "button", each.label);
       each.button.dir = "auto";
       each.button.disabled = each.last <= each.first;
-      each.button.onclick = () => update({ direction: "from", anchor: each.first, cursor: each.last - 1 });
+      each.button.onclick = () => ((pictures.isWanted = true), update({ direction: "from", anchor: each.first, cursor: each.last - 1 }));
     }
     const further = data.trace.statements.slice(STATEMENTS_SHOWN);
     for (const { button } of further) button.hidden = true;

@@ -1,0 +1,65 @@
+"""Takes the pictures that a user gives `trace`, among the documents or in a message."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import io
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ...documents.document import Box
+from ...documents.images.opening import as_image, decoded, in_own_pixels, one_image_in
+from ...documents.images.pages import Pages
+from ...engines.interface import is_instance
+
+DocumentName = int | str | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ImagePart:
+    """Holds one picture of a chat."""
+
+    name: DocumentName
+    given: Any
+    image: Any  # as the model is shown it: upright, and in RGB
+    page: int | None = None
+    points: tuple[float, float] | None = None  # the size of a PDF's page
+    place: str | None = None  # which of a message's pictures it is
+
+    def own_box(self, box: Box) -> Box:
+        """Takes a box in `image` to the pixels that were given, or to a PDF's points."""
+        corners = in_own_pixels(torch.tensor([box], dtype=torch.float64, device="cpu"), self.given)[0].tolist()
+        scales = [own / pixels for own, pixels in zip(self.points or self.given.size, self.given.size)] * 2
+        left, top, right, bottom = (round(corner * scale, 1) for corner, scale in zip(corners, scales))
+        return left, top, right, bottom
+
+
+def is_image(value: Any) -> bool:
+    return isinstance(value, Pages) or is_instance(value, "PIL.Image", "Image")
+
+
+def parts_of(name: DocumentName, value: Any) -> list[ImagePart]:
+    """One for a PIL image, or one for each of a file's `Pages`."""
+    if not isinstance(value, Pages):
+        return [ImagePart(name, value, decoded(value))]
+    has_pages, points = len(value) > 1 or bool(value.points), value.points or [None] * len(value)
+    return [ImagePart(name, x, decoded(x), n + 1 if has_pages else None, points[n]) for n, x in enumerate(value)]
+
+
+def image_in(part: Mapping[str, Any]) -> Any:
+    """The picture in one part of a message, in Transformers' form or OpenAI's."""
+    value = next((part[key] for key in ("image", "path", "url", "image_url", "base64") if key in part), None)
+    value = value.get("url") if isinstance(value, Mapping) else value
+    if value is None:
+        raise ValueError('A picture in `messages` must be in its part: {"type": "image", "image": picture}.')
+    if isinstance(value, str) and (value.startswith("data:") or "base64" in part):
+        return one_image_in(io.BytesIO(base64.b64decode(value.rpartition(",")[2])), "A picture in `messages`")
+    if isinstance(value, str) and value.startswith(("http://", "https://")):
+        raise ValueError(f"`trace` fetches nothing. Pass transformers.image_utils.load_image({value[:80]!r}) for it.")
+    if isinstance(value, str | os.PathLike):
+        return as_image(os.fspath(value).removeprefix("file://"))
+    return value if is_image(value) else as_image(value)
