@@ -14,7 +14,7 @@ DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 class _Model(argparse.Action):
     """A model that is named takes the place of both defaults."""
 
-    def __call__(self, _: object, arguments: argparse.Namespace, name: object, option: object = None) -> None:  # type: ignore[override]
+    def __call__(self, _: object, arguments: argparse.Namespace, name: object, option: object = None) -> None:
         arguments.model = arguments.vision_model = name
 
 

@@ -1,5 +1,5 @@
 // The pictures: the chosen tokens' weights as heat, and their sources as boxes. One picture is in sight at a time.
-const SHADE = 0.5, TINT = 0.4, FINEST_HEAT = 640;
+const SHADE = 0.3, TINT = 0.55, FINEST_HEAT = 640;
 const areaOf = ([left, top, right, bottom]) => (right - left) * (bottom - top);
 const sharedArea = (a, b) => Math.max(0, Math.min(a[2], b[2]) - Math.max(a[0], b[0])) * Math.max(0, Math.min(a[3], b[3]) - Math.max(a[1], b[1]));
 const quartileOf = (values) => values.toSorted((a, b) => a - b)[values.length >> 2];
@@ -13,7 +13,8 @@ class Picture {
   constructor(packed) {
     Object.assign(this, packed, { element: add(byId("frames"), "div"), marks: [] });
     const [width, height] = this.size;
-    this.element.className = "frame";
+    this.element.className = this.printed ? "frame printed" : "frame";
+    this.name = this.name.replace(/^\[/, "Document [");
     this.element.style.setProperty("--shape", width / height);
     Object.assign(add(this.element, "img"), { src: this.url, alt: this.name || "The picture", draggable: false });
     this.canvas = add(this.element, "canvas");
@@ -81,7 +82,8 @@ const pictures = {
   // All are set against the best of them, so that a picture that is not looked at stays dark.
   light(weights, isShare) {
     const heats = this.all.map((picture) => weights && picture.heatOf(weights)), peaks = heats.map((heat) => largestOf(heat ?? []));
-    this.scale = weights && new Scale({ isShare, isSigned: heats.some(hasNegative), limit: Math.max(0, ...peaks), power: 0.5 });
+    const even = isShare ? 1 / item().axes[0].length : 0; // less than an even share never looks bright
+    this.scale = weights && new Scale({ isShare, isSigned: heats.some(hasNegative), limit: Math.max(even, ...peaks), power: 0.5 });
     this.all.forEach((picture, number) => picture.paint(heats[number], this.scale));
     byId("picture-scale").hidden = !weights;
     if (!weights || !this.all.length) return;
@@ -90,7 +92,7 @@ const pictures = {
   },
 
   colours() {
-    return [...(this.scale.isSigned ? ["#aacdfb"] : []), this.all[this.shown].printed ? "#fff" : "#808080", "#ffdf99"];
+    return [...(this.scale.isSigned ? ["#8abbfa"] : []), this.all[this.shown].printed ? "#fff" : "#b3b3b3", "#ffd473"];
   },
 
   // Outlines these passages, and turns to the first.
@@ -112,6 +114,8 @@ const pictures = {
     if (!mark) return false;
     this.turnTo(number);
     this.all[number].marks.forEach(({ element }) => element.classList.toggle("best", element === mark.element));
+    const [own, frames] = [mark.element, byId("frames")].map((each) => each.getBoundingClientRect());
+    if (own.top < frames.top || own.bottom > frames.bottom) byId("frames").scrollTop += own.top - frames.top - frames.height / 3;
     if (scrolls) mark.element.scrollIntoView({ block: "nearest" });
     return true;
   },
