@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
 import importlib
@@ -9,7 +10,7 @@ import inspect
 import itertools
 import operator
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -204,6 +205,16 @@ def forget_positions_after_images(model: Any) -> None:
     """Qwen-VL keeps its last prompt's shift of positions, and would apply it to any later call that has a cache."""
     if getattr(model.base_model, "rope_deltas", None) is not None:
         model.base_model.rope_deltas = None
+
+
+@contextlib.contextmanager
+def keeping_positions_after_images(model: Any) -> Iterator[None]:
+    """Puts that shift back after a block, for a cache that the user is still decoding from."""
+    owner = model.base_model
+    with contextlib.ExitStack() as stack:
+        if hasattr(owner, "rope_deltas"):
+            stack.callback(setattr, owner, "rope_deltas", owner.rope_deltas)
+        yield
 
 
 def was_passed_in(cache: Any) -> bool:

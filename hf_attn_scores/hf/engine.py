@@ -27,7 +27,7 @@ from .edits.layer_edits import Edit, unedited
 from .edits.positions import Bias, Positions
 from .growing_cache import cache_with_prefix, growing
 from .layer_state import listening
-from .layers import AttentionLayers, evaluating, transformers_model, virtual_tokens
+from .layers import AttentionLayers, evaluating, input_device, transformers_model, virtual_tokens
 from .statistics import is_windowed
 
 _ONE_ROW_A_STEP = {"use_cache": True, "output_attentions": False, "return_dict_in_generate": False}
@@ -68,7 +68,7 @@ class _ModelEngine:
         self.heads: dict[int, int | None] = dict.fromkeys(self._modules)  # a config does not tell for every model
 
     def _batch(self, ids: list[int]) -> Tensor:
-        return torch.tensor([ids], device=self._model.device)
+        return torch.tensor([ids], device=input_device(self._model))
 
     @contextlib.contextmanager
     def _observed(self, request: EngineTask, observe: Observer) -> Iterator[None]:

@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -68,6 +69,11 @@ def virtual_tokens(model: Any) -> int:
     # `disable_adapter` leaves the config as it is.
     is_on = getattr(config, "is_prompt_learning", False) and model.forward != model.base_model.forward
     return config.num_virtual_tokens if config is not None and is_on else 0
+
+
+def input_device(model: Any) -> torch.device:
+    """Where a model's inputs go. Weights that are offloaded have no device, and hooks then move the inputs."""
+    return torch.device("cpu") if model.device.type == "meta" else model.device
 
 
 @contextlib.contextmanager

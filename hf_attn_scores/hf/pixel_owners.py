@@ -18,7 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from ..engines.overrides import replaced
-from .layers import AttentionLayers, check_is_model, evaluating, transformers_model, virtual_tokens
+from .compat import keeping_positions_after_images
+from .layers import AttentionLayers, check_is_model, evaluating, input_device, transformers_model, virtual_tokens
 
 PIXELS = "pixel_values"
 _GROUP_COUNTS = (1, 5, 7, 9, 11)  # tokens that share pixels are taken in groups, such that neighbours fall apart
@@ -70,10 +71,14 @@ def owners_of_pixels(model: nn.Module, inputs: Mapping[str, Any]) -> Owners:
             raise refusal(model, str(error)) from None
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, TypeError, ValueError, AttributeError) as error:
+        except (RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:
             raise refusal(model, f"it does not run on these inputs with its blocks skipped ({error})") from error
     if groups is None or all(bool((each < 0).all()) for each in groups):
-        raise refusal(model, "they are not each made from one part of it, as with a resampler or cross-attention")
+        raise refusal(
+            model,
+            "their gradients do not each reach one part of it, as behind a resampler, cross-attention or layers that "
+            "pass no gradient",
+        )
     return Owners(groups, len(tokens), tokens.shape[1], virtual_tokens(model))
 
 
@@ -81,7 +86,7 @@ def on_model(model: Any, value: Any) -> Any:
     """An input as the model takes it. A tensor is copied, so that autograd can use even one from inference mode."""
     if not isinstance(value, Tensor):
         return value
-    return value.detach().to(model.device, model.dtype if value.is_floating_point() else None, copy=True)
+    return value.detach().to(input_device(model), model.dtype if value.is_floating_point() else None, copy=True)
 
 
 def _text_tokens(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
@@ -89,8 +94,12 @@ def _text_tokens(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
     layers = AttentionLayers(model)
     if "input_ids" not in inputs or model.config.is_encoder_decoder:  # type: ignore[union-attr]
         raise _StructureError("it must be a decoder, and `inputs` must have its `input_ids`")
-    text_blocks = _blocks_around(model, list(layers.numbered.values()))
-    with _skipping(_blocks_around(model, list(layers.modules)), stop_at=text_blocks) as seen:
+    # A recurrent or a convolutional block may come before the first that attends.
+    attending = set(_blocks_around(model, list(layers.numbered.values())))
+    stacks = (each for each in model.modules() if isinstance(each, nn.ModuleList) and not attending.isdisjoint(each))
+    text_blocks = [block for stack in stacks for block in stack]
+    blocks = list(dict.fromkeys([*_blocks_around(model, list(layers.modules)), *text_blocks]))
+    with _skipping(blocks, stop_at=text_blocks) as seen, keeping_positions_after_images(model):
         try:
             model(**inputs)
         except _ReachedTextError:
@@ -107,7 +116,7 @@ def _tower_tokens(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
         count = len(seen)
         tower(**own)
     if not seen or any(each.dim() != 3 or each.shape != seen[0].shape for each in seen):
-        raise _StructureError("its layers do not all read one sequence of patches")
+        raise _StructureError("with each block passing its input on, they do not all read one sequence of patches")
     if not torch.equal(seen[0], seen[count]):
         raise _StructureError("it shuffles or drops its patches at random")
     return seen[0]
@@ -147,7 +156,9 @@ def _grouped_owners(tokens: Tensor, pixels: Tensor, count: int) -> list[Tensor] 
     """The owners among every `count`-th token, for each start. None if two tokens of one group share pixels."""
     direction = torch.randn(tokens.shape[1], generator=torch.Generator().manual_seed(0), device="cpu").to(tokens)
     numbers = torch.arange(len(tokens), device="cpu")
-    powers = 1 if pixels.dtype == torch.float16 else _POWERS  # it has too small a range for more than signs
+    kind = pixels.device.type
+    dtypes = {pixels.dtype, tokens.dtype, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)}
+    powers = 1 if torch.float16 in dtypes else _POWERS  # it has too small a range for more than signs
 
     def gradient(scales: Tensor) -> Tensor:
         cotangent = scales.to(tokens)[:, None] * direction

@@ -16,7 +16,7 @@ from ..maps.expression.origins import NO_TOKEN, UNKNOWN, Origin
 from ..maps.expression.padding import common_padding
 from ..spec import describe
 from .given import layers_of
-from .pictures import Keys, Picture, labelled, names_of_a_tower_s_tokens, pictures_by_item
+from .pictures import Keys, Picture, check_tokens, labelled, names_of_a_tower_s_tokens, pictures_by_item
 from .planes import record_of
 from .tokens import BROKEN, Axis, is_list, pieces_from_names
 
@@ -169,6 +169,9 @@ def _item(layers: dict[int, Tensor], record: Origin | None, given: _Given) -> It
             "This map does not know which token each row and key is, as after a sort or a sum of different slices. "
             f"To label them by their places, {_BOTH_AXES} with one string for each."
         )
+    if pictures and key_tokens is not None and keys.length and _is_whole(key_tokens, keys):
+        check_tokens(pictures, key_tokens)
+    pictures = tuple(each for each in pictures if np.isin(each.positions, keys.positions).any())
     key_axis = labelled(_axis(key_tokens, keys, "keys"), pictures)
     fits_the_rows = is_one_sequence and (_is_whole(key_tokens or (), rows) or queries == width)
     row_axis = key_axis if is_one_sequence and np.array_equal(rows.positions, keys.positions) else None

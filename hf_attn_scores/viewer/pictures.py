@@ -70,6 +70,13 @@ def labelled(axis: Axis, pictures: Sequence[Picture]) -> Axis:
     return Axis(axis.positions, tokens)
 
 
+def check_tokens(pictures: Sequence[Picture], tokens: Sequence[Any]) -> None:
+    """A prompt has one placeholder for all of its pictures' tokens, so `tokens` of the whole input can tell another."""
+    names = {str(tokens[at]) for each in pictures if not each.is_alone for at in each.positions.tolist()}
+    if len(names) > 1:
+        raise ValueError(f"`image` is of another input: it lies on tokens such as {sorted(names)[:3]}. {_WAY_OUT}")
+
+
 def names_of_a_tower_s_tokens(picture: Picture, length: int) -> list[str]:
     first, labels = int(picture.positions[0]), picture.labels()
     others = ["[CLS]", *(f" [REG{number}]" for number in range(1, first))][:first]
@@ -99,6 +106,11 @@ def pictures_by_item(image: Any, keys: Sequence[Keys]) -> list[tuple[Picture, ..
 
 def _items_of(found: list[ImageTokens], keys: Sequence[Keys]) -> list[int]:
     batch, given, known = found[0]._batch, {each.item for each in found}, [each.item for each in keys]
+    if others := {each.record.batch for each in keys if each.record} - {batch, None}:
+        raise ValueError(
+            f"`image` is of a batch of {batch}, and the maps of a batch of {others.pop()}. For several sequences from "
+            "each prompt, call image_tokens on inputs that repeat the prompts in the same way."
+        )
     if None not in known:
         items = [item or 0 for item in known]
     elif all(each.record is None for each in keys) and (len(keys) == batch or len(keys) == len(given) == 1):
@@ -138,6 +150,8 @@ def _measured(found: list[ImageTokens], item: int, keys: Keys) -> tuple[Picture,
 
 def _as_seen(given: Any, keys: Keys) -> Picture:
     """Takes a bare picture as the model's very input, if one size of patch makes it as many tokens as the keys."""
+    if getattr(given, "ndim", 0) > 3:
+        raise ValueError(f"These `pixel_values` are tiles, which do not tell where they lie. {_WAY_OUT}")
     image = as_image(given)
     width, height = image.size
     is_input = given.is_floating_point() if isinstance(given, Tensor) else getattr(given, "dtype", "") == np.float32

@@ -2,6 +2,7 @@ import base64
 import io
 import pickle
 
+import accelerate
 import numpy as np
 import pytest
 import torch
@@ -166,3 +167,26 @@ def test_refusals(monkeypatch):
     monkeypatch.delattr(attribution, "_job_for")  # it ends before all are processed
     with pytest.raises(ValueError, match=r"come to over .* fewer pages"):
         hfa.trace(model, processor, [IMAGE] * 40, QUESTION)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x / 255, lambda x: x.astype(int), lambda x: torch.tensor(x).permute(2, 0, 1)]
+)
+def test_an_array_in_a_message_keeps_its_colours(change):
+    for image in (IMAGE, noise((200, 3)), Image.new("RGB", (9, 9), "white")):
+        (part,) = conversations.chat_of([said(change(np.array(image)), QUESTION)], None).images
+        assert np.array_equal(part.image, image)
+
+
+def test_some_pages_of_a_file_keep_their_numbers_and_the_rest_of_an_open_tiff_is_noted(tmp_path):
+    IMAGE.save(path := tmp_path / "a.tif", save_all=True, append_images=[IMAGE] * 2)
+    assert trace(hfa.read_images(path)[2:], QUESTION).sources[0].page == 3
+    assert "TIFF" in trace(Image.open(path), QUESTION).unread[0]
+
+
+def test_offloaded_weights_change_nothing():
+    (model, processor), expected = family("llava"), trace(IMAGE, QUESTION, name="llava")
+    result = hfa.trace(
+        accelerate.cpu_offload(model, "cpu"), processor, IMAGE, QUESTION, answer="A cat.", heads=[(1, 0)]
+    )
+    assert torch.allclose(weights_of(result), weights_of(expected)) and result.sources[0].box == expected.sources[0].box

@@ -131,3 +131,38 @@ def test_it_leaves_the_model_as_it_was_even_for_another_thread_meanwhile():
         hfa.image_tokens(model, processor, inputs_for(processor, [[image]]), image)
     assert torch.equal(meanwhile[0], expected) and torch.equal(model(**inputs).logits, expected)
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast_changes_no_box(dtype):
+    (model, processor), image = family("gemma3"), noise((120, 90))
+    with torch.autocast("cpu", dtype):
+        found = found_in(model, processor, image)
+    assert torch.allclose(found.boxes, found_in(model, processor, image).boxes, atol=0.1)
+
+
+def test_a_processor_that_trims_margins_is_refused():
+    image = Image.new("RGB", (400, 400), "white")
+    image.paste(noise((100, 100)), (250, 250))
+    with pytest.raises(ValueError, match="whatever is in it"):
+        found_in(family("vit")[0], tf.NougatImageProcessorPil(size={"height": 96, "width": 96}), image)
+
+
+def test_the_positions_of_a_cache_that_is_in_use_stay():
+    model, processor = family("qwen2_5_vl")
+    model(**inputs_for(processor, [[noise((200, 150))]]))
+    shift = model.model.rope_deltas.clone()
+    found_in(model, processor, noise((64, 64)))
+    assert torch.equal(model.model.rope_deltas, shift)
+
+
+def test_blocks_before_the_first_that_attends_do_not_widen_a_box():
+    (model, processor), image = family("llava"), noise((120, 90))
+    config = model.config.to_dict()
+    config["text_config"] |= {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}
+    hybrid = build(tf.LlavaConfig(**config), auto=tf.AutoModelForImageTextToText)
+    ours, plain = (found_in(each, processor, image) for each in (hybrid, model))
+    assert torch.equal(ours.positions, plain.positions) and torch.allclose(ours.boxes, plain.boxes, atol=0.1)
+    assert hfa.trace(hybrid, processor, image, "What?", answer="A cat.", heads=[(1, 0)]).sources[0].box
+    with pytest.raises(ValueError, match="Leave out `verify`"):
+        hfa.trace(hybrid, processor, image, "What?", verify=True)

@@ -76,6 +76,23 @@ def test_maps_of_another_tower_or_input_are_refused():
     assert pickle.loads(pickle.dumps(explorer, 0)).to_html() == explorer.to_html()
 
 
+def test_a_picture_is_not_laid_under_another_prompt_s_sequence():
+    model, processor = family("llava")
+    _, found, inputs = looked(model, processor, [[noise((100, 100))], [noise((100, 100), 1)]])
+    sampled = hfa.stitch(generate(model, inputs, do_sample=True, num_return_sequences=2))
+    with pytest.raises(ValueError, match="batch of 2, and the maps of a batch of 4"):
+        hfa.show(sampled[0][1], image=found)
+    ids = torch.cat([inputs.input_ids[:, :9], inputs.input_ids], 1)
+    tokens = [processor.tokenizer.convert_ids_to_tokens(each) for each in ids]
+    with pytest.raises(ValueError, match="of another input"):
+        hfa.show(model(ids, output_attentions=True).attentions, tokens, image=found)
+
+
+def test_a_picture_whose_keys_are_sliced_away_is_not_in_the_page():
+    attentions, found, _ = looked(*family("llava"), [[noise((100, 100))]])
+    assert "data:image/jpeg" not in hfa.show(attentions[0][..., -5:], image=found).to_html()
+
+
 @pytest.mark.slow
 def test_the_screen_is_brightest_at_the_token_that_is_looked_at(visit):
     model, processor = family("llava_next")

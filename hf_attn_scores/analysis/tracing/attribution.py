@@ -14,9 +14,10 @@ from ..adapters import engine_for, lock_for
 from . import prompts, ranking, replies
 from .citing import citations_for
 from .context import Context
-from .conversations import Chat, chat_of, chats_about
+from .conversations import Chat, Document, chat_of, chats_about
 from .evidence import evidence_of
 from .exhibits import Exhibits
+from .image_parts import ImagePart
 from .induction_heads import COUNT, induction_heads
 from .processors import Processing, is_processor
 from .reader import Job, Reading
@@ -172,6 +173,7 @@ def _traced(engine: Engine, job: Job, heads: _Heads, verify: bool, progress: boo
         Ablations(engine, context, job.prompt, reply[: max(answer.pieces) + 1]) if verify and answer.text else None
     )
     cited = citations_for(reading, chosen, thinking, answer, ablations)
+    given: list[Document | ImagePart] = [*context.prompt.documents, *(each.part for each in context.prompt.pictures)]
     return Trace(
         job.question,
         answer.text,
@@ -182,6 +184,6 @@ def _traced(engine: Engine, job: Job, heads: _Heads, verify: bool, progress: boo
         evidence_of(reading, answer, chosen, cited.statements, heads.induction, exhibits),
         cited.statements,
         truncated=isinstance(job.reply, int) and replies.is_cut_off(engine.tokenizer, reply, job.reply),
-        unread=tuple(note for document in context.prompt.documents for note in document.unread),
+        unread=tuple(note for each in given for note in each.unread),
         _followed=cited.followed,
     )

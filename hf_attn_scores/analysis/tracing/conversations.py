@@ -82,6 +82,8 @@ def chats_about(context: Any, question: Any, system: Any, answer: Any) -> list[C
 def _marked(name: DocumentName, called: str, value: Any) -> list[Any]:
     if hasattr(value, "ndim"):
         raise ValueError(f"`{called}` is an array. A picture must be a PIL image: pass PIL.Image.fromarray(array).")
+    if _is_list(value) and not is_image(value):
+        raise ValueError(f"`{called}` is a list, where one text or picture should be. Give each as a document.")
     return parts_of(name, value) if is_image(value) else [Document(name, _text(called, value))]
 
 

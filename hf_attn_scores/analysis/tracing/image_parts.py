@@ -5,7 +5,9 @@ from __future__ import annotations
 import base64
 import dataclasses
 import io
+import itertools
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +19,7 @@ from ...documents.images.pages import Pages
 from ...engines.interface import is_instance
 
 DocumentName = int | str | None
+_BASE64 = re.compile(r"[A-Za-z0-9+/=\s]{256,}")  # too long a name for a file with no dot in it
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,6 +32,12 @@ class ImagePart:
     page: int | None = None
     points: tuple[float, float] | None = None  # the size of a PDF's page
     place: str | None = None  # which of a message's pictures it is
+
+    @property
+    def unread(self) -> list[str]:
+        """PIL shows one page of a TIFF at a time."""
+        has_pages = self.given.format == "TIFF" and self.given.is_animated
+        return ["Not read: all pages of a TIFF but one. `read_images` gives them all."] * has_pages
 
     def own_box(self, box: Box) -> Box:
         """Takes a box in `image` to the pixels that were given, or to a PDF's points."""
@@ -46,8 +55,10 @@ def parts_of(name: DocumentName, value: Any) -> list[ImagePart]:
     """One for a PIL image, or one for each of a file's `Pages`."""
     if not isinstance(value, Pages):
         return [ImagePart(name, value, decoded(value))]
-    has_pages, points = len(value) > 1 or bool(value.points), value.points or [None] * len(value)
-    return [ImagePart(name, x, decoded(x), n + 1 if has_pages else None, points[n]) for n, x in enumerate(value)]
+    if not value:
+        raise ValueError("This slice of a file's pages is empty, so there is nothing to trace to.")
+    pages = itertools.zip_longest(value, value.numbers, value.points)
+    return [ImagePart(name, image, decoded(image), number, points) for image, number, points in pages]
 
 
 def image_in(part: Mapping[str, Any]) -> Any:
@@ -56,8 +67,12 @@ def image_in(part: Mapping[str, Any]) -> Any:
     value = value.get("url") if isinstance(value, Mapping) else value
     if value is None:
         raise ValueError('A picture in `messages` must be in its part: {"type": "image", "image": picture}.')
-    if isinstance(value, str) and (value.startswith("data:") or "base64" in part):
-        return one_image_in(io.BytesIO(base64.b64decode(value.rpartition(",")[2])), "A picture in `messages`")
+    if isinstance(value, str) and (value.startswith("data:") or "base64" in part or _BASE64.fullmatch(value)):
+        try:
+            content = base64.b64decode(value.rpartition(",")[2])
+        except ValueError as error:
+            raise ValueError(f"A picture in `messages` is cut off or is not in base64 ({error}).") from None
+        return one_image_in(io.BytesIO(content), "A picture in `messages`")
     if isinstance(value, str) and value.startswith(("http://", "https://")):
         raise ValueError(f"`trace` fetches nothing. Pass transformers.image_utils.load_image({value[:80]!r}) for it.")
     if isinstance(value, str | os.PathLike):

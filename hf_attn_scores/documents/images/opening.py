@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kinds import is_pdf
 from ..limits import FILE_PICTURES, FILE_PIXELS, PICTURE_PIXELS
 
 _ORIENTATION = 0x0112
@@ -41,14 +42,21 @@ def as_image(image: Any) -> Any:
     if not isinstance(image, Tensor | np.ndarray) or image.ndim not in (2, 3):
         raise TypeError(f"A picture must be a PIL image, its path, an array or `pixel_values`, not {image!r:.60}.")
     pixels = image.detach().cpu() if isinstance(image, Tensor) else torch.tensor(image.copy(), device="cpu")
-    pixels = pixels.movedim(0, 2) if pixels.ndim == 3 and len(pixels) <= 4 else pixels
-    if pixels.dtype != torch.uint8:  # normalised in some way
-        pixels = pixels.float() - pixels.min()
-        pixels = (pixels * (255 / pixels.max().clamp(min=1e-12))).byte()
+    has_channels_last = pixels.shape[-1] <= 4 and (len(pixels) > 4 or isinstance(image, np.ndarray))
+    pixels = pixels.movedim(0, 2) if pixels.ndim == 3 and len(pixels) <= 4 and not has_channels_last else pixels
+    if pixels.dtype != torch.uint8:
+        is_in_parts = (pixels.is_floating_point() or pixels.dtype == torch.bool) and bool(pixels.max() <= 1)
+        least, most = (float(each) for each in pixels.float().aminmax())
+        is_normalised = least < 0 or most > 255
+        black, white = (least, max(most, least + 1e-12)) if is_normalised else (0, 1 if is_in_parts else 255)
+        pixels = ((pixels.float() - black) * (255 / (white - black))).round().byte()
     return pillow().fromarray((pixels.squeeze(2) if pixels.ndim == 3 else pixels).numpy())
 
 
 def one_image_in(file: IO[bytes], name: str) -> Any:
+    if is_pdf(file.read(1024)):
+        raise ValueError(f"{name} is a PDF. Pass hf_attn_scores.read_images(path), or one of its pages.")
+    file.seek(0)
     try:
         first, *others = images_in(file)
     except ValueError as error:
@@ -84,14 +92,17 @@ def _decoding() -> Iterator[None]:
     except pillow().DecompressionBombError:
         raise PICTURE_PIXELS.refusal() from None
     except (OSError, SyntaxError, ValueError, EOFError, TypeError, KeyError) as error:
-        cause = "" if isinstance(error, pillow().UnidentifiedImageError) else f" ({error})"
-        raise ValueError(f"is damaged, or is not a picture{cause}. Save it again, as PNG, JPEG or TIFF.") from None
+        is_unknown = isinstance(error, pillow().UnidentifiedImageError)
+        cause = "is damaged, or is not a picture of a kind that is read" if is_unknown else f"is damaged ({error})"
+        raise ValueError(f"{cause}. Save it again, as PNG, JPEG or TIFF.") from None
 
 
 def decoded(image: Any) -> Any:
     """A PIL image as a person sees it, and as `images_in` gives it. Its file may not have been read yet."""
     try:
         PICTURE_PIXELS.check(image.width * image.height)
+        if 0 in image.size:
+            raise ValueError("has no pixels.")
         with _decoding():
             return on_paper(turned_upright(image))
     except ValueError as error:
@@ -109,7 +120,7 @@ def on_paper(image: Any) -> Any:
     """An RGB copy with no metadata, and with white behind what was transparent."""
     if image.mode.startswith(("I", "F")):  # converting would clip it at 255
         values = np.asarray(image, np.float32)
-        white = next((each for each in (1, 255) if values.max() <= each), values.max())
+        white = next((each for each in (1, 255, 4095, 65535) if values.max() <= each), values.max())
         image = pillow().fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
     paper, coloured = (
         pillow().new("RGB", image.size, "white"),

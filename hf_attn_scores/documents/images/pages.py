@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ class Pages(tuple[Any, ...]):
     """Holds a file's pages as PIL images. It is a tuple, which `trace` takes as one document.
 
     Attributes:
+        numbers: Each page's number in the file, from 1, unless the file is one picture. A slice keeps them.
         points: For a PDF, the width and height of each page in points, in which its sources' boxes are given.
 
     Example:
@@ -31,7 +32,19 @@ class Pages(tuple[Any, ...]):
         ((600.0, 800.0),)
     """
 
+    numbers: Sequence[int] = ()
     points: tuple[tuple[float, float], ...] = ()
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            return super().__getitem__(index)
+        return _pages(super().__getitem__(index), self.numbers[index], self.points[index])
+
+
+def _pages(images: Iterable[Any], numbers: Sequence[int], points: Iterable[tuple[float, float]] = ()) -> Pages:
+    pages = Pages(images)
+    pages.numbers, pages.points = tuple(numbers), tuple(points)
+    return pages
 
 
 def read_images(path: str | os.PathLike[str]) -> Pages:
@@ -73,14 +86,16 @@ def read_text_or_images(path: Path, encoding: str | None, prefers_text: Callable
 
 
 def _pages_in(data: bytes) -> Pages:
-    return rendered(data) if is_pdf(data) else Pages(images_in(io.BytesIO(data)))
+    if is_pdf(data):
+        return rendered(data)
+    images = images_in(io.BytesIO(data))
+    return _pages(images, range(1, len(images) + 1) if len(images) > 1 else ())
 
 
-def rendered(pdf: bytes, numbers: Iterable[int] | None = None, longest_side: int = _LONGEST_SIDE) -> Pages:
+def rendered(pdf: bytes, numbers: list[int] | None = None, longest_side: int = _LONGEST_SIDE) -> Pages:
     """Draws some pages of a PDF, counted from 0, or all of them."""
     from ..pdf import render_pdf
 
-    found = render_pdf(pdf, None if numbers is None else list(numbers), longest_side)
-    pages = Pages(pillow().frombytes("RGB", each.size, each.pixels) for each in found)
-    pages.points = tuple(each.points for each in found)
-    return pages
+    found = render_pdf(pdf, numbers, longest_side)
+    images = (pillow().frombytes("RGB", each.size, each.pixels) for each in found)
+    return _pages(images, [n + 1 for n in numbers or range(len(found))], (each.points for each in found))

@@ -56,18 +56,34 @@ def processed(processor: Any, rows: Sequence[Sequence[Any]], options: Mapping[st
     return processor(images=[list(row) for row in rows], text=texts, **{**options, **fixed})
 
 
-def coordinates_from(processor: Any, rows: Sequence[Sequence[Size]], options: Mapping[str, Any]) -> Coordinates:
+def coordinates_from(processor: Any, rows: Sequence[Sequence[Size]], options: Mapping[str, Any]) -> Coordinates | None:
+    """None if what the processor does depends on more than the sizes."""
+
     def colours(draw: Callable[[int, Size], Any]) -> Tensor:
         numbers = iter(range(sum(map(len, rows))))
         probes = [[draw(next(numbers), size) for size in row] for row in rows]
         values = processed(processor, probes, {**options, "do_rescale": False, "do_normalize": False})[PIXELS].flatten()
         return (values.round() if values.is_floating_point() else values).to("cpu", torch.uint8)
 
-    return Coordinates(
+    found = Coordinates(
         colours(lambda _, size: pillow().new("RGB", size, _CHANNEL_MARKS)),
         colours(lambda number, size: _waves(np.cos, size, number % 256)),
         colours(lambda number, size: _waves(np.sin, size, number // 256)),
     )
+    spotted = colours(lambda _, size: _spot_on_paper(size))
+    if len({len(each) for each in (*found, spotted)}) > 1:
+        return None
+    is_dark = spotted < 64
+    _, across = Coordinates(*(each[is_dark] for each in found)).along(0, slice(None))
+    return found if bool(((across - 0.5).abs() < 0.3).all()) else None
+
+
+def _spot_on_paper(size: Size) -> Any:
+    """A processor that trims margins would move the spot from the middle."""
+    image, (width, height) = pillow().new("RGB", size, "white"), size
+    if min(size) >= 16:
+        image.paste("black", (width * 3 // 8, height * 3 // 8, width * 5 // 8, height * 5 // 8))
+    return image
 
 
 def _waves(wave: Callable[[np.ndarray], np.ndarray], size: Size, blue: int) -> Any:

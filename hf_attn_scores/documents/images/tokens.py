@@ -135,9 +135,12 @@ def located(
 ) -> list[ImageTokens]:
     """Does the work of `image_tokens`, for PIL images that are known to have made the inputs."""
     images = list(itertools.chain.from_iterable(rows))
-    coordinates = coordinates_from(processor, [[image.size for image in row] for row in rows], options)
-    if len(coordinates.marks) != len(owners.groups[0]):
-        raise refusal(model, "its processor cuts a picture by what is in it")
+    try:
+        coordinates = coordinates_from(processor, [[image.size for image in row] for row in rows], options)
+    except (TypeError, RuntimeError) as error:
+        raise refusal(model, f"its processor cannot leave colours as they are ({error})") from error
+    if coordinates is None or len(coordinates.marks) != len(owners.groups[0]):
+        raise refusal(model, "its processor does not treat an RGB picture of the same size alike, whatever is in it")
     across, down, numbers = (_Spread(owners, coordinates, channel) for channel in range(3))
     is_seen = (across.count > 0) & (down.count > 0) & (numbers.count > 0)
     found = []

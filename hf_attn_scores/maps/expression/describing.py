@@ -120,7 +120,21 @@ def _as_arrays(origin: Origin) -> list[np.ndarray]:
 
 
 def _of_arrays(fields: Sequence[np.ndarray], is_shares: bool, sources: Sequence[Origin]) -> Origin:
-    uncut, is_cross = {each.uncut for each in sources}, {each.is_cross for each in sources}
-    agreed = uncut.pop() if len(uncut) == 1 else None, is_cross.pop() if len(is_cross) == 1 else None
+    def agreed(name: str) -> Any:
+        values = {getattr(each, name) for each in sources}
+        return values.pop() if len(values) == 1 else None
+
     (layers, items, heads, rows, columns), is_transposed = fields, all(each.is_transposed for each in sources)
-    return Origin(tuple(layers), items, heads, rows, columns, is_shares, *agreed, None, is_transposed)
+    return Origin(
+        tuple(layers),
+        items,
+        heads,
+        rows,
+        columns,
+        is_shares,
+        agreed("uncut"),
+        agreed("is_cross"),
+        None,
+        is_transposed,
+        agreed("batch"),
+    )

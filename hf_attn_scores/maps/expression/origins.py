@@ -39,13 +39,16 @@ class Origin(NamedTuple):
     is_cross: bool | None = None  # whether rows and columns are of two sequences, which outlasts the layers' names
     padding: tuple[Padding | None, ...] | None = None  # for each plane. None where no mask has told
     is_transposed: bool = False  # its rows are keys
+    batch: int | None = None  # the size of the batch that `items` count in
 
     def picked(self, cells: Cells) -> Origin:
         planes, rows, columns = map(as_array, cells)
         layers = tuple(self.layers[plane] for plane in planes)
         numbers = self.items[planes], self.heads[planes], self.rows[rows], self.columns[columns]
         padding = self.padding and tuple(self.padding[plane] for plane in planes)
-        return Origin(layers, *numbers, self.is_shares, self.uncut, self.is_cross, padding, self.is_transposed)
+        return Origin(
+            layers, *numbers, self.is_shares, self.uncut, self.is_cross, padding, self.is_transposed, self.batch
+        )
 
 
 # A static cache keeps its length on the device, so a record is worked out only if it is read.
@@ -73,4 +76,4 @@ def origin_of_pass(
     items, own_heads = np.divmod(np.arange(batch * heads), max(heads, 1))
     uncut = range(first_row, first_row + queries), range(first_key, first_key + keys)
     layers, lines = (layer,) * (batch * heads), (as_array(uncut[0]), as_array(uncut[1]))
-    return Origin(layers, items, own_heads, *lines, True, uncut, layer and layer.is_cross)
+    return Origin(layers, items, own_heads, *lines, True, uncut, layer and layer.is_cross, batch=batch)

@@ -255,6 +255,7 @@ def _origin_as_json(origin: Origin) -> dict[str, Any]:
         "is_cross": origin.is_cross,
         "padding": padding,
         "is_transposed": origin.is_transposed,
+        "batch": origin.batch,
     }
 
 
@@ -279,12 +280,13 @@ def _origin_from_json(fields: dict[str, Any], shape: nodes.Shape) -> LateOrigin:
         raise ValueError("a map's record does not fit its shape")
     uncut = fields["uncut"] and (range(*fields["uncut"][0]), range(*fields["uncut"][1]))
     is_shares, is_cross, is_transposed = bool(fields["is_shares"]), fields["is_cross"], bool(fields["is_transposed"])
+    batch = fields.get("batch") and int(fields["batch"])
 
     def origin() -> Origin:
         items, heads, rows, columns = (np.repeat(*each.T).cumsum() for each in runs)
         layers = tuple(name for name, count in names for _ in range(count))
         tokens = [None if own is None else frozenset(np.repeat(*own.T).cumsum().tolist()) for own, _ in padded]
         padding = tuple(own for own, (_, count) in zip(tokens, padded) for _ in range(count))
-        return Origin(layers, items, heads, rows, columns, is_shares, uncut, is_cross, padding, is_transposed)
+        return Origin(layers, items, heads, rows, columns, is_shares, uncut, is_cross, padding, is_transposed, batch)
 
     return origin

@@ -88,7 +88,6 @@ function addLines(svg, block, parts, frame) {
 
 function savePicture() {
   const { element, url, canvas, marks, name } = pictures.all[pictures.shown], { clientWidth: width, clientHeight: height } = element;
-  if (!pictures.scale) return;
   saveFigure("picture", [width, height, 0], pictures.scale, pictures.colours(), [name, isolated(byId("selection")).replace(/:$/, " this")], (svg) => {
     for (const href of [url, canvas.toDataURL()]) addShape(svg, "image", { width, height, href, preserveAspectRatio: "none" });
     for (const { box: [left, top, right, bottom], rank } of marks) {

@@ -47,6 +47,7 @@ function showNotes() {
     exact.length === sheets.length ? "Every head is exact." : `Exact in this file: ${some}. The others are pooled. ${WAY_TO_EXACT}`,
     sheets.some((own) => own.label?.includes("[")) && "A number in brackets is a place in what was given, since the map has no record of that layer or head.",
     sheets.some((own) => !own.shares) && "Values that are not known to be shares of attention are shown as they are, with no entropy or sink mass.",
+    item().pictures.some((each) => !each.printed) && "A picture's token is named by its row and column, among those of its size.",
     "A pooled cell is the mean, over its queries, of their total weight on its keys.",
     measured < rows && `The heads' figures are means over ${count(measured)} evenly spaced rows.`,
     padding && `${count(padding)} padding token${padding > 1 ? "s are" : " is"} left out.`,

@@ -85,7 +85,7 @@ const pictures = {
     const even = isShare ? 1 / item().axes[0].length : 0; // less than an even share never looks bright
     this.scale = weights && new Scale({ isShare, isSigned: heats.some(hasNegative), limit: Math.max(even, ...peaks), power: 0.5 });
     this.all.forEach((picture, number) => picture.paint(heats[number], this.scale));
-    byId("picture-scale").hidden = !weights;
+    byId("picture-scale").hidden = byId("export-picture").hidden = !weights;
     if (!weights || !this.all.length) return;
     this.scale.showIn(byId("picture-scale"), this.colours());
     if (!data.trace) this.turnTo(peaks.indexOf(Math.max(...peaks)));

@@ -185,7 +185,7 @@ const text = {
     }
     const rest = 1 - weights.reduce((sum, weight) => sum + weight, 0);
     if (pane.scale.isShare && state.direction === "from" && rest > 0.002) {
-      const where = data.trace ? "outside the text: to the question, the template, the answer so far or a sink" : "to a sink, or to keys that are not shown";
+      const where = data.trace ? "outside the context: to the question, the template, the answer so far or a sink" : "to a sink, or to keys that are not shown";
       byId("outside").textContent = `${weightText(rest, true)} goes ${where}${isExact(sheet()) ? "" : ", or is in smaller weights"}.`;
     }
     pane.scale.showIn(byId("text-scale"), [...(pane.scale.isSigned ? ["var(--less)"] : []), "transparent", "var(--more)"]);
@@ -272,6 +272,7 @@ function showSources(weights) {
   byId("remark").textContent = "";
   keys.mark("source", []);
   pictures.mark([]);
+  if (state.direction !== "from") byId("remark").textContent = "Choose part of the answer to see its sources.";
   if (!weights || state.direction !== "from") return;
   const statement = sheet().layer === null && statements.find(isOf);
   const regionOf = (passage) => (passages[passage][0] < passages[passage][1] ? null : data.trace.marks?.[passage]);
