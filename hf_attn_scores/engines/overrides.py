@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,3 +27,15 @@ def replaced(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[Non
             delattr(owner, name)
         else:
             setattr(owner, name, own)
+
+
+def replaced_in_this_thread(
+    owner: Any, name: str, wrapper: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Does as `replaced`, but other threads go on calling the original."""
+    thread = threading.get_ident()
+
+    def chosen(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs) if threading.get_ident() == thread else original(*args, **kwargs)
+
+    return replaced(owner, name, chosen)

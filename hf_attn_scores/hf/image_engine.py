@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from threading import get_ident
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from ..engines.interface import EngineTask, Observation, Observer
-from ..engines.overrides import replaced
+from ..engines.overrides import replaced_in_this_thread
 from ..maps.readouts import max_logit
 from .engine import DecoderEngine
 from .growing_cache import growing
@@ -104,15 +103,13 @@ class ImageEngine(DecoderEngine):
 
     @contextlib.contextmanager
     def _tower_run_once(self) -> Iterator[None]:
-        owner, thread = self._inner.base_model, get_ident()
+        owner = self._inner.base_model
 
         def features(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if get_ident() != thread:
-                return original(*args, **kwargs)
             if self._features is None:
                 self._features = original(*args, **kwargs)
             return self._features
 
         is_kept = self._rereads and hasattr(owner, "get_image_features")
-        with replaced(owner, "get_image_features", features) if is_kept else contextlib.nullcontext():
+        with replaced_in_this_thread(owner, "get_image_features", features) if is_kept else contextlib.nullcontext():
             yield

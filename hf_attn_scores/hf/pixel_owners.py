@@ -10,20 +10,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..engines.overrides import replaced
+from ..engines.overrides import replaced_in_this_thread
 from .compat import keeping_positions_after_images
 from .layers import AttentionLayers, check_is_model, evaluating, input_device, transformers_model, virtual_tokens
 
 PIXELS = "pixel_values"
 _GROUP_COUNTS = (1, 5, 7, 9, 11)  # tokens that share pixels are taken in groups, such that neighbours fall apart
-_POWERS, _TOLERANCE = 32, 1e-3
+_POWERS, _TOLERANCE, _RANK = 32, 1e-3, 8
 _one_at_a_time = threading.Lock()
 
 
@@ -55,7 +57,7 @@ def refusal(model: nn.Module, cause: str) -> ValueError:
 
 
 def owners_of_pixels(model: nn.Module, inputs: Mapping[str, Any]) -> Owners:
-    """Runs the model's patch embedding and projector on `inputs`, and none of its attention."""
+    """Runs the model on `inputs` with none of its attention, and almost none of its arithmetic."""
     check_is_model(model)
     inner = transformers_model(model)
     if inner is None:
@@ -99,7 +101,7 @@ def _text_tokens(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
     stacks = (each for each in model.modules() if isinstance(each, nn.ModuleList) and not attending.isdisjoint(each))
     text_blocks = [block for stack in stacks for block in stack]
     blocks = list(dict.fromkeys([*_blocks_around(model, list(layers.modules)), *text_blocks]))
-    with _skipping(blocks, stop_at=text_blocks) as seen, keeping_positions_after_images(model):
+    with _skipping(model, blocks, stop_at=text_blocks) as seen, keeping_positions_after_images(model):
         try:
             model(**inputs)
         except _ReachedTextError:
@@ -111,7 +113,7 @@ def _tower_tokens(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
     """What every block of a vision model reads: [images, columns, width]."""
     tower = getattr(model, "vision_model", model)
     own = {name: value for name, value in inputs.items() if name in inspect.signature(tower.forward).parameters}
-    with _skipping(_blocks_around(tower, list(AttentionLayers(tower).modules)), stop_at=[]) as seen:
+    with _skipping(tower, _blocks_around(tower, list(AttentionLayers(tower).modules)), stop_at=[]) as seen:
         tower(**own)
         count = len(seen)
         tower(**own)
@@ -134,22 +136,42 @@ def _blocks_around(model: nn.Module, paths: list[str]) -> list[nn.Module]:
 
 
 @contextlib.contextmanager
-def _skipping(blocks: list[nn.Module], stop_at: list[nn.Module]) -> Iterator[list[Tensor]]:
-    """Has each block pass its input on, in this thread alone, and lists those inputs."""
-    thread, seen = threading.get_ident(), list[Any]()
+def _skipping(model: nn.Module, blocks: list[nn.Module], stop_at: list[nn.Module]) -> Iterator[list[Tensor]]:
+    """In this thread alone, has each block pass its input on, and thins the other layers. Lists the blocks' inputs."""
+    seen: list[Any] = []
 
-    def skip(is_last: bool, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread:
-            return original(*args, **kwargs)
+    def skip(block: nn.Module, _original: Any, *args: Any, **kwargs: Any) -> Any:
         seen.append(args[0] if args else kwargs.get("hidden_states"))
-        if is_last:
+        if block in stop_at:
             raise _ReachedTextError
         return seen[-1]
 
+    inside = {module for block in blocks for module in block.modules()}
+    dense = [module for module in model.modules() if _is_dense(module) and module not in inside]
     with contextlib.ExitStack() as stack:
-        for block in blocks:
-            stack.enter_context(replaced(block, "forward", functools.partial(skip, block in stop_at)))
+        for modules, stand_in in ((blocks, skip), (dense, _thinned)):
+            for module in modules:
+                stack.enter_context(replaced_in_this_thread(module, "forward", functools.partial(stand_in, module)))
         yield seen
+
+
+def _is_dense(module: Any) -> bool:
+    is_convolution = type(module) in (nn.Conv2d, nn.Conv3d) and module.groups == 1 and module.padding_mode == "zeros"
+    return is_convolution or type(module) is nn.Linear
+
+
+def _thinned(layer: Any, _original: Any, input: Tensor) -> Tensor:
+    """Stands in for a dense layer with one of low rank, in which each output depends on the very same inputs."""
+    generator, (width, *fan_in) = torch.Generator().manual_seed(0), layer.weight.shape
+    narrow, wide, bias = (
+        torch.randn(shape, generator=generator, device="cpu").div(math.prod(shape[1:]) ** 0.5).to(input)
+        for shape in ((_RANK, *fan_in), (width, _RANK), (width,))
+    )
+    if isinstance(layer, nn.Linear):
+        return F.linear(F.linear(input, narrow), wide, bias)
+    convolve = F.conv2d if isinstance(layer, nn.Conv2d) else F.conv3d
+    thin = convolve(input, narrow, None, layer.stride, layer.padding, layer.dilation)
+    return F.linear(thin.movedim(-len(fan_in), -1), wide, bias).movedim(-1, -len(fan_in)).contiguous()
 
 
 def _grouped_owners(tokens: Tensor, pixels: Tensor, count: int) -> list[Tensor] | None:
@@ -169,7 +191,7 @@ def _grouped_owners(tokens: Tensor, pixels: Tensor, count: int) -> list[Tensor] 
     for start in range(count):
         is_member = numbers % count == start
         unscaled = gradient(is_member)
-        is_reached = unscaled.abs() >= torch.finfo(unscaled.dtype).tiny
+        is_reached = unscaled.abs() > (torch.finfo(unscaled.dtype).tiny if powers > 1 else 0)
         owners, is_clear, place = torch.zeros_like(unscaled, dtype=torch.int32), is_reached.clone(), 1
         while place < len(tokens):
             digits = numbers // place % (2 * powers)
