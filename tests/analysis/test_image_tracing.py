@@ -8,7 +8,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageDraw
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import hf_attn_scores as hfa
 from hf_attn_scores.analysis.tracing import attribution, conversations, prompts
@@ -17,6 +18,7 @@ from hf_attn_scores.analysis.tracing.processors import Processing
 from hf_attn_scores.analysis.tracing.regions import Grid
 
 from ..support.models import small
+from ..support.texts import SMOLVLM
 from ..support.vision import CHATTING, check_trace_against_eager, family, noise
 
 IMAGE, QUESTION = noise((200, 150)), "What is it?"
@@ -190,3 +192,21 @@ def test_offloaded_weights_change_nothing():
         accelerate.cpu_offload(model, "cpu"), processor, IMAGE, QUESTION, answer="A cat.", heads=[(1, 0)]
     )
     assert torch.allclose(weights_of(result), weights_of(expected)) and result.sources[0].box == expected.sources[0].box
+
+
+def test_a_trained_model_s_statements_go_to_the_text_or_the_picture_and_through_its_thinking():
+    model = AutoModelForImageTextToText.from_pretrained(
+        SMOLVLM, attn_implementation="flash_scores", dtype=torch.float32
+    )
+    processor, image = (
+        AutoProcessor.from_pretrained(SMOLVLM, size={"longest_edge": 512}),
+        Image.new("RGB", (800, 800), "white"),
+    )
+    ImageDraw.Draw(image).text((60, 620), "Product: Blanket", "black", font_size=60)
+    answer = "<think>The product is a Blanket.</think>The warehouse is in Porto. It is a Blanket."
+    context = [image, "The warehouse is in Porto. It closes at five."]
+    result = hfa.trace(model, processor, context, "Where is the warehouse, and what is the product?", answer=answer)
+    town, product = (each.sources[0] for each in result.statements)
+    assert town.text == "The warehouse is in Porto." and product.through[0].in_thinking
+    assert product.box[0] < 420 < product.box[2] and product.box[1] < 650 < product.box[3]
+    assert " [SINK]" in result._evidence.mean.keys.tokens

@@ -39,6 +39,7 @@ FILES = {
     "turned TIFF": lambda: turned_by_exif("TIFF"),
     "CMYK": lambda: saved(PAGE.convert("CMYK"), "JPEG"),
     "fax": lambda: saved(PAGE.convert("1"), "TIFF", compression="group4"),
+    "coarse fax": lambda: saved(PAGE.resize((64, 24), Image.Resampling.NEAREST), "TIFF", dpi=(200, 100)),
     "16 bits": lambda: saved(Image.fromarray(INK.astype(np.uint16) * 240 + 4000), "TIFF"),
     "black on nothing": lambda: saved(Image.fromarray(np.dstack([0 * INK] * 3 + [255 - INK])), "PNG"),
     "palette": lambda: saved(PAGE.convert("P"), "GIF"),

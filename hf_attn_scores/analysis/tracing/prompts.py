@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
-import re
-import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ...documents.images.processing import placeholder_of
 from ...documents.images.tokens import ImageTokens
 from ...documents.passages import Span
 from .conversations import Chat, Document
 from .image_parts import ImagePart
-from .processors import Processing, is_processor
+from .processors import Processing
+from .templates import parts_of_prompt, text_of
 
 _CHARACTERS_AT_ONCE = 1 << 16
 # What begins and what ends a model's thinking: in most models, and in GPT-OSS.
@@ -46,25 +43,25 @@ class Prompt(NamedTuple):
 
 def build_prompt(tokenizer: Any, chat: Chat, has_encoder: bool = False, processing: Processing | None = None) -> Prompt:
     """Renders `chat` through the chat template of the processor or the tokenizer, if there is one."""
-    parts = _parts(tokenizer if processing is None else processing.processor, chat, has_encoder)
+    parts = parts_of_prompt(tokenizer if processing is None else processing.processor, chat, has_encoder)
     opening: list[int] = []
     if processing is not None:
-        parts[::2], opening = processing.expanded(list(map(_text_of, parts[::2])))
-    text, places, position = "".join(map(_text_of, parts)), [], 0
+        parts[::2], opening = processing.expanded(list(map(text_of, parts[::2])))
+    text, places, position = "".join(map(text_of, parts)), [], 0
     for part in parts:
-        position += len(_text_of(part))
+        position += len(text_of(part))
         if isinstance(part, Document):
-            places.append((position - len(_text_of(part)), position))
+            places.append((position - len(text_of(part)), position))
     # A document that quotes a control token must not end the user's turn.
-    own = [_text_of(part) for part in parts[1::2]]
+    own = [text_of(part) for part in parts[1::2]]
     quotes_one = any(encode(tokenizer, each)[0] != encode(tokenizer, each, is_only_text=False)[0] for each in own)
     ids, offsets, position = list(opening), [(0, 0)] * len(opening), 0
-    for number, part in enumerate(map(_text_of, parts) if quotes_one else [text]):
+    for number, part in enumerate(map(text_of, parts) if quotes_one else [text]):
         encoded = encode(tokenizer, part, is_only_text=number % 2 == 1)
         ids += encoded[0]
         offsets += [(position + start, position + end) for start, end in encoded[1]]
         position += len(part)
-    after = _text_of(parts[-1])
+    after = text_of(parts[-1])
     is_thinking, has_channels = after.rfind(TAGS[0]) > after.rfind(TAGS[1]), after.endswith("<|start|>assistant")
     documents = chat.documents
     asked = [number for number, each in enumerate(documents) if each.text == chat.question and len(documents) > 1]
@@ -72,81 +69,6 @@ def build_prompt(tokenizer: Any, chat: Chat, has_encoder: bool = False, processi
     return Prompt(
         text, ids, offsets, documents, places, asked[-1] if asked else None, is_thinking, has_channels, pictures
     )
-
-
-def _text_of(part: str | Document) -> str:
-    return part.text.strip() if isinstance(part, Document) else part
-
-
-def _parts(tokenizer: Any, chat: Chat, has_encoder: bool) -> list[str | Document]:
-    """Splits the prompt into template text and user text, alternately. Markers show where the template puts each."""
-    mark, own = uuid.uuid4().hex, []
-
-    def stand_in(part: str | Document) -> str:
-        text = _text_of(part)
-        if not text.strip():
-            return text
-        before, core, after = text.partition(text.strip())  # some templates trim the space around it
-        own.append(part if isinstance(part, Document) else core)
-        return f"{before}{mark}{len(own) - 1}{mark}{after}"
-
-    def rendered(text_of: Callable[[str | Document], str]) -> str:
-        filled = [{**each, "content": _content_of(each["content"] or [], text_of)} for each in chat.messages]
-        return (
-            _render_with(tokenizer, filled)
-            if is_processor(tokenizer)
-            else _render(tokenizer, _as_text(filled), has_encoder)
-        )
-
-    pieces = re.split(rf"{mark}(\d+){mark}", rendered(stand_in))
-    parts = [own[int(piece)] if number % 2 else piece for number, piece in enumerate(pieces)]
-    is_faithful = "".join(map(_text_of, parts)) == rendered(_text_of)
-    if not is_faithful or [part for part in parts if isinstance(part, Document)] != chat.documents:
-        raise ValueError(
-            "This tokenizer's chat template rewrites or drops some of the user's text, so no offset into it would be "
-            "right. Take any thinking out of earlier replies, and pass a tool's output as the user's."
-        )
-    return parts
-
-
-def _content_of(parts: list[Any], text_of: Callable[[str | Document], str]) -> list[dict[str, str]]:
-    """A message's content in the form that processors take."""
-    content = []
-    for are_images, group in itertools.groupby(parts, lambda part: isinstance(part, ImagePart)):
-        some = list(group)
-        content += (
-            [{"type": "image"}] * len(some) if are_images else [{"type": "text", "text": "".join(map(text_of, some))}]
-        )
-    return content or [{"type": "text", "text": ""}]
-
-
-def _as_text(messages: list[dict[str, Any]], picture: str = "") -> list[dict[str, Any]]:
-    return [{**each, "content": "".join(part.get("text", picture) for part in each["content"])} for each in messages]
-
-
-def _render_with(processor: Any, messages: list[dict[str, Any]]) -> str:
-    """A processor with no template, as PaliGemma's, adds its own start and end."""
-    if processor.chat_template:
-        return _templated(processor, messages)
-    return "\n".join(each["content"] for each in _as_text(messages, placeholder_of(processor) or ""))
-
-
-def _templated(owner: Any, messages: list[dict[str, Any]]) -> str:
-    import jinja2
-
-    try:
-        return owner.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    except jinja2.TemplateError as error:
-        raise ValueError(f"This model's chat template refuses these messages: {error}") from None
-
-
-def _render(tokenizer: Any, messages: list[dict[str, Any]], has_encoder: bool) -> str:
-    if tokenizer.chat_template:
-        return _templated(tokenizer, messages)
-    is_dialogue = any(each["role"] == "assistant" for each in messages)
-    turns = (f"{each['role'].title()}: " * is_dialogue + each["content"] for each in messages)
-    ending = tokenizer.eos_token or "" if has_encoder else "\n\nAssistant:" if is_dialogue else "\nAnswer:"
-    return (tokenizer.bos_token or "") + "\n\n".join(turns) + ending
 
 
 def encode(tokenizer: Any, text: str, is_only_text: bool = True) -> tuple[list[int], list[Span]]:

@@ -45,6 +45,24 @@ class Job(NamedTuple):
     reply: list[int] | int  # the tokens that were given, or the most to generate
 
 
+class _SinkFinder:
+    """Sums what all heads give each token of the pictures in the prompt's last rows. A sink gets much in every one."""
+
+    def __init__(self, context: Context, length: int) -> None:
+        self._context = context
+        self.first_row = min(length - 1, max(length - _SINK_ROWS, context.patches[-1] + 2))
+        self._totals = torch.zeros(length - self.first_row, len(context.patches), device="cpu")
+
+    def add(self, seen: Observation) -> None:
+        if self.first_row in seen.positions:
+            totals = plain(in_fp32(seen.rows_from(self.first_row))).sum(0).cpu()
+            self._totals += F.pad(totals, (seen.first_key, 0))[:, self._context.patches]
+
+    def leave_them_out(self) -> None:
+        for grid, least in zip(self._context.grids, self._context.by_picture(self._totals.amin(0))):
+            grid.leave_out_sinks(least)
+
+
 class Reading:
     """Runs a job, and reduces each row as it comes, to host tensors whose size does not grow with the reply's length.
 
@@ -62,20 +80,11 @@ class Reading:
         self._traced_width = max(_FEWEST_KEPT, _KEPT_CELLS // (max(1, len(traced)) * most_rows))
         self._other_width = max(_FEWEST_KEPT, _KEPT_CELLS // (max(1, others) * most_rows))
         self._parts: dict[tuple[int, tuple[int, ...]], list[HeadRows]] = defaultdict(list)  # by layer and heads
-        # Every head is asked for the prompt's last rows, which tell a picture's sinks from what the question is about.
-        first_asked = (
-            min(first_row, max(len(prompt) - _SINK_ROWS, context.patches[-1] + 2)) if context.patches else first_row
-        )
-        self._sink_rows, self._on_patches = (
-            range(first_asked, len(prompt)),
-            torch.zeros(len(prompt) - first_asked, len(context.patches), device="cpu"),
-        )
-        task = EngineTask(
-            ids, new_tokens, None if others or context.patches else traced, first_asked, progress, len(prompt)
-        )
-        generated = engine.run(task, self._add)
-        for grid, least in zip(context.grids, context.by_picture(self._on_patches.amin(0))):
-            grid.leave_out_sinks(least)
+        self._sinks = _SinkFinder(context, len(prompt)) if context.patches else None
+        asked, first_asked = (None, self._sinks.first_row) if self._sinks else (None if others else traced, first_row)
+        generated = engine.run(EngineTask(ids, new_tokens, asked, first_asked, progress, len(prompt)), self._add)
+        if self._sinks:
+            self._sinks.leave_them_out()
         self.reply, self.heads = generated if isinstance(reply, int) else reply, self._joined()
 
     def by_column(self, heads: list[Head]) -> Tensor:
@@ -95,9 +104,8 @@ class Reading:
         return looks
 
     def _add(self, seen: Observation) -> None:
-        if self.job.context.patches and self._sink_rows.start in seen.positions:
-            totals = plain(in_fp32(seen.rows_from(self._sink_rows.start))).sum(0).cpu()
-            self._on_patches += F.pad(totals, (seen.first_key, 0))[:, self.job.context.patches]
+        if self._sinks:
+            self._sinks.add(seen)
         traced = self._traced.get(seen.layer, [])
         others = [head for head in seen.heads if head not in traced] if self._has_overview else []
         first = self._next_row[seen.layer]

@@ -98,7 +98,7 @@ def verdict_on(claim: Claim, ablations: Ablations) -> Verdict:
     else:  # a stand-in's effect has the others hidden, so it cannot be set against another source's
         ranks = effects | dict.fromkeys(stand_ins, least) | trial.effects_alone(stand_ins)
     if ablations.context.grids:
-        # For the same reason, a small effect clears nothing.
+        # Other tokens still carry some of a hidden region, so a small effect clears nothing.
         looked_at = (each for each in ranks if claim.scores[each] >= claim.scores.max() / 3)
         ranks |= dict.fromkeys([each for each in looked_at if ranks[each] < _MATTERS], _MATTERS)
     first, *others = sorted(ranks, key=lambda each: (-ranks[each], -claim.scores[each]))

@@ -79,8 +79,15 @@ def images_in(file: IO[bytes]) -> list[Any]:
         PICTURE_PIXELS.check(opened.width * opened.height)
         FILE_PIXELS.check(pixels := pixels + opened.width * opened.height)
         with _decoding():
-            pages.append(on_paper(turned_upright(opened)))
+            pages.append(_with_square_pixels(on_paper(turned_upright(opened)), opened))
     return pages
+
+
+def _with_square_pixels(page: Any, opened: Any) -> Any:
+    """A fax has about half as many dots to the inch down as across."""
+    across, down = map(float, opened.info.get("dpi", (0, 0)))
+    is_fax = opened.format == "TIFF" and page.size == opened.size and 1.5 * down < across < 2.5 * down
+    return page.resize((page.width, round(page.height * across / down))) if is_fax else page
 
 
 @contextlib.contextmanager
