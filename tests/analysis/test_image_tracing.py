@@ -209,4 +209,5 @@ def test_a_trained_model_s_statements_go_to_the_text_or_the_picture_and_through_
     town, product = (each.sources[0] for each in result.statements)
     assert town.text == "The warehouse is in Porto." and product.through[0].in_thinking
     assert product.box[0] < 420 < product.box[2] and product.box[1] < 650 < product.box[3]
-    assert " [SINK]" in result._evidence.mean.keys.tokens
+    alone = hfa.trace(model, processor, image, "What is the product?", answer="A Blanket.")
+    assert alone._evidence.mean.keys.tokens[-1] == " [SINK]"

@@ -126,7 +126,7 @@ def assert_same_as_second_page(new, old):
     for statement in old.get("trace", {}).get("statements", []):
         if statement["remark"] == "nothing in the context mattered":
             statement["idle"] = True  # so that its sources are not underlined
-    assert old.pop("picture") is None and new.pop("pictures") == []
+    assert old["items"][0].pop("picture") is None and new["items"][0].pop("pictures") == []
     assert heads_of(new) == heads_of(old) and new == old
 
 

@@ -11,7 +11,7 @@ from .pdf_support import at, packed, pdf, stream, with_letters
 def test_the_child_process_returns_the_text_with_its_blocks_boxes_and_notes():
     data = pdf(at(20, 30, "Rent: 940"), "")
     document, expected = read_pdf(data), pages.read_pages(data)
-    assert (document, vars(document)) == (expected, vars(expected))
+    assert (document, vars(document)) == (expected, vars(expected) | {"_pdf": data})
     assert box_of(document, 0, 4) and document.unread
 
 

@@ -12,7 +12,7 @@ from ...documents.document import Box
 _SIDE = 3  # cells. The best cell alone is often the one beside the right one
 _LARGEST = 0.15  # of a picture
 _GROWS_AT = 0.5  # of a region's mean heat, in the cells along one side of it
-_SINK_AT = 12  # times the mean of a picture's tokens
+_SINK_AT, _SINK_AMONG_FEW = 12, 4  # times the mean of a picture's tokens
 
 
 class Cells(NamedTuple):
@@ -54,7 +54,7 @@ class Grid:
 
     def leave_out_sinks(self, least: np.ndarray) -> None:
         """`least` is what each token gets from the row that gives it least. A sink gets much from every row."""
-        self._is_sink = least > _SINK_AT * least.mean()
+        self._is_sink = least > np.clip(least.sum() / 10, _SINK_AMONG_FEW * least.mean(), _SINK_AT * least.mean())
 
     @property
     def kept(self) -> np.ndarray:
