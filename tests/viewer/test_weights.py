@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from PIL import Image
 
 import hf_attn_scores as hfa
 
@@ -144,7 +143,7 @@ def test_a_stitched_generation(visit, is_served):
 def test_a_row_lies_over_the_picture(visit, registers):
     weights = torch.zeros(1 + registers + 6, 1 + registers + 6)
     weights[:, -2] = 1  # the middle of the lower row of patches
-    page = visit(hfa.show(weights, image=Image.new("RGB", (48, 32), "red")).to_html())
+    page = visit(hfa.show(weights, image=torch.zeros(3, 32, 48)).to_html())
     patch, picture = (settled(page).locator(each).bounding_box() for each in (".frame [data-weight]", ".frame"))
     place = (patch["x"] - picture["x"]) / picture["width"], (patch["y"] - picture["y"]) / picture["height"]
     assert place == pytest.approx((1 / 3, 1 / 2), abs=0.01) and page.locator(".special").count() == 1 + registers
