@@ -33,6 +33,7 @@ def citations_for(
     sections = [(section, said) for section in (thinking, answer) for said in section.statements]
     direct = [shares for section in (thinking, answer) for shares in _direct_shares(by_column, section, reading.job)]
     regions = [context.add_regions(shares, ranking.MOST_SOURCES) for shares in direct]
+    by_statement = context.by_passage(torch.stack(direct) if direct else by_column[:0])
     follower = Follower(context, reading.job.question, words, reading.looks_at_the_reply(heads))
     earlier: list[Statement] = []  # as they appear in `through`
     statements, rows = [], context.by_passage(by_column[list(answer.pieces)])
@@ -46,8 +47,7 @@ def citations_for(
 
         return cite
 
-    for (section, said), by_own_column, own_regions in zip(sections, direct, regions):
-        shares = context.by_passage(by_own_column[None])[0]
+    for (section, said), shares, own_regions in zip(sections, by_statement, regions):
         shares[[each for each in range(len(context.sentences), len(context)) if each not in own_regions]] = 0
         scores, routes = follower.add(said, shares)
         statement = dataclasses.replace(said.statement, sources=ranking.ranked(scores, citer(routes)))

@@ -163,13 +163,10 @@ class Context:
                 is_same_text = joins and self._documents[self._owners[stretches[-1][-1]]] == self._documents[owner]
                 stretches.append(range(stretches.pop().start if is_same_text else position, position + 1))
             previous = position if owner < len(self.sentences) else previous
-        patches = {
-            position
-            for picture, cells in filter(None, map(self.region_of, chosen))
-            for position in self.prompt.pictures[picture]
-            .tokens.positions.numpy()[self.grids[picture].showing(cells)]
-            .tolist()
-        }
+        patches: set[int] = set()
+        for picture, cells in filter(None, map(self.region_of, chosen)):
+            positions = self.prompt.pictures[picture].tokens.positions.numpy()
+            patches.update(positions[self.grids[picture].showing(cells)].tolist())
         return sorted([*stretches, *(range(each, each + 1) for each in patches)], key=lambda each: each.start)
 
     def all_but_the_question(self) -> list[int]:

@@ -110,12 +110,10 @@ def chat_of(messages: Any, answer: Any) -> Chat:
     question = "" if asking is None else texts[asking]
     # Beside pictures, one sentence is a question about them, and no source.
     only_asks = asking if has_images and len(sentence_spans(question)) < 2 else None
-    marked = [
-        {**message, "content": None if message.get("content") is None else content}
-        if number == only_asks or message.get("content") is None
-        else {**message, "content": list(_as_documents(number, content))}
-        for number, (message, content) in enumerate(zip(messages, contents))
-    ]
+    marked = []
+    for number, (message, content) in enumerate(zip(messages, contents)):
+        parts = content if number == only_asks else list(_as_documents(number, content))
+        marked.append({**message, "content": None if message.get("content") is None else parts})
     return Chat(marked, question, _optional_answer(answer))
 
 

@@ -41,7 +41,8 @@ def evidence_of(
     sources = [context.source(passage, 0) for passage in range(len(context))]
     numbers = {key_of(source): number for number, source in enumerate(sources)}
     cited = [[numbers[key_of(source)] for source in each.sources] for each in statements]
-    pictures, marks = exhibits.of(context, (x for rank in itertools.zip_longest(*cited) for x in rank if x is not None))
+    best_first = (passage for rank in itertools.zip_longest(*cited) for passage in rank if passage is not None)
+    pictures, marks = exhibits.of(context, sources, best_first)
     documents = [
         (bisect.bisect_left(starts, start), where_in_words(document.name, None, None))
         for document, (start, _) in zip(context.prompt.documents, context.prompt.places)

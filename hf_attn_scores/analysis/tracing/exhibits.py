@@ -13,6 +13,7 @@ from ...documents.images.pages import rendered
 from ...viewer.pictures import LONGEST_SIDE, Picture, url_of
 from .context import Context
 from .reports import where_in_words
+from .results import Source
 
 _MOST_PAGES = 12  # of PDFs, each about 200 kB in the page
 
@@ -26,13 +27,18 @@ class Exhibits:
         self._urls: dict[int, str] = {}
         self._pages: dict[tuple[int, int], tuple[str, tuple[float, float]]] = {}  # by document and page
 
-    def of(self, context: Context, cited: Iterable[int]) -> tuple[list[Picture], dict[int, Mark]]:
-        """The pictures, and where each passage lies on them. `cited` has the passages that matter most first."""
+    def of(
+        self, context: Context, sources: list[Source], cited: Iterable[int]
+    ) -> tuple[list[Picture], dict[int, Mark]]:
+        """The pictures, and where each passage lies on them.
+
+        `sources` has one for each passage, and `cited` the passages that matter most first.
+        """
         pictures = [self._seen(context, number) for number in range(len(context.grids))]
         first, wholes = len(context.sentences), len(context.grids)
         regions = enumerate(context.regions[wholes:], first + wholes)
         marks = {passage: (picture, context.grids[picture].box_of(cells)) for passage, (picture, cells) in regions}
-        by_page = _sentences_by_page(context)
+        by_page = _sentences_by_page(context, sources)
         page_of = {sentence: page for page, sentences in by_page.items() for sentence in sentences}
         pages = sorted([*dict.fromkeys(page_of[each] for each in cited if each in page_of)][:_MOST_PAGES])
         self._draw(context, [page for page in pages if page not in self._pages])
@@ -70,12 +76,10 @@ class Exhibits:
         return Picture(*self._pages[page], np.array([*boxes]), np.array([*boxes.values()]).reshape(-1, 4), name, True)
 
 
-def _sentences_by_page(context: Context) -> dict[tuple[int, int], dict[int, Box]]:
+def _sentences_by_page(context: Context, sources: list[Source]) -> dict[tuple[int, int], dict[int, Box]]:
     found: dict[tuple[int, int], dict[int, Box]] = defaultdict(dict)
-    for sentence in range(len(context.sentences)):
+    for sentence, source in enumerate(sources[: len(context.sentences)]):
         document = context.document_of(sentence)
-        if pdf_of(context.prompt.documents[document].text):
-            source = context.source(sentence, 0)
-            if source.page and source.box:
-                found[document, source.page][sentence] = source.box
+        if source.page and source.box and pdf_of(context.prompt.documents[document].text):
+            found[document, source.page][sentence] = source.box
     return found

@@ -50,15 +50,11 @@ class Grid:
             self._lengths.append(shared.clip(min=0) / (edges[1] - edges[0]))
         self.whole = Cells(0, 0, *(len(edges) - 1 for edges in self._edges))
         self._areas = self._areas_in(self.whole)
-        self._is_sink = np.zeros(len(boxes), bool)
+        self.kept = np.ones(len(boxes), bool)  # the tokens that are no sinks
 
     def leave_out_sinks(self, least: np.ndarray) -> None:
         """`least` is what each token gets from the row that gives it least. A sink gets much from every row."""
-        self._is_sink = least > np.clip(least.sum() / 10, _SINK_AMONG_FEW * least.mean(), _SINK_AT * least.mean())
-
-    @property
-    def kept(self) -> np.ndarray:
-        return ~self._is_sink
+        self.kept = ~(least > np.clip(least.sum() / 10, _SINK_AMONG_FEW * least.mean(), _SINK_AT * least.mean()))
 
     def box_of(self, cells: Cells) -> Box:
         left, top, right, bottom = (float(self._edges[n % 2][edge]) for n, edge in enumerate(cells))
